@@ -1,0 +1,37 @@
+"""Files that appear whole or not at all."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+PathLike = str | os.PathLike[str]
+
+
+def sync(path: Path) -> None:
+    """Force a file's contents, or a folder's list of names, onto the disk."""
+    is_folder = path.is_dir()
+    if is_folder and os.name == "nt":  # Windows cannot open a folder.
+        return
+    descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Give a draft path beside `path`, which takes its place once the block has succeeded."""
+    final = Path(os.path.realpath(path))  # Write through a link, as `open` does.
+    draft = final.with_name(f".{final.name[:100]}.{os.urandom(4).hex()}.draft")
+    try:
+        yield draft
+        sync(draft)
+        if final.is_file():
+            shutil.copymode(final, draft)
+        os.replace(draft, final)
+        sync(final.parent)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,24 @@
+"""Checks that make a bad option fail when it is given."""
+
+import numbers
+
+
+def whole_number(name: str, value: object, *, least: int = 1) -> int:
+    """Return `value` as an int, if it is a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}.")
+    return int(value)
+
+
+def optional_number(name: str, value: object, *, least: int = 1) -> int | None:
+    """Like `whole_number`, but `None` passes."""
+    return None if value is None else whole_number(name, value, least=least)
+
+
+def check_callable(**options: object) -> None:
+    """Check that each option is a function or `None`."""
+    for name, value in options.items():
+        if value is not None and not callable(value):
+            raise TypeError(f"{name} must be callable, not {type(value).__name__}.")

@@ -1,0 +1,179 @@
+"""One progress display: a bar on a terminal or in a notebook, and plain lines in a log."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_QUIET_SECONDS = 1.0
+_REDRAW_SECONDS = 0.1
+_FIRST_LINE_SECONDS = 10.0
+_LONGEST_GAP_SECONDS = 300.0
+
+
+class Progress:
+    """Counts finished work and shows it. tqdm is imported only once there is something to show.
+
+    `details` is asked for figures, such as the loss, only when the display is redrawn.
+    """
+
+    def __init__(
+        self,
+        total: int | None = None,
+        *,
+        show: bool | None = None,
+        label: str = "",
+        unit: str = "it",
+        done: int = 0,
+        details: Callable[[], Mapping[str, float]] = dict,
+    ) -> None:
+        if show is not None and not isinstance(show, bool):
+            raise TypeError(f"progress must be True, False or None, not {show!r}.")
+        self.total, self.label, self.unit, self.details = total, label, unit, details
+        self.done = self._initial = done
+        self._forced = show is True
+        self._silent = show is False or os.environ.get("RANK", "0") != "0"
+        self._bar: Any = None
+        self._logged: int | None = None
+        self._start = time.monotonic()
+        self._due = self._start + (0 if show else _QUIET_SECONDS)
+
+    def __enter__(self) -> "Progress":
+        if not self._silent:
+            _open.append(self)
+            if self._forced:
+                self._show()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._silent:
+            return
+        _open.remove(self)
+        if self._bar is not None:
+            self._draw()
+            self._bar.close()
+        elif self._logged not in (None, self.done):
+            self._log()
+
+    def advance(self, count: int = 1) -> None:
+        self.done += count
+        if not self._silent and time.monotonic() >= self._due:
+            self._show()
+
+    def _show(self) -> None:
+        now = time.monotonic()
+        elapsed = now - self._start
+        if _in_notebook() or (sys.stderr is not None and sys.stderr.isatty()):
+            self._draw()
+            self._due = now + _REDRAW_SECONDS
+        elif self._forced or elapsed >= _FIRST_LINE_SECONDS:
+            self._log()
+            # The gaps double, so that a short run shows life and a long one fills no log.
+            self._due = now + min(max(elapsed, _FIRST_LINE_SECONDS), _LONGEST_GAP_SECONDS)
+        else:
+            self._due = self._start + _FIRST_LINE_SECONDS
+
+    def _draw(self) -> None:
+        if self._bar is None:
+            outer = _open[: _open.index(self)] if self in _open else []
+            if outer:
+                outer[-1]._draw()  # tqdm stacks bars in the order in which they open.
+            self._bar = self._open_bar(leave=not outer)
+        self._bar.n = self.done
+        self._bar.set_description_str(_printable(self.label), refresh=False)
+        self._bar.set_postfix_str(self._figures())
+
+    def _open_bar(self, *, leave: bool) -> Any:
+        bar = _bar_class()(
+            total=self.total,
+            initial=self._initial,
+            unit=self.unit,
+            leave=leave,
+            dynamic_ncols=True,
+            smoothing=0,
+        )
+        bar.start_t -= time.monotonic() - self._start  # The work began before the bar did.
+        return bar
+
+    def _log(self) -> None:
+        from tqdm import tqdm
+
+        counts = (
+            "{n_fmt}/{total_fmt} [{elapsed}<{remaining}" if self.total else "{n_fmt} [{elapsed}"
+        )
+        line = tqdm.format_meter(
+            self.done,
+            self.total,
+            time.monotonic() - self._start,
+            unit=self.unit,
+            initial=self._initial,
+            bar_format=counts + ", {rate_fmt}{postfix}]",
+            postfix=self._figures(),
+        )
+        print(f"{_printable(self.label)}: {line}" if self.label else line, file=sys.stderr)
+        self._logged = self.done
+
+    def _figures(self) -> str:
+        return _printable(", ".join(f"{key}={value:.4g}" for key, value in self.details().items()))
+
+
+_open: list[Progress] = []
+
+
+def _printable(text: str) -> str:
+    """Spell out control characters, which could forge a log line or steer the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def _in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+def _bar_class() -> Any:
+    from importlib.util import find_spec
+
+    if _in_notebook() and find_spec("ipywidgets"):
+        from tqdm.notebook import tqdm_notebook
+
+        return tqdm_notebook
+    from tqdm import tqdm
+
+    return tqdm
+
+
+def progress_bar(
+    iterable: Iterable[T],
+    *,
+    total: int | None = None,
+    label: str = "",
+    progress: bool | None = None,
+) -> Iterator[T]:
+    """Yield the items while showing progress on standard error. Bars nest.
+
+    A terminal or notebook gets a bar once the loop has taken a second, and a log gets a plain
+    line now and then. `progress=True` shows it from the start and `False` never does.
+
+    >>> sum(progress_bar(range(5), label="adding"))
+    10
+    """
+    display = Progress(length_of(iterable) if total is None else total, show=progress, label=label)
+
+    def items() -> Iterator[T]:
+        with display:
+            for item in iterable:
+                yield item
+                display.advance()
+
+    return items()
+
+
+def length_of(iterable: object) -> int | None:
+    """The length, or `None` where there is none. A DataLoader over a stream only pretends."""
+    try:
+        return len(iterable) if isinstance(iterable, Sized) else None
+    except TypeError:
+        return None
