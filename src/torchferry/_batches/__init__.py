@@ -1,0 +1,1 @@
+"""Batches: reading rows from columns, joining and splitting them, and loaders."""

@@ -1,0 +1,1 @@
+"""From data to a model call: what `predict`, `fit` and `evaluate` share."""

@@ -1,0 +1,1 @@
+"""Prediction: plan the batches, run them, and collect the results."""

@@ -1,0 +1,1 @@
+"""Moving and converting nested data: dtypes, devices, arrays and frames."""

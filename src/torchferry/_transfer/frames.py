@@ -1,0 +1,236 @@
+"""pandas, Polars and Arrow data as NumPy arrays, through narwhals."""
+
+import importlib
+import sys
+from typing import Any
+
+import numpy as np
+
+from torchferry._transfer.arrays import Array, holds_text, is_numeric
+from torchferry._transfer.values import NUMBERS
+from torchferry.tree._paths import Refusal
+
+_CLASSES = {
+    "pandas": ("DataFrame", "Series", "Index", "Categorical"),
+    "polars": ("DataFrame", "Series", "LazyFrame"),
+    "pyarrow": ("Table", "RecordBatch", "ChunkedArray", "Array"),
+}
+
+
+def is_tabular(value: Any) -> bool:
+    """Whether this is a frame or a series. No library is imported to find out."""
+    for library, names in _CLASSES.items():
+        module = sys.modules.get(library)
+        if module and isinstance(value, tuple(getattr(module, name) for name in names)):
+            return True
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.api.extensions.ExtensionArray)
+
+
+def wrap(value: Any) -> Any:
+    """The narwhals DataFrame or Series over a frame or a series."""
+    import narwhals as nw
+
+    pandas, arrow = sys.modules.get("pandas"), sys.modules.get("pyarrow")
+    if arrow and isinstance(value, arrow.RecordBatch):
+        value = arrow.Table.from_batches([value])
+    elif arrow and isinstance(value, arrow.Array):
+        value = arrow.chunked_array([value])
+    elif pandas and isinstance(value, pandas.Index | pandas.api.extensions.ExtensionArray):
+        value = pandas.Series(value)
+    elif pandas and isinstance(value, pandas.DataFrame) and not value.columns.is_unique:
+        names = [f"{name} ({position})" for position, name in enumerate(value.columns)]
+        value = value.set_axis(names, axis="columns")
+    wrapped = nw.from_native(value, allow_series=True)
+    if isinstance(wrapped, nw.LazyFrame):
+        raise Refusal(TypeError, "is a lazy frame. Call .collect() on it first.")
+    return wrapped
+
+
+def series_of(table: Any) -> list[Any]:
+    return list(table.iter_columns()) if is_frame(table) else [table]
+
+
+def is_frame(table: Any) -> bool:
+    return hasattr(table, "iter_columns")
+
+
+def kind_of(series: Any) -> str:
+    """One of "number", "category", "list", "text" and "other"."""
+    import narwhals as nw
+
+    dtype = series.dtype
+    if dtype.is_numeric() or dtype == nw.Boolean:
+        return "number"
+    if dtype in (nw.Categorical, nw.Enum):
+        return "category"
+    if dtype in (nw.List, nw.Array):
+        return "list"
+    if dtype == nw.String:
+        return "text"
+    if dtype in (nw.Object, nw.Unknown):  # Only the values can tell.
+        present = series.head(64).drop_nulls().to_list() or series.drop_nulls().head(1).to_list()
+        if all(isinstance(value, NUMBERS) for value in present):
+            return "number"
+        if isinstance(present[0], list | tuple | np.ndarray):
+            return "list"
+    return "other"
+
+
+def common_dtype(table: Any) -> np.dtype[Any]:
+    """One dtype for a whole frame, found without converting it. Raises if there is none."""
+    dtypes, categories, floats = [], [], []
+    for series in series_of(table):
+        kind = kind_of(series)
+        # Objects and lists may change anywhere. A typed column shows all in one row and one gap.
+        if kind in ("number", "category") and not _holds_objects(series):
+            gaps = series.filter(series.is_null()).head(1) if series.null_count() else series[:0]
+            found = np.result_type(_values(series.head(1)), _values(gaps))
+        else:
+            found = _values(series).dtype
+        dtypes.append(found)
+        if kind == "category":
+            categories.append(series.name)
+        elif found.kind in "fc":
+            floats.append(series.name)
+    if categories and floats:
+        raise Refusal(
+            TypeError,
+            f"has the category column {categories[0]!r} beside the float column {floats[0]!r}, "
+            "and its codes would become floats. Pass (df[numbers], df[categories]).",
+        )
+    return np.result_type(*dtypes) if dtypes else np.dtype(np.float64)
+
+
+def to_matrix(table: Any, dtype: np.dtype[Any] | None = None) -> Array:
+    """A frame as one matrix, or a series as one array. A series may share its memory."""
+    if dtype is None:
+        dtype = common_dtype(table)
+    if not is_frame(table):
+        return _values(table).astype(dtype, copy=False)
+    blocks = [_values(series) for series in table.iter_columns()]
+    widths = [int(np.prod(block.shape[1:])) for block in blocks]
+    matrix = np.empty((len(table), sum(widths)), dtype)
+    start = 0
+    for block, width in zip(blocks, widths, strict=True):
+        matrix[:, start : start + width] = block.reshape(len(table), width)
+        start += width
+    return matrix
+
+
+def _holds_objects(series: Any) -> bool:
+    import narwhals as nw
+
+    return series.dtype in (nw.Object, nw.Unknown)
+
+
+def _refuse(series: Any, kind: type[Exception], complaint: str) -> Refusal:
+    subject = "is a column" if series.name in (None, "") else f"has the column {series.name!r}"
+    return Refusal(kind, f"{subject}{complaint}")
+
+
+def _values(series: Any) -> Array:
+    kind = kind_of(series)
+    if kind == "number":
+        return _numbers(series)
+    if kind == "category":
+        return _codes(series)
+    if kind == "list":
+        return _lists(series)
+    raise _refuse(
+        series,
+        TypeError,
+        f" of {'text' if kind == 'text' else series.dtype}, which a matrix of numbers cannot hold. "
+        "Drop it, encode it, or pass it apart: (df[numbers], df[name]).",
+    )
+
+
+def _numbers(series: Any) -> Array:
+    import narwhals as nw
+
+    if _holds_objects(series):
+        gaps = series.is_null().to_list()
+        values = [np.nan if gap else value for value, gap in zip(series, gaps, strict=True)]
+        if not all(isinstance(value, NUMBERS) for value in values):
+            raise _refuse(series, TypeError, " that mixes numbers with other objects. Clean it.")
+        array = np.array(values)
+    elif series.dtype in (nw.Decimal, nw.Int128, nw.UInt128):
+        array = series.cast(nw.Float64).to_numpy()
+    elif series.null_count() and not series.dtype.is_float():
+        # float32 holds every bool, 8-bit and 16-bit integer.
+        is_small = series.dtype in (nw.Boolean, nw.Int8, nw.UInt8, nw.Int16, nw.UInt16)
+        array = series.cast(nw.Float32 if is_small else nw.Float64).to_numpy()
+    else:
+        array = series.to_numpy()
+    if not is_numeric(array.dtype):
+        raise _refuse(series, TypeError, f" that NumPy reads as {array.dtype}. Cast it to floats.")
+    return np.asarray(array)
+
+
+def _codes(series: Any) -> Array:
+    import narwhals as nw
+
+    if series.null_count():
+        raise _refuse(series, ValueError, " with a missing category. Give gaps a category first.")
+    native = series.to_native()
+    if series.implementation.is_polars():
+        if series.dtype != nw.Enum:
+            raise _refuse(
+                series,
+                TypeError,
+                " of Polars Categorical, whose codes differ between processes. "
+                "Cast it to pl.Enum([...]).",
+            )
+        codes = native.to_physical().to_numpy()
+    elif series.implementation.is_pandas_like():
+        codes = native.cat.codes.to_numpy()
+    else:
+        raise _refuse(
+            series,
+            TypeError,
+            " of Arrow dictionary values, whose codes differ between chunks and files. "
+            "Encode it against a fixed list with pyarrow.compute.index_in.",
+        )
+    return np.asarray(codes, np.int64)
+
+
+def flat_lists(series: Any) -> tuple[Array, Array]:
+    """The values of a list column, joined along the first axis, and each row's length."""
+    import narwhals as nw
+
+    if series.null_count():
+        raise _refuse(series, ValueError, " with a missing list. Fill or drop that row.")
+    native = series.to_native()
+    if series.implementation.is_pandas_like():
+        try:
+            rows = [np.asarray(row) for row in series.to_list()]
+            filled = [row for row in rows if len(row)]
+            values = np.concatenate(filled) if filled else np.empty(0)
+            if values.dtype == object and not holds_text(values):
+                values = values.astype(np.float64)  # This reads None as NaN.
+            if not is_numeric(values.dtype):
+                raise TypeError(values.dtype)
+        except (TypeError, ValueError):
+            raise _refuse(series, TypeError, " whose rows are not all lists of numbers.") from None
+        return values, np.array([len(row) for row in rows], np.int64)
+    if series.implementation.is_polars():
+        lengths = (native.arr if series.dtype == nw.Array else native.list).len().to_numpy()
+        inner = native.filter(lengths > 0).explode()
+        inner = inner if lengths.any() else inner.clear()
+    else:
+        compute = importlib.import_module("pyarrow.compute")
+        lengths = compute.list_value_length(native).to_numpy()
+        inner = compute.list_flatten(native)
+    return _values(wrap(inner).alias(series.name)), lengths.astype(np.int64)
+
+
+def _lists(series: Any) -> Array:
+    values, lengths = flat_lists(series)
+    if len(lengths) and (lengths != lengths[0]).any():
+        raise _refuse(
+            series,
+            ValueError,
+            " of lists with different lengths. Pass it apart, as ferry.Ragged(df[name]).",
+        )
+    width = lengths[0] if len(lengths) else getattr(series.dtype, "size", 0)
+    return values.reshape(len(lengths), width, *values.shape[1:])

@@ -1,0 +1,164 @@
+"""Move, cast and detach the tensors in nested data."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from torchferry._transfer.devices import CPU, Device, as_device, default_device
+from torchferry._transfer.dtypes import Cast, cast_rule
+from torchferry._transfer.values import apply_per_leaf, is_text, is_tree, is_values
+from torchferry.tree._paths import Refusal
+from torchferry.tree._walk import apply
+
+T = TypeVar("T")
+
+
+def to_device(
+    data: T,
+    device: Any = "auto",
+    *,
+    dtype: Any = None,
+    non_blocking: bool = False,
+    strict: bool = False,
+) -> T:
+    """Move every tensor in nested data, and give the containers back as their own classes.
+
+    An unknown object with a `.to` method is moved by it, on a shallow copy; modules are left
+    alone. Other leaves pass, but with `strict` only strings and bytes do. `device` and `dtype`
+    may be trees that are prefixes of `data`. One floating dtype casts floating leaves only.
+
+    >>> to_device({"x": torch.ones(2), "id": "a"}, "meta")
+    {'x': tensor(..., device='meta', size=(2,)), 'id': 'a'}
+    """
+    moved: T
+    is_auto = type(device) is str and device == "auto"
+    if dtype is None and (is_auto or not is_tree(device)):
+        target = default_device() if is_auto else as_device(device)
+        moved = apply(mover(target, None, non_blocking, strict), data, is_values)
+        return moved
+
+    read = cast_rule(dtype, data)
+
+    def move(leaf: Any, device: Device, dtype: Any) -> Any:
+        return mover(as_device(device), read(dtype), non_blocking, strict)(leaf)
+
+    moved = apply_per_leaf(move, data, device=device, dtype=dtype)
+    return moved
+
+
+@functools.lru_cache(maxsize=256)
+def mover(
+    device: torch.device | None, cast: Cast | None, non_blocking: bool = False, strict: bool = False
+) -> Callable[[Any], Any]:
+    """The function that moves one leaf. All that can be decided without a leaf is decided here."""
+    to_host = device == CPU
+    # A copy to the host must be complete when we return, and MPS can corrupt one that is not.
+    non_blocking = non_blocking and device is not None and device.type not in ("cpu", "mps")
+
+    def move(leaf: Any) -> Any:
+        if type(leaf) is not Tensor and not isinstance(leaf, Tensor):
+            return _move_object(leaf, device, move, strict)
+        if cast is not None:
+            return move_and_cast(leaf, device, cast.target(leaf.dtype), non_blocking)
+        if to_host:
+            return leaf if leaf.is_cpu else leaf.cpu()
+        if non_blocking:
+            return leaf.to(device, non_blocking=True)
+        return leaf if device is None else leaf.to(device)
+
+    return move
+
+
+def move_and_cast(
+    tensor: Tensor, device: torch.device | None, dtype: torch.dtype, non_blocking: bool = False
+) -> Tensor:
+    """Cast on whichever side sends fewer bytes. MPS lacks float64, so it never gets to see one."""
+    if device is None or tensor.device == device:
+        return tensor if tensor.dtype == dtype else tensor.to(dtype)
+    if dtype.itemsize <= tensor.dtype.itemsize:
+        tensor = tensor.to(dtype)
+    return tensor.to(device, non_blocking=non_blocking).to(dtype)
+
+
+def _move_object(
+    leaf: Any, device: torch.device | None, move: Callable[[Any], Any], strict: bool
+) -> Any:
+    if isinstance(leaf, (str, bytes)):
+        return leaf
+    if hasattr(type(leaf), "_ferry_map") or isinstance(leaf, PackedSequence):
+        return map_inside(leaf, move)
+    if _moves_itself(leaf):
+        if device is None:
+            return leaf
+        # Some classes move themselves in place and return nothing.
+        twin = copy.copy(leaf)
+        for name, held in getattr(twin, "__dict__", {}).items():
+            if type(held) in (list, dict):
+                vars(twin)[name] = copy.copy(held)
+        moved = twin.to(device)
+        return twin if moved is None else moved
+    if strict and not is_text(leaf) and not (type(leaf) is list and not leaf):
+        raise Refusal(
+            TypeError,
+            f"is a {type(leaf).__name__}, which cannot be moved to a device. "
+            "Convert it with to_tensor first, or drop strict=True to let it pass.",
+        )
+    return leaf
+
+
+def _moves_itself(leaf: Any) -> bool:
+    cls = type(leaf)
+    if not callable(getattr(cls, "to", None)) or isinstance(leaf, torch.nn.Module):
+        return False
+    # Physical quantities have a `.to` too, which converts their unit.
+    return not hasattr(cls, "unit") and not hasattr(cls, "units")
+
+
+def map_inside(leaf: Any, fn: Callable[[Any], Any]) -> Any:
+    """Apply `fn` to the data of a leaf that wraps an array: a `PackedSequence` or a `Ragged`."""
+    if not isinstance(leaf, PackedSequence):
+        return leaf._ferry_map(fn) if hasattr(type(leaf), "_ferry_map") else leaf
+    data = fn(leaf.data)
+    if not isinstance(data, Tensor):
+        return leaf
+    # `batch_sizes` must stay on the CPU, and the indices must stay integers.
+    order, inverse = (None if part is None else part.to(data.device) for part in leaf[2:])
+    return type(leaf)(data, leaf.batch_sizes, order, inverse)
+
+
+def to_cpu(data: T) -> T:
+    """Move every tensor to the CPU. The copies are complete on return."""
+    return to_device(data, CPU)
+
+
+def to_half(data: T) -> T:
+    """Cast the floating tensors to float16, and leave the rest.
+
+    >>> [leaf.dtype for leaf in to_half((torch.ones(1), torch.arange(1)))]
+    [torch.float16, torch.int64]
+    """
+    cast: T = apply(mover(None, Cast(torch.float16, floating_only=True)), data, is_values)
+    return cast
+
+
+def to_float(data: T) -> T:
+    """Cast the floating tensors to float32, and leave the rest."""
+    cast: T = apply(mover(None, Cast(torch.float32, floating_only=True)), data, is_values)
+    return cast
+
+
+def detach(data: T, *, cpu: bool = False) -> T:
+    """Cut every tensor off its autograd graph, and with `cpu` move it to the CPU too."""
+    detached: T = apply(_detach, data, is_values)
+    return to_cpu(detached) if cpu else detached
+
+
+def _detach(leaf: Any) -> Any:
+    if type(leaf) is float:
+        return leaf
+    return leaf.detach() if isinstance(leaf, Tensor) else map_inside(leaf, _detach)

@@ -1,0 +1,83 @@
+"""Seed, save and restore the global generators of Python, NumPy, torch and its devices."""
+
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchferry._base.options import whole_number
+
+__all__ = ["fork", "restore", "seed", "state"]
+
+
+def seed(n: int) -> None:
+    """Seed every global generator with `n`, from 0 up to 2**64 - 1.
+
+    >>> seed(1); first = torch.rand(1)
+    >>> seed(1); bool(torch.rand(1) == first)
+    True
+    """
+    n = whole_number("The seed", n, least=0)
+    if n >= 2**64:
+        raise ValueError(f"The seed must be below 2**64, not {n}.")
+    random.seed(n)
+    np.random.seed(n if n < 2**32 else divmod(n, 2**32))
+    torch.manual_seed(n)
+
+
+def state() -> dict[str, Any]:
+    """The state of every generator, as values that `torch.load(weights_only=True)` accepts.
+
+    Of the GPUs, the current one is included, once it is in use.
+    """
+    numpy_state: dict[str, Any] = np.random.get_state(legacy=False)
+    inner = {key: np.asarray(value).tolist() for key, value in numpy_state["state"].items()}
+    device = _accelerator()
+    return {
+        "python": random.getstate(),
+        "numpy": numpy_state | {"state": inner},
+        "torch": torch.get_rng_state(),
+        "devices": {device: torch.get_device_module(device).get_rng_state()} if device else {},
+    }
+
+
+def restore(state: Mapping[str, Any]) -> None:
+    """Put back what `state()` returned. The state of an absent device is passed over."""
+    if not isinstance(state, Mapping) or not state.keys() >= {"python", "numpy", "torch"}:
+        raise ValueError("restore takes what rng.state() returned. To set a seed, use rng.seed.")
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"].cpu())
+    for device, saved in state.get("devices", {}).items():
+        module = torch.get_device_module(device)
+        if module.is_available():
+            module.set_rng_state(saved.cpu())
+
+
+@contextmanager
+def fork() -> Iterator[None]:
+    """Restore every generator on leaving the block.
+
+    >>> with fork():
+    ...     inside = torch.rand(1)
+    >>> bool(torch.rand(1) == inside)
+    True
+    """
+    saved = state()
+    try:
+        yield
+    finally:
+        restore(saved)
+
+
+def _accelerator() -> str | None:
+    """The kind of accelerator in use. Asking an idle GPU for its state would start it."""
+    device = torch.accelerator.current_accelerator()
+    if device is None:
+        return None
+    module = torch.get_device_module(device)
+    in_use = getattr(module, "is_initialized", module.is_available)()
+    return device.type if in_use else None

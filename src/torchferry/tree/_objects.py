@@ -1,0 +1,55 @@
+"""Take the attributes off an object and put them on a new one, without running `__init__`."""
+
+import functools
+from collections.abc import Mapping
+from types import MemberDescriptorType
+from typing import Any
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(cls: type) -> tuple[str, ...]:
+    return tuple(
+        name
+        for base in cls.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, MemberDescriptorType)
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _cached_properties(cls: type) -> frozenset[str]:
+    return frozenset(
+        name
+        for base in cls.__mro__
+        for name, member in vars(base).items()
+        if isinstance(member, functools.cached_property)
+    )
+
+
+def attributes(value: object) -> dict[str, Any]:
+    """Every attribute that is set, less cached properties, which describe the old contents."""
+    cls: type = type(value)
+    try:
+        found = dict(object.__getattribute__(value, "__dict__"))
+    except AttributeError:
+        found = {}
+    for name in _slots(cls):
+        try:
+            found[name] = object.__getattribute__(value, name)
+        except AttributeError:
+            continue
+    for name in _cached_properties(cls):
+        found.pop(name, None)
+    return found
+
+
+def with_attributes(value: Any, state: Mapping[str, Any]) -> Any:
+    """Set attributes behind the back of any `__setattr__`, frozen classes included."""
+    slots = _slots(type(value))
+    for name, item in state.items():
+        if name in slots:
+            object.__setattr__(value, name, item)
+        else:
+            object.__getattribute__(value, "__dict__")[name] = item
+    return value

@@ -1,0 +1,64 @@
+"""Where a leaf is, and errors that say so."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+
+
+class Attribute(str):
+    """A key that is spelt `.name` and not `['name']`."""
+
+    __slots__ = ()
+
+
+class Path(tuple[Hashable, ...]):
+    """The keys that lead to a leaf. As text it reads like the code that gets there."""
+
+    __slots__ = ()
+
+    def __str__(self) -> str:
+        return "".join(f".{key}" if isinstance(key, Attribute) else f"[{key!r}]" for key in self)
+
+
+class Refusal(Exception):  # noqa: N818
+    """A complaint by code that sees one leaf and cannot know its path. Users never see it.
+
+    The walk adds keys as it unwinds, so a path is built only once something has failed.
+    """
+
+    def __init__(self, kind: type[Exception], complaint: str) -> None:
+        super().__init__(kind, complaint)
+        self.kind, self.complaint = kind, complaint
+        self.trail: list[tuple[object, Hashable]] = []
+
+    def passes(self, container: object, key: Hashable) -> None:
+        self.trail.insert(0, (container, key))
+
+    def error(self, name: str) -> Exception:
+        return self.kind(f"{name}{Path(key for _, key in self.trail)} {self.complaint}")
+
+
+class TooDeep(Refusal):
+    """The depth limit was reached, which is also how a cycle shows."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(ValueError, f"is nested more than {limit} levels deep. Flatten it.")
+
+    def error(self, name: str) -> Exception:
+        seen = set()
+        for depth, (container, _) in enumerate(self.trail):
+            if id(container) in seen:
+                path = Path(key for _, key in self.trail[:depth])
+                return ValueError(
+                    f"{name}{path} refers back to a container that holds it. Remove the cycle."
+                )
+            seen.add(id(container))
+        return ValueError(f"{name}{Path(key for _, key in self.trail[:3])}... {self.complaint}")
+
+
+@contextmanager
+def located(name: str) -> Iterator[None]:
+    """Turn a refusal into a built-in error about `name`."""
+    try:
+        yield
+    except Refusal as refusal:
+        raise refusal.error(name) from None

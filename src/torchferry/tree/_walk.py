@@ -1,0 +1,57 @@
+"""The walk that replaces each leaf. It is the hot path of `to_device`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torchferry.tree._nodes import known, node_of
+from torchferry.tree._paths import Refusal, TooDeep
+
+MAX_DEPTH = 128
+
+IsLeaf = Callable[[Any], bool] | None
+
+
+def apply(fn: Callable[[Any], Any], data: Any, is_leaf: IsLeaf = None, name: str = "data") -> Any:
+    """Rebuild `data` with `fn` of each leaf. A `Refusal` from `fn` is given the leaf's path."""
+    try:
+        return _walk(fn, data, is_leaf, 0)
+    except Refusal as refusal:
+        raise refusal.error(name) from None
+
+
+def _walk(fn: Callable[[Any], Any], data: Any, is_leaf: IsLeaf, depth: int) -> Any:
+    cls = type(data)
+    try:
+        node = known[cls]
+    except KeyError:
+        node = node_of(cls)
+    if node is None or (is_leaf is not None and is_leaf(data)):
+        return fn(data)
+    if depth == MAX_DEPTH:
+        raise TooDeep(MAX_DEPTH)
+
+    # The three built-in containers need no splitting, which would double their cost.
+    if cls is tuple or cls is list:
+        keys, values = None, data
+    elif cls is dict:
+        items = {}
+        try:
+            for key, value in data.items():
+                items[key] = _walk(fn, value, is_leaf, depth + 1)
+        except Refusal as refusal:
+            refusal.passes(data, key)
+            raise
+        return items
+    else:
+        keys, values, rest = node.split(data)
+
+    results: list[Any] = []
+    try:
+        for value in values:
+            results.append(_walk(fn, value, is_leaf, depth + 1))
+    except Refusal as refusal:
+        refusal.passes(data, len(results) if keys is None else keys[len(results)])
+        raise
+    if keys is None:
+        return results if cls is list else tuple(results)
+    return node.build(cls, keys, results, rest)
