@@ -52,3 +52,10 @@ def take(source: Any, index: Index) -> Any:
     # Arrays on disk want each row once and in increasing order.
     unique, inverse = np.unique(index, return_inverse=True)
     return take(source[unique], inverse)
+
+
+def own_copy(leaf: Any) -> Any:
+    """A tensor or an array in memory of its own. Anything else passes."""
+    if isinstance(leaf, Tensor):
+        return leaf.clone()
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf

@@ -30,11 +30,8 @@ def as_tensor(leaf: Any, copy: bool = False) -> Any:
         return arrays.from_array(arrays.from_numbers(leaf))
     if frames.is_tabular(leaf):
         table = frames.wrap(leaf)
-        if frames.is_frame(table):
-            return arrays.from_array(frames.to_matrix(table))
-        if frames.kind_of(table) == "text":
-            return leaf
-        return arrays.from_array(frames.to_matrix(table), copy=True)
+        is_text_series = not frames.is_frame(table) and frames.kind_of(table) == "text"
+        return leaf if is_text_series else arrays.from_array(frames.to_array(table))
     if arrays.is_sparse_matrix(leaf):
         return arrays.from_sparse_matrix(leaf)
     if arrays.is_image(leaf):

@@ -1,6 +1,7 @@
 """pandas, Polars and Arrow data as NumPy arrays, through narwhals."""
 
 import importlib
+import math
 import sys
 from typing import Any
 
@@ -77,45 +78,37 @@ def kind_of(series: Any) -> str:
     return "other"
 
 
-def common_dtype(table: Any) -> np.dtype[Any]:
-    """One dtype for a whole frame, found without converting it. Raises if there is none."""
-    dtypes, categories, floats = [], [], []
-    for series in series_of(table):
-        kind = kind_of(series)
-        # Objects and lists may change anywhere. A typed column shows all in one row and one gap.
-        if kind in ("number", "category") and not _holds_objects(series):
-            gaps = series.filter(series.is_null()).head(1) if series.null_count() else series[:0]
-            found = np.result_type(_values(series.head(1)), _values(gaps))
-        else:
-            found = _values(series).dtype
-        dtypes.append(found)
-        if kind == "category":
-            categories.append(series.name)
-        elif found.kind in "fc":
-            floats.append(series.name)
+def to_blocks(table: Any) -> tuple[list[Array], np.dtype[Any]]:
+    """Each column as an array, which may share its memory, and one dtype for them all."""
+    columns = series_of(table)
+    blocks = [_values(series) for series in columns]
+    categories = [series.name for series in columns if kind_of(series) == "category"]
+    floats = [s.name for s, block in zip(columns, blocks, strict=True) if block.dtype.kind in "fc"]
     if categories and floats:
         raise Refusal(
             TypeError,
             f"has the category column {categories[0]!r} beside the float column {floats[0]!r}, "
             "and its codes would become floats. Pass (df[numbers], df[categories]).",
         )
-    return np.result_type(*dtypes) if dtypes else np.dtype(np.float64)
+    dtypes = {block.dtype for block in blocks} or {np.dtype(np.float64)}
+    return blocks, np.result_type(*dtypes)
 
 
-def to_matrix(table: Any, dtype: np.dtype[Any] | None = None) -> Array:
-    """A frame as one matrix, or a series as one array. A series may share its memory."""
-    if dtype is None:
-        dtype = common_dtype(table)
-    if not is_frame(table):
-        return _values(table).astype(dtype, copy=False)
-    blocks = [_values(series) for series in table.iter_columns()]
-    widths = [int(np.prod(block.shape[1:])) for block in blocks]
-    matrix = np.empty((len(table), sum(widths)), dtype)
+def side_by_side(blocks: list[Array], rows: int, dtype: np.dtype[Any]) -> Array:
+    """One new matrix, to which a block of lists adds as many columns as it is wide."""
+    widths = [math.prod(block.shape[1:]) for block in blocks]
+    matrix = np.empty((rows, sum(widths)), dtype)
     start = 0
     for block, width in zip(blocks, widths, strict=True):
-        matrix[:, start : start + width] = block.reshape(len(table), width)
+        matrix[:, start : start + width] = block.reshape(rows, width)
         start += width
     return matrix
+
+
+def to_array(table: Any) -> Array:
+    """A frame as one new matrix, or a series as a new array."""
+    blocks, dtype = to_blocks(table)
+    return side_by_side(blocks, len(table), dtype) if is_frame(table) else blocks[0].copy()
 
 
 def _holds_objects(series: Any) -> bool:
@@ -234,3 +227,13 @@ def _lists(series: Any) -> Array:
         )
     width = lengths[0] if len(lengths) else getattr(series.dtype, "size", 0)
     return values.reshape(len(lengths), width, *values.shape[1:])
+
+
+def join(tables: list[Any]) -> Any:
+    """Frames or series, one after another, in their own library."""
+    import narwhals as nw
+
+    if all(map(is_frame, tables)):
+        return nw.concat(tables).to_native()
+    joined = nw.concat([series.alias("values").to_frame() for series in tables])
+    return joined["values"].alias(tables[0].name).to_native()

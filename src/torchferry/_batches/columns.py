@@ -1,0 +1,86 @@
+"""A tree of columns, read a few rows at a time."""
+
+from typing import Any, Protocol
+
+import numpy as np
+
+from torchferry._batches.readers import Reader, reader_for
+from torchferry._batches.rows import Index, own_copy
+from torchferry._transfer.arrays import Array, is_array_like
+from torchferry._transfer.values import is_tree, is_values
+from torchferry.tree import _spec
+from torchferry.tree._paths import Refusal
+
+
+class Rows(Protocol):
+    """Data whose rows can be read in any order."""
+
+    rows: int
+
+    def take(self, index: Index) -> Any:
+        """A batch of these rows, in memory of its own."""
+
+    def lengths(self, index: Index) -> Array | None:
+        """How long each of these rows is, if rows vary in length."""
+
+
+def is_column(data: Any) -> bool:
+    """Whether this container is itself one column: of values, or of objects such as paths."""
+    if is_values(data):
+        return True
+    return type(data) is list and not any(is_tree(item) or _has_axes(item) for item in data)
+
+
+def _has_axes(item: Any) -> bool:
+    return (is_array_like(item) and bool(item.shape)) or hasattr(item, "_ferry_map")
+
+
+class Columns:
+    """Columns with the same number of rows. Scalars, strings and `None` go whole to each batch.
+
+    With `has_label`, only the first item's lengths count: long file names cost the model nothing.
+    """
+
+    def __init__(self, data: Any, *, keep_frames: bool = False, has_label: bool = False) -> None:
+        self._leaves, self._spec = _spec.split(data, is_column)
+        self._readers: list[Reader | None] = []
+        self.rows = -1
+        first = 0
+        for number, leaf in enumerate(self._leaves):
+            try:
+                reader = reader_for(leaf, keep_frames=keep_frames)
+            except Refusal as refusal:
+                raise refusal.error(self._name(number)) from None
+            self._readers.append(reader)
+            if reader is not None and self.rows < 0:
+                self.rows, first = reader.rows, number
+            elif reader is not None and reader.rows != self.rows:
+                raise ValueError(
+                    f"{self._name(number)} has {reader.rows} rows but {self._name(first)} has "
+                    f"{self.rows}. Give values that all rows share to the model with "
+                    "functools.partial."
+                )
+        if self.rows < 0:
+            raise TypeError(
+                f"data is a {type(data).__name__} that holds no rows. Give an array, a tensor, a "
+                "frame, a list of strings, a tuple or mapping of those, a Dataset or a loader."
+            )
+        inputs = self._spec.children[0].count if has_label and self._spec.children else None
+        self._measures = [r.lengths for r in self._readers[:inputs] if r and r.lengths]
+
+    def take(self, index: Index) -> Any:
+        values: list[Any] = []
+        try:
+            for reader, leaf in zip(self._readers, self._leaves, strict=True):
+                values.append(own_copy(leaf) if reader is None else reader.read(index))
+        except Refusal as refusal:
+            raise refusal.error(self._name(len(values))) from None
+        return _spec.build(self._spec, values)
+
+    def lengths(self, index: Index) -> Array | None:
+        if not self._measures:
+            return None
+        return np.asarray(sum(measure(index) for measure in self._measures))
+
+    def _name(self, number: int) -> str:
+        return f"data{_spec.paths(self._spec)[number]}"

@@ -1,0 +1,89 @@
+"""A loader over columns that takes each batch with one indexing operation."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchferry._base.options import optional_number, whole_number
+from torchferry._batches.columns import Rows
+from torchferry._batches.rows import Index, part
+from torchferry._batches.sources import open_rows
+from torchferry._transfer.devices import Device, as_device
+from torchferry._transfer.move import to_device
+
+
+class Batches:
+    """Batches of tensors from columns in memory, on disk or on the device, or from a Dataset.
+
+    Each pass is the next `epoch`, and its order depends on `seed` and `epoch` alone. A shuffling
+    loader with no seed draws one from torch.
+
+    >>> [y.tolist() for x, y in Batches((np.zeros((3, 8)), [0, 1, 2]), 2)]
+    [[0, 1], [2]]
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        batch_size: int = 64,
+        *,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        seed: int | None = None,
+        device: Device = None,
+    ) -> None:
+        self.batch_size = whole_number("batch_size", batch_size)
+        self.shuffle, self.drop_last = bool(shuffle), drop_last
+        self._device = as_device(device)
+        rows = data.rows if isinstance(data, Opened) else open_rows(data)
+        if rows is None:
+            raise TypeError(
+                f"Batches needs rows that it can index, but data is a {type(data).__name__}. "
+                "A loader gives batches already: use it as it is."
+            )
+        self._rows: Rows = rows
+        seed = optional_number("seed", seed, least=0)
+        if seed is None:
+            seed = int(torch.randint(2**62, (), device="cpu")) if shuffle else 0
+        self.seed, self.epoch = seed, 0
+
+    def __len__(self) -> int:
+        whole, rest = divmod(self._rows.rows, self.batch_size)
+        return whole + bool(rest and not self.drop_last)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._ferry_iter(0)
+
+    def state_dict(self) -> dict[str, int]:
+        """The seed and the number of the next pass."""
+        return {"seed": self.seed, "epoch": self.epoch}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self.seed, self.epoch = state["seed"], state["epoch"]
+
+    def _ferry_iter(self, skip: int) -> Iterator[Any]:
+        """The next pass, without its first `skip` batches, which are not read."""
+        return map(self._read, self._indices(skip))
+
+    def _indices(self, skip: int) -> Iterator[Index]:
+        order: Index = slice(0, self._rows.rows)
+        if self.shuffle:
+            # NumPy promises that RandomState's stream, unlike Generator's, will never change.
+            key = [*divmod(self.seed % 2**64, 2**32), self.epoch]
+            order = np.random.RandomState(key).permutation(self._rows.rows).astype(np.int64)
+        self.epoch += 1
+        size = self.batch_size
+        return (part(order, batch * size, (batch + 1) * size) for batch in range(skip, len(self)))
+
+    def _read(self, index: Index) -> Any:
+        batch = self._rows.take(index)
+        return batch if self._device is None else to_device(batch, self._device)
+
+
+class Opened:
+    """Hands `Batches` rows that have been opened already."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows = rows

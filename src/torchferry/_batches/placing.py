@@ -1,0 +1,98 @@
+"""Convert a batch from the host and put it where the model is."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchferry._batches.fields import Marked
+from torchferry._batches.ragged import Ragged
+from torchferry._batches.rows import own_copy
+from torchferry._transfer import arrays, frames
+from torchferry._transfer.convert import as_tensor
+from torchferry._transfer.dtypes import Cast, cast_rule
+from torchferry._transfer.move import move_and_cast, mover
+from torchferry._transfer.values import apply_per_leaf, is_values
+from torchferry.tree._paths import Refusal
+from torchferry.tree._walk import apply
+
+Send = Callable[[Tensor, torch.device | None, torch.dtype], Any]
+
+
+def is_whole(part: Any) -> bool:
+    return type(part) is Marked or is_values(part)
+
+
+def unmarked(batch: Any) -> Any:
+    """The batch without the marks of `prepare_batch`."""
+    return apply(lambda leaf: leaf.value if type(leaf) is Marked else leaf, batch, is_whole)
+
+
+class Placer:
+    """Makes tensors of a batch and sends them to `device`, with floats in the dtype `floats`.
+
+    `dtype` is the user's own choice, and comes first. With `for_model`, sparse matrices and
+    `Ragged` rows become dense, typed tensors plain, and a text series a list.
+    """
+
+    def __init__(
+        self,
+        device: torch.device | None,
+        floats: torch.dtype | None = None,
+        dtype: Any = None,
+        *,
+        for_model: bool = True,
+    ) -> None:
+        self.device, self._floats, self._dtype, self._for_model = device, floats, dtype, for_model
+
+    def __call__(self, batch: Any, send: Send = move_and_cast) -> Any:
+        if self._dtype is None:
+            return apply(lambda leaf: self._place(leaf, self._floats, send), batch, is_whole)
+        read = cast_rule(self._dtype, batch)
+
+        def place(leaf: Any, dtype: Any) -> Any:
+            return self._place(leaf, self._floats, send, read(dtype))
+
+        return apply_per_leaf(place, batch, is_whole, dtype=self._dtype)
+
+    def _place(
+        self, leaf: Any, floats: torch.dtype | None, send: Send, cast: Cast | None = None
+    ) -> Any:
+        if type(leaf) is not Tensor:
+            if type(leaf) is Marked:
+                if not leaf.move:
+                    return leaf.value
+                return apply(lambda part: self._place(part, None, send), leaf.value, is_values)
+            leaf = self._convert(leaf)
+            if not isinstance(leaf, Tensor):
+                return mover(self.device, cast or (floats and Cast(floats, True)))(leaf)
+        dtype = leaf.dtype
+        if cast is not None:
+            dtype = cast.target(dtype)
+        elif floats is not None and dtype.is_floating_point:
+            dtype = floats
+        return send(leaf, self.device, dtype)
+
+    def _convert(self, leaf: Any) -> Any:
+        if not self._for_model:
+            try:
+                return as_tensor(leaf)
+            except Refusal:  # The step is the user's own, and may well want its dates.
+                return leaf
+        if isinstance(leaf, Ragged):
+            leaf = leaf.padded()
+        elif arrays.is_sparse_matrix(leaf):
+            leaf = leaf.toarray()
+        leaf = as_tensor(leaf)
+        if isinstance(leaf, Tensor):
+            return arrays.plain(leaf)
+        if isinstance(leaf, np.ndarray):
+            return leaf.tolist()
+        return frames.wrap(leaf).to_list() if frames.is_tabular(leaf) else leaf
+
+
+def copied(batch: Any) -> Any:
+    """The batch in memory of its own, so that a model that writes into it reaches nobody's data."""
+    return apply(own_copy, batch, is_values)
