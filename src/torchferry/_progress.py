@@ -63,6 +63,11 @@ class Progress:
         if not self._silent and time.monotonic() >= self._due:
             self._show()
 
+    def skip(self, count: int) -> None:
+        """Count work that an earlier run did, which says nothing of the rate."""
+        self.done += count
+        self._initial += count
+
     def _show(self) -> None:
         now = time.monotonic()
         elapsed = now - self._start
@@ -82,7 +87,7 @@ class Progress:
             if outer:
                 outer[-1]._draw()  # tqdm stacks bars in the order in which they open.
             self._bar = self._open_bar(leave=not outer)
-        self._bar.n = self.done
+        self._bar.n, self._bar.initial, self._bar.total = self.done, self._initial, self.total
         self._bar.set_description_str(_printable(self.label), refresh=False)
         self._bar.set_postfix_str(self._figures())
 

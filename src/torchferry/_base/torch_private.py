@@ -1,6 +1,8 @@
 """Every private torch symbol that the library uses, each with its reason."""
 
-from torch import nn
+from collections.abc import Iterator
+
+from torch import Tensor, nn
 
 
 def all_modules(root: nn.Module) -> list[nn.Module]:
@@ -18,6 +20,15 @@ def all_modules(root: nn.Module) -> list[nn.Module]:
     return found
 
 
-def own_parameters(module: nn.Module) -> list[nn.Parameter | None]:
-    """`Module.parameters(recurse=False)`, without its cost: see `all_modules`."""
-    return list(module._parameters.values())
+def all_tensors(root: nn.Module) -> Iterator[Tensor]:
+    """The parameters under `root` in their usual order, then the buffers: see `all_modules`."""
+    modules, seen, stack = [], set(), [root]
+    while stack:
+        module = stack.pop()
+        if id(module) not in seen:
+            seen.add(id(module))
+            modules.append(module)
+            yield from [weight for weight in module._parameters.values() if weight is not None]
+            stack += [child for child in module._modules.values() if child is not None][::-1]
+    for module in modules:
+        yield from [buffer for buffer in module._buffers.values() if buffer is not None]

@@ -1,27 +1,30 @@
 """A tree of columns, read a few rows at a time."""
 
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from torchferry._batches.readers import Reader, reader_for
-from torchferry._batches.rows import Index, own_copy
+from torchferry._batches.rows import Index, count, own_copy
 from torchferry._transfer.arrays import Array, is_array_like
 from torchferry._transfer.values import is_tree, is_values
 from torchferry.tree import _spec
 from torchferry.tree._paths import Refusal
 
 
-class Rows(Protocol):
+class Rows:
     """Data whose rows can be read in any order."""
 
     rows: int
+    varies = False  # Whether rows vary in length, as text does.
 
     def take(self, index: Index) -> Any:
         """A batch of these rows, in memory of its own."""
+        raise NotImplementedError
 
-    def lengths(self, index: Index) -> Array | None:
-        """How long each of these rows is, if rows vary in length."""
+    def lengths(self, index: Index) -> Array:
+        """How long each of these rows is."""
+        return np.ones(count(index), np.int64)
 
 
 def is_column(data: Any) -> bool:
@@ -35,10 +38,11 @@ def _has_axes(item: Any) -> bool:
     return (is_array_like(item) and bool(item.shape)) or hasattr(item, "_ferry_map")
 
 
-class Columns:
+class Columns(Rows):
     """Columns with the same number of rows. Scalars, strings and `None` go whole to each batch.
 
     With `has_label`, only the first item's lengths count: long file names cost the model nothing.
+    `Ragged` labels are then not padded.
     """
 
     def __init__(self, data: Any, *, keep_frames: bool = False, has_label: bool = False) -> None:
@@ -46,9 +50,11 @@ class Columns:
         self._readers: list[Reader | None] = []
         self.rows = -1
         first = 0
+        fields = self._spec.children
+        inputs = fields[0].count if has_label and fields else len(self._leaves)
         for number, leaf in enumerate(self._leaves):
             try:
-                reader = reader_for(leaf, keep_frames=keep_frames)
+                reader = reader_for(leaf, keep_frames=keep_frames, pad=number < inputs)
             except Refusal as refusal:
                 raise refusal.error(self._name(number)) from None
             self._readers.append(reader)
@@ -65,8 +71,8 @@ class Columns:
                 f"data is a {type(data).__name__} that holds no rows. Give an array, a tensor, a "
                 "frame, a list of strings, a tuple or mapping of those, a Dataset or a loader."
             )
-        inputs = self._spec.children[0].count if has_label and self._spec.children else None
         self._measures = [r.lengths for r in self._readers[:inputs] if r and r.lengths]
+        self.varies = bool(self._measures)
 
     def take(self, index: Index) -> Any:
         values: list[Any] = []
@@ -77,10 +83,14 @@ class Columns:
             raise refusal.error(self._name(len(values))) from None
         return _spec.build(self._spec, values)
 
-    def lengths(self, index: Index) -> Array | None:
+    def lengths(self, index: Index) -> Array:
         if not self._measures:
-            return None
+            return super().lengths(index)
         return np.asarray(sum(measure(index) for measure in self._measures))
+
+    def signature(self) -> tuple[Any, ...]:
+        """Equal for data whose rows cost a model the same."""
+        return tuple([(type(leaf), getattr(leaf, "shape", ())[1:]) for leaf in self._leaves])
 
     def _name(self, number: int) -> str:
         return f"data{_spec.paths(self._spec)[number]}"

@@ -37,7 +37,7 @@ class Batches:
         self.batch_size = whole_number("batch_size", batch_size)
         self.shuffle, self.drop_last = bool(shuffle), drop_last
         self._device = as_device(device)
-        rows = data.rows if isinstance(data, Opened) else open_rows(data)
+        rows = open_rows(data)
         if rows is None:
             raise TypeError(
                 f"Batches needs rows that it can index, but data is a {type(data).__name__}. "
@@ -80,10 +80,3 @@ class Batches:
     def _read(self, index: Index) -> Any:
         batch = self._rows.take(index)
         return batch if self._device is None else to_device(batch, self._device)
-
-
-class Opened:
-    """Hands `Batches` rows that have been opened already."""
-
-    def __init__(self, rows: Rows) -> None:
-        self.rows = rows

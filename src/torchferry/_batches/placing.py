@@ -13,7 +13,7 @@ from torchferry._batches.rows import own_copy
 from torchferry._transfer import arrays, frames
 from torchferry._transfer.convert import as_tensor
 from torchferry._transfer.dtypes import Cast, cast_rule
-from torchferry._transfer.move import move_and_cast, mover
+from torchferry._transfer.move import map_inside, move_and_cast, mover
 from torchferry._transfer.values import apply_per_leaf, is_values
 from torchferry.tree._paths import Refusal
 from torchferry.tree._walk import apply
@@ -95,4 +95,4 @@ class Placer:
 
 def copied(batch: Any) -> Any:
     """The batch in memory of its own, so that a model that writes into it reaches nobody's data."""
-    return apply(own_copy, batch, is_values)
+    return apply(lambda leaf: map_inside(own_copy(leaf), own_copy), batch, is_values)

@@ -24,17 +24,18 @@ class Reader(NamedTuple):
     lengths: Callable[[Index], Array] | None = None
 
 
-def reader_for(leaf: Any, *, keep_frames: bool = False) -> Reader | None:
+def reader_for(leaf: Any, *, keep_frames: bool = False, pad: bool = True) -> Reader | None:
     """The reader of a column, or `None` for a value that all rows share.
 
     With `keep_frames`, a frame that is no matrix of numbers gives its rows as a frame.
+    Without `pad`, a `Ragged` gives its rows as a `Ragged`.
     """
     if isinstance(leaf, np.ndarray):
         return _array(leaf) if leaf.ndim else None
     if isinstance(leaf, Tensor):
         return _tensor(leaf) if leaf.ndim else None
     if isinstance(leaf, Ragged):
-        return _ragged(leaf)
+        return _ragged(leaf) if pad else Reader(len(leaf), leaf.__getitem__)
     if type(leaf) in (list, tuple, range):
         return _sequence(leaf)
     if frames.is_tabular(leaf):
@@ -106,7 +107,7 @@ def _tensor(tensor: Tensor) -> Reader:
 
 
 def _sequence(items: Any) -> Reader:
-    if is_text(items):
+    if is_text(items) or items == []:
         return _text(len(items), lambda index: take(items, index))
     if isinstance(items, range) or is_values(items):
         return _array(arrays.from_numbers(items))

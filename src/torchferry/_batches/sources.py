@@ -27,6 +27,8 @@ STOCK_SAMPLERS = (torch_data.SequentialSampler, *_SHUFFLING_SAMPLERS, torch_data
 
 def open_rows(data: Any, *, keep_frames: bool = False, has_label: bool = False) -> Rows | None:
     """Columns or a map-style Dataset as `Rows`; `None` for a loader or other iterable."""
+    if isinstance(data, Rows):
+        return data
     if type(data) is list and not is_column(data):
         raise TypeError(
             "data is a list of arrays or containers, which could mean three things. "
@@ -62,7 +64,7 @@ def is_dataset(data: Any) -> bool:
     return hasattr(type(data), "__getitem__") and hasattr(type(data), "__len__")
 
 
-class DatasetRows:
+class DatasetRows(Rows):
     """A map-style Dataset, read in this process and collated as a DataLoader would."""
 
     def __init__(self, dataset: Any) -> None:
@@ -79,9 +81,6 @@ class DatasetRows:
         fetch_many = getattr(self._dataset, "__getitems__", None)
         samples = fetch_many(numbers) if fetch_many else [self._dataset[i] for i in numbers]
         return as_batch(default_collate(samples), collated=True)
-
-    def lengths(self, index: Index) -> None:
-        return None
 
 
 def _tensors_of(dataset: Any) -> tuple[Columns | None, Any]:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from torchferry._base.options import check_callable
-from torchferry._base.torch_private import all_modules, own_parameters
+from torchferry._base.torch_private import all_tensors
 from torchferry._batches.fields import Preparer
 from torchferry._calling.discovery import find_modules
 from torchferry._transfer.dtypes import as_dtype
@@ -46,15 +46,19 @@ def read_prepare(prepare: Prepare | None) -> Prepare | None:
     return prepare.marked if isinstance(prepare, Preparer) else prepare
 
 
-def check_model(model: Any, call: Call | None) -> None:
+def read_model(model: Any, call: Call | None) -> Any:
+    """Check a model and its `call`. An exported program is given as its module."""
     check_callable(call=call)
+    if isinstance(model, torch.export.ExportedProgram):
+        return model.module()
     if isinstance(model, type) and issubclass(model, nn.Module):
         raise TypeError(f"model is the class {model.__name__}. Pass an instance of it.")
-    if call is None and not callable(model) and not isinstance(model, torch.export.ExportedProgram):
+    if call is None and not callable(model):
         raise TypeError(
             f"model must be a module or a function, not a {type(model).__name__}. "
             "The model comes first, and then the data."
         )
+    return model
 
 
 class Caller:
@@ -68,13 +72,12 @@ class Caller:
         autocast: torch.dtype | None = None,
     ) -> None:
         is_module = isinstance(model, nn.Module)
-        if not is_module and isinstance(model, torch.export.ExportedProgram):
-            model = model.module()
         self.model, self._call, self._autocast = model, call or spread, autocast
         self.modules = [model] if is_module and call is None else find_modules(model, call)
         if device is not None:
             for module in self.modules:
-                module.to(device)
+                if any(tensor.device != device for tensor in all_tensors(module)):
+                    module.to(device)
         home, self.floats = _home(self.modules)
         self.device = device or home
 
@@ -93,11 +96,10 @@ class Caller:
 
 def _home(roots: Sequence[nn.Module]) -> tuple[torch.device | None, torch.dtype | None]:
     """Where the first floating weight is, and its dtype. Buffers stand in if there is none."""
+    device = None
     for root in roots:
-        for module in all_modules(root):
-            for weight in own_parameters(module):
-                if weight is not None and weight.dtype in _WEIGHT_DTYPES:
-                    return weight.device, weight.dtype
-    others = [tensor for root in roots for tensor in (*root.buffers(), *root.parameters())]
-    floating = [tensor for tensor in others if tensor.dtype in _WEIGHT_DTYPES]
-    return others[0].device if others else None, floating[0].dtype if floating else None
+        for tensor in all_tensors(root):
+            if tensor.dtype in _WEIGHT_DTYPES:
+                return tensor.device, tensor.dtype
+            device = device or tensor.device
+    return device, None

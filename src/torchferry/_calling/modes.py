@@ -44,7 +44,7 @@ class EvalMode:
 def set_mode(root: nn.Module, training: bool) -> None:
     """`root.train(training)`, which is skipped where it would only set flags, slowly."""
     modules = all_modules(root)
-    if all(type(module).train is nn.Module.train for module in modules):
+    if not any(map(_has_own_train, modules)):
         for module in modules:
             _set_flag(module, training)
     else:
@@ -58,10 +58,14 @@ def restore_modes(root: nn.Module, training: Sequence[nn.Module]) -> None:
     for module in all_modules(root):
         flag = id(module) in wanted
         if module.training != flag:
-            if type(module).train is not nn.Module.train:
+            if _has_own_train(module):
                 with suppress(NotImplementedError):
                     module.train(flag)
             _set_flag(module, flag)
+
+
+def _has_own_train(module: nn.Module) -> bool:
+    return type(module).train is not nn.Module.train or "train" in vars(module)
 
 
 def _set_flag(module: nn.Module, training: bool) -> None:

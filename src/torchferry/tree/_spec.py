@@ -102,12 +102,16 @@ def align(
     *,
     names: tuple[str, str],
     prefix: bool = False,
+    whole: bool = False,
     path: tuple[Any, ...] = (),
 ) -> list[Any]:
     """The leaves of `other`, in the order of `spec`'s. With `prefix`, one may cover a subtree.
 
-    `names` are what errors call the two trees.
+    With `whole`, whatever stands where `spec` has a leaf is taken for one. `names` are what
+    errors call the two trees.
     """
+    if whole and spec.cls is None:
+        return [other]
     node = node_of(type(other))
     if node is None or (is_leaf is not None and is_leaf(other)):
         if spec.cls is None or prefix:
@@ -133,7 +137,9 @@ def align(
 
     leaves = []
     for key, child, value in zip(spec.keys, spec.children, values, strict=True):
-        leaves += align(child, value, is_leaf, names=names, prefix=prefix, path=(*path, key))
+        leaves += align(
+            child, value, is_leaf, names=names, prefix=prefix, whole=whole, path=(*path, key)
+        )
     return leaves
 
 

@@ -1,0 +1,70 @@
+"""Small extra calls, which measure a model or check its output and leave no trace."""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from torchferry import rng
+from torchferry._base.torch_private import all_modules
+
+
+@contextmanager
+def traceless() -> Iterator[None]:
+    """Draw no random numbers for good, and compile nothing for a size that will not come again."""
+    may_compile = "torch._dynamo" in sys.modules  # Importing it would take a second.
+    with rng.fork(), torch.compiler.set_stance("force_eager") if may_compile else nullcontext():
+        yield
+
+
+def _tensors(values: Any) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)
+
+
+def _address(tensor: Tensor) -> int | None:
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except (RuntimeError, NotImplementedError):  # Sparse and opaque tensors have no storage.
+        return None
+
+
+class _Meter(TorchFunctionMode):
+    """Adds up the memory that operations allocate, but for what they make of weights alone."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.bytes = 0
+        self._of_weights: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        outputs = list(_tensors([result]))
+        inputs = list(_tensors([*args, *(kwargs or {}).values()])) if outputs else []
+        if inputs and all(isinstance(t, nn.Parameter) or id(t) in self._of_weights for t in inputs):
+            self._of_weights.update({id(tensor): tensor for tensor in outputs})
+        else:
+            old = {_address(tensor) for tensor in inputs} - {None}
+            new = [tensor for tensor in outputs if _address(tensor) not in old]
+            self.bytes += sum(tensor.numel() * tensor.element_size() for tensor in new)
+        return result
+
+
+def measured(fn: Callable[[], Any], modules: Sequence[nn.Module]) -> tuple[Any, int]:
+    """The result of `fn` and the bytes that it allocated, or 0 if they cannot be seen."""
+    inner = (module for root in modules for module in all_modules(root))
+    if any(isinstance(module, torch.jit.ScriptModule) for module in inner):
+        return fn(), 0
+    with _Meter() as meter:
+        result = fn()
+    return result, meter.bytes

@@ -1,0 +1,108 @@
+"""Choose batch sizes from memory alone, so that the same call always gives the same bits."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchferry._base.torch_private import all_tensors
+from torchferry._batches.columns import Rows
+from torchferry._batches.rows import Index
+from torchferry._calling.probe import measured
+from torchferry.tree import _spec
+
+UNMEASURED_ROWS = 64
+PROBE_ROWS = 2
+
+_MIB = 2**20
+# Below this, the cost of a call shows. Far above, activations leave the cache and the allocator
+# returns them to the system between batches.
+_CPU_BUDGET = 8 * _MIB
+_CPU_CEILING = 1024 * _MIB
+# A GPU needs several batches in flight for its copies to overlap.
+_GPU_INPUT = 32 * _MIB
+
+
+class Cost(NamedTuple):
+    """The bytes that one row takes: at a middling length, and at the shortest."""
+
+    touched: float
+    sent: float
+    length: int = 1
+    shortest_touched: float = 0.0
+    shortest_length: int = 0
+
+    def scale(self, length: int) -> float:
+        """How many middling rows one of this length is worth.
+
+        Longer rows are taken to cost in proportion. Shorter ones are interpolated, since special
+        tokens, or padding to a fixed length, make them dearer than that.
+        """
+        if length >= self.length:
+            return length / self.length
+        least = min(self.shortest_touched / self.touched, 1.0)
+        along = max(length - self.shortest_length, 0) / (self.length - self.shortest_length)
+        return max(least + (1 - least) * along, 1 / self.length)
+
+
+def measure(
+    rows: Rows,
+    load: Callable[[Index], Any],
+    run: Callable[[Any], Any],
+    modules: Sequence[nn.Module],
+) -> Cost | None:
+    """Probe `run(load(index))` on two rows. `None` means that the model cannot be measured."""
+
+    def per_row(index: Index) -> tuple[float, float]:
+        inputs = load(index)
+        sent = sum(leaf.nbytes for leaf in _spec.split(inputs)[0] if _is_dense(leaf))
+        _, allocated = measured(lambda: run(inputs), modules)
+        return (allocated and allocated + sent) / PROBE_ROWS, sent / PROBE_ROWS
+
+    if not rows.varies:
+        touched, sent = per_row(slice(0, PROBE_ROWS))
+        return Cost(touched, sent) if touched else None
+    lengths = rows.lengths(slice(0, min(rows.rows, 4096)))
+    order = np.argsort(lengths, kind="stable")
+    middle, shortest = order[len(order) // 2], order[0]
+    touched, sent = per_row(np.full(PROBE_ROWS, middle))
+    if not touched:
+        return None
+    length, least = max(int(lengths[middle]), 1), int(lengths[shortest])
+    if least >= length:
+        return Cost(touched, sent, length, touched)
+    return Cost(touched, sent, length, per_row(np.full(PROBE_ROWS, shortest))[0], least)
+
+
+def _is_dense(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.layout is torch.strided and not leaf.is_nested
+
+
+class Sizer(NamedTuple):
+    """Tells how many rows of a length make a batch."""
+
+    rows: float
+    cost: Cost | None = None
+
+    def __call__(self, length: int | None = None) -> int:
+        if length is None or self.cost is None:
+            return max(round(self.rows), 1)
+        return max(round(self.rows / self.cost.scale(length)), 1)
+
+
+def sizer_for(
+    cost: Cost | None, modules: Sequence[nn.Module], device: torch.device | None
+) -> Sizer:
+    if cost is None:
+        return Sizer(UNMEASURED_ROWS)
+    if device is not None and device.type == "cuda":
+        free = torch.cuda.mem_get_info(device)[0]
+        free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        # The probe adds up memory that is never all alive at once, so this leaves much room.
+        return Sizer(min(free / 4 / cost.touched, _GPU_INPUT / max(cost.sent, 1)), cost)
+    # Each batch reads all the weights, so it should do at least that much other work.
+    tensors = (tensor for module in modules for tensor in all_tensors(module))
+    weights = sum(t.numel() * t.element_size() for t in tensors if not nn.parameter.is_lazy(t))
+    return Sizer(min(max(_CPU_BUDGET, weights), _CPU_CEILING) / cost.touched, cost)

@@ -1,0 +1,192 @@
+"""One prediction, from data to result."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from torchferry._base.files import PathLike
+from torchferry._batches.columns import Columns
+from torchferry._batches.rows import Index, count, positions
+from torchferry._calling.sizing import PROBE_ROWS, Sizer, sizer_for
+from torchferry._inference import plan
+from torchferry._inference.blocks import Block, LoaderBatch, Zeros, can_split, open_blocks
+from torchferry._inference.layout import Layout
+from torchferry._inference.memory import MemorySink
+from torchferry._inference.options import Options
+from torchferry._inference.plan import Job
+from torchferry._inference.runner import Emit, Runner
+from torchferry._progress import Progress, length_of
+from torchferry.dist._gather import exchange_trees
+from torchferry.dist._group import world_size
+from torchferry.tree import _spec
+
+
+@dataclass
+class Knowledge:
+    """What probing has shown of a model on one kind of data. A `Predictor` keeps it."""
+
+    sizer: Sizer | None = None
+    is_checked: bool = False
+
+
+class Prediction:
+    def __init__(
+        self,
+        data: Any,
+        options: Options,
+        distributed: bool = False,
+        known: dict[Any, Knowledge] | None = None,
+    ) -> None:
+        self._options, self._data = options, data
+        self._shared = distributed and world_size() > 1
+        self._blocks, self._total = open_blocks(data, options, self._shared)
+        self._runner = Runner(options)
+        self._first: Block | None = None
+        self._disk: Any = None
+        source = self._blocks[0].source if type(self._blocks) is list else None
+        if known is not None and type(source) is Columns:
+            key = (source.signature(), self._runner.caller.device)
+            self._knowledge = known.get(key) or known.setdefault(key, Knowledge())
+        else:
+            self._knowledge = Knowledge()
+        self._runner.is_checked = self._knowledge.is_checked
+
+    @property
+    def _layout(self) -> Layout:
+        assert self._runner.layout is not None
+        return self._runner.layout
+
+    def whole(self) -> Any:
+        """The result in memory."""
+        sink = MemorySink(self._total or self._expected_rows(), self._options.tensors)
+        with self._runner.eval_mode:
+            if self._shared:
+                self._gather_into(sink)
+            else:
+                for _ in self._run(lambda index, leaves: sink.put(index, leaves, self._layout)):
+                    pass
+            if not sink.rows:
+                sink.put(slice(0, 0), self._no_rows(), self._layout)
+        return _spec.build(self._layout.spec, sink.leaves(), "output")
+
+    def pieces(self) -> Iterator[Any]:
+        """The result in order, a batch at a time, or a window at a time where rows are sorted."""
+        tensors = self._options.tensors
+        sink, start = MemorySink(None, tensors), 0
+        ready: list[MemorySink] = []
+
+        def emit(index: Index, leaves: list[Any]) -> None:
+            nonlocal sink, start
+            sink.put(index, leaves, self._layout)
+            if sink.is_whole():
+                ready.append(sink)
+                start += sink.rows
+                sink = MemorySink(None, tensors, start)
+
+        for _ in self._run(emit):
+            while ready:
+                yield _spec.build(self._layout.spec, ready.pop(0).leaves(), "output")
+
+    def to_disk(self, out: PathLike, resume: bool) -> Any:
+        """The result in files, memory-mapped."""
+        from torchferry._inference.stored.sink import DiskSink
+
+        modules = self._runner.caller.modules
+        with (
+            self._runner.eval_mode,
+            DiskSink(out, resume, modules, self._total, self._shared) as disk,
+        ):
+            self._disk = disk
+            for _ in self._run(lambda index, leaves: disk.put(index, leaves, self._layout)):
+                pass
+            if not disk.is_open:
+                disk.open(self._no_rows(), self._layout)
+            leaves = disk.finish(self._options.tensors)
+        return _spec.build(self._layout.spec, leaves, "output")
+
+    def _gather_into(self, sink: MemorySink) -> None:
+        mine, places = MemorySink(None, tensors=True), [np.empty(0, np.int64)]
+
+        def emit(index: Index, leaves: list[Any]) -> None:
+            mine.put(slice(mine.rows, mine.rows + count(index)), leaves, self._layout)
+            places.append(positions(index))
+
+        for _ in self._run(emit):
+            pass
+        if self._runner.layout is None:
+            self._no_rows()
+        for index, leaves in exchange_trees((np.concatenate(places), mine.leaves())):
+            if len(index):
+                sink.put(index, self._layout.checked(leaves, len(index)), self._layout)
+
+    def _run(self, emit: Emit) -> Iterator[None]:
+        total = self._total if not self._shared else None
+        display = Progress(total or self._expected_rows(), show=self._options.progress, unit="row")
+
+        def counted(index: Index, leaves: list[Any]) -> None:
+            emit(index, leaves)
+            display.advance(count(index))
+
+        sizer = self._knowledge.sizer
+        is_one_batch = sizer is not None and self._total is not None and self._total <= sizer()
+        with display:
+            yield from self._runner.run(self._jobs(display), counted, overlap=not is_one_batch)
+        self._knowledge.is_checked = self._runner.is_checked
+
+    def _jobs(self, display: Progress) -> Iterator[Job]:
+        for number, block in enumerate(self._blocks):
+            source = block.source
+            if self._first is None or not self._first.source.rows:
+                self._first = block
+            if not source.rows:
+                continue
+            done = None if self._disk is None else self._disk.visit(block)
+            if self._disk is not None and self._shared and not self._disk.is_open:
+                self._disk.open(self._runner.look(Job(block, slice(0, source.rows))), self._layout)
+            span = plan.share(block, number, done) if self._shared else slice(0, source.rows)
+            if self._shared and source.rows == self._total:
+                display.total = count(span)
+            if done is not None:
+                display.skip(int(done[span].sum()))
+            if count(span) and not (done is not None and done[span].all()):
+                yield from plan.jobs(block, span, *self._batching(block), done)
+
+    def _batching(self, block: Block) -> tuple[Sizer, bool]:
+        """How many rows make a batch, and whether rows are sorted by length."""
+        source, chosen = block.source, self._options.batch_size
+        if type(source) is LoaderBatch:
+            must_cut = chosen is not None and chosen < source.rows and can_split(source)
+            return Sizer(chosen if chosen and must_cut else source.rows), False
+        if size := chosen or block.size:
+            return Sizer(size), False
+        if source.rows <= PROBE_ROWS:
+            return self._knowledge.sizer or Sizer(PROBE_ROWS), False
+        if self._knowledge.sizer is None:
+            caller = self._runner.caller
+            cost = self._runner.measure(source)
+            self._knowledge.sizer = sizer_for(cost, caller.modules, caller.device)
+        return self._knowledge.sizer, source.varies
+
+    def _no_rows(self) -> list[Any]:
+        """The output's leaves, from a call on some rows or on zeros, and cut to no rows."""
+        block = self._first
+        if block is None or (not block.source.rows and block.source.take(slice(0, 0)) is None):
+            raise ValueError(
+                "data is empty and does not show the shape of a row, so neither can the result. "
+                "If it is an iterator, it may be spent: make a new one."
+            )
+        if not block.source.rows:
+            block = Block(0, Zeros(block.source, has_text=self._options.prepare is not None))
+        leaves = self._runner.look(Job(block, slice(0, block.source.rows)))
+        if self._disk is not None:
+            return leaves
+        return [None if leaf is None else leaf[:0] for leaf in leaves]
+
+    def _expected_rows(self) -> int | None:
+        """A guess for a loader, which only saves the result from growing as it goes."""
+        if self._shared or getattr(self._data, "batch_size", None) is None:
+            return None
+        rows = length_of(getattr(self._data, "sampler", None))
+        return rows and min(rows, len(self._data) * self._data.batch_size)

@@ -1,0 +1,222 @@
+"""Run batches through a model: one by one, on several threads, or overlapped with a GPU."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchferry._batches.columns import Rows
+from torchferry._batches.cuda import CudaLink, link_to
+from torchferry._batches.overlap import Behind, ahead
+from torchferry._batches.placing import Placer, copied, unmarked
+from torchferry._batches.rows import Index, count, part, shifted
+from torchferry._calling.caller import Caller
+from torchferry._calling.modes import EvalMode
+from torchferry._calling.probe import traceless
+from torchferry._calling.sizing import PROBE_ROWS, Cost, measure
+from torchferry._inference.blocks import LoaderBatch, can_split
+from torchferry._inference.layout import Layout, Sample, is_squeezed_output, sample_of
+from torchferry._inference.options import Options
+from torchferry._inference.plan import Job
+from torchferry._transfer.devices import as_device
+from torchferry._transfer.values import is_values
+
+Emit = Callable[[Index, list[Any]], None]
+"""Takes rows of the result and their leaves, which it must copy before it returns."""
+
+_IN_FLIGHT = 2
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    text = str(error).lower()
+    return "out of memory" in text or "can't allocate memory" in text or "not enough memory" in text
+
+
+class Runner:
+    """One prediction's model call, with what it has learnt of the output and of memory."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self.caller = Caller(
+            options.model, options.call, as_device(options.device), options.autocast
+        )
+        self.eval_mode = EvalMode(self.caller.modules)
+        self._place = Placer(self.caller.device, self.caller.floats, options.dtype)
+        self.layout: Layout | None = None
+        self.is_checked = False  # Whether the output has been seen for two batch sizes.
+        self._sample: Sample | None = None
+        self._limit: int | None = None  # The most elements in a batch, since memory ran out.
+
+    def run(self, jobs: Iterable[Job], emit: Emit, overlap: bool = True) -> Iterator[None]:
+        """Emit each job's result in turn. It pauses after each, and holds no mode meanwhile."""
+        if self._options.threads > 1:
+            yield from self._on_threads(iter(jobs), emit)
+        elif overlap and (link := link_to(self.caller.device)):
+            yield from self._overlapped(jobs, emit, link)
+        else:
+            for job in jobs:
+                self._attempt(job, emit)
+                yield
+
+    def _on_threads(self, jobs: Iterator[Job], emit: Emit) -> Iterator[None]:
+        threads, cores = self._options.threads, torch.get_num_threads()
+
+        def share_cores() -> None:
+            torch.get_num_threads()  # Or torch would later apply its default over our setting.
+            torch.set_num_threads(max(cores // threads, 1))
+
+        def work(job: Job) -> list[tuple[Index, list[Any]]]:
+            results: list[tuple[Index, list[Any]]] = []
+            self._attempt(job, lambda index, leaves: results.append((index, copied(leaves))))
+            return results
+
+        def finish() -> None:
+            for index, leaves in running.popleft().result():
+                emit(index, leaves)
+
+        running: deque[Future[list[tuple[Index, list[Any]]]]] = deque()
+        pool = ThreadPoolExecutor(threads, "torchferry-predict", share_cores)
+        try:
+            for job in jobs:
+                if self.layout is None:  # Lazy modules and our own checks settle on one thread.
+                    self._attempt(job, emit)
+                else:
+                    running.append(pool.submit(work, job))
+                if len(running) >= 2 * threads:
+                    finish()
+                yield
+            while running:
+                finish()
+                yield
+        finally:
+            pool.shutdown(cancel_futures=True)
+            torch.set_num_threads(cores)
+
+    def _overlapped(self, jobs: Iterable[Job], emit: Emit, link: CudaLink) -> Iterator[None]:
+        results: Behind[tuple[Index, Callable[[], list[Any]]]]
+        results = Behind(lambda result: emit(result[0], result[1]()), _IN_FLIGHT)
+
+        def download(index: Index, leaves: list[Any]) -> None:
+            results.add((index, link.download(leaves)))
+
+        pieces = (piece for job in jobs for piece in self._within_limit(job))
+        hosts = ((job, *self._read(job.block.source, job.rows)) for job in pieces)
+        uploads = ahead(hosts, lambda host: link.upload(self._place, host[1]), _IN_FLIGHT)
+        for (job, _, labels), upload in uploads:
+            self._attempt(job, download, (upload, labels))
+            yield
+        results.drain()
+        yield
+
+    def _attempt(self, job: Job, emit: Emit, sent: tuple[Future[Any], Any] | None = None) -> None:
+        """Run a job. When memory runs out, halve it and all that follow."""
+        for piece in self._within_limit(job):
+            try:
+                leaves = self._compute(piece, sent if piece is job else None)
+            except (RuntimeError, MemoryError) as error:
+                can_halve = count(piece.rows) > 1 and can_split(piece.block.source)
+                if not (can_halve and is_out_of_memory(error)):
+                    raise
+            else:
+                emit(shifted(piece.rows, piece.block.start), leaves)
+                del leaves
+                continue
+            # Only now that the traceback is gone is the failed call's memory free.
+            half = -(-count(piece.rows) // 2) * piece.length
+            self._limit = min(half, self._limit or half)
+            self._attempt(piece, emit)
+
+    def _within_limit(self, job: Job) -> Iterator[Job]:
+        if self._limit is None or job.elements <= self._limit or not can_split(job.block.source):
+            yield job
+            return
+        start = 0
+        while start < count(job.rows):
+            size = max(self._limit // job.length, 1)
+            yield job._replace(rows=part(job.rows, start, start + size))
+            start += size
+
+    def _compute(self, job: Job, sent: tuple[Future[Any], Any] | None = None) -> list[Any]:
+        source, rows = job.block.source, count(job.rows)
+        if sent is None:
+            inputs, labels = self._read(source, job.rows)
+            output = self._call(self._place(inputs), labels)
+        else:
+            output = self._call(sent[0].result()(), sent[1])
+        if self.layout is None:
+            if self._needs_another_size(output, rows) and can_split(source):
+                output = copied(output)  # The next call may write into the same buffer.
+                self._sample = self._probe(
+                    source, job.rows, 1 if rows == PROBE_ROWS else PROBE_ROWS
+                )
+            self.layout = Layout(output, rows, self._sample, self._options.has_label)
+            self.is_checked |= self._sample is not None
+        return self.layout.leaves(output, rows)
+
+    def _read(self, source: Rows, index: Index) -> tuple[Any, tuple[Any, ...] | None]:
+        batch = source.take(index)
+        if self._options.prepare is not None and type(source) is not LoaderBatch:
+            batch = self._options.prepare(batch)
+        if not self._options.has_label:
+            return batch, None
+        if not isinstance(batch, tuple | list) or len(batch) < 2 or is_values(batch):
+            raise TypeError(
+                "has_label needs batches of (inputs, label, ...), but got a "
+                f"{type(batch).__name__} without labels. Pick them with "
+                'prepare=ferry.prepare_batch("x", "y"), or drop has_label.'
+            )
+        # The labels may be the very tensor that the model is about to write into.
+        return batch[0], copied(unmarked(tuple(batch[1:])))
+
+    def _call(self, inputs: Any, labels: tuple[Any, ...] | None) -> Any:
+        # Not inference_mode, whose tensors would break a model that caches them and trains later.
+        with self.eval_mode, torch.set_grad_enabled(False):
+            output = self.caller(inputs)
+        return output if labels is None else (output, *labels)
+
+    def _needs_another_size(self, output: Any, rows: int) -> bool:
+        if self._sample is not None and self._sample.rows != rows:
+            return False
+        return is_squeezed_output(output) if rows == 1 else not self.is_checked
+
+    def _probe(self, source: Rows, index: Index, rows: int) -> Sample | None:
+        first = index.start if isinstance(index, slice) else index[0]
+        try:
+            with traceless():
+                inputs, labels = self._read(source, np.full(rows, first))
+                return sample_of(self._call(self._place(inputs), labels), rows)
+        except Exception:  # The model may take one size only. The real batches are still checked.
+            return None
+
+    def measure(self, source: Rows) -> Cost | None:
+        """What a row costs. The probe's output also serves as the second batch size."""
+        labels = None
+
+        def load(index: Index) -> Any:
+            nonlocal labels
+            inputs, labels = self._read(source, index)
+            return self._place(inputs)
+
+        def run(inputs: Any) -> None:
+            self._sample = sample_of(self._call(inputs, labels), PROBE_ROWS)
+
+        try:
+            with traceless():
+                return measure(source, load, run, self.caller.modules)
+        except Exception:  # If the fault is not the measuring, the first real batch will show it.
+            return None
+
+    def look(self, job: Job) -> list[Any]:
+        """Learn the output from a few rows whose result is not wanted."""
+        source = job.block.source
+        if can_split(source):
+            job = job._replace(rows=slice(0, min(source.rows, PROBE_ROWS)))
+        found: list[list[Any]] = []
+        with traceless():
+            self._attempt(job, lambda index, leaves: found.append(leaves))
+        return found[0]

@@ -1,0 +1,190 @@
+"""Give each rank its part of a loader."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
+
+from torchferry import rng
+from torchferry._batches.columns import Columns, Rows
+from torchferry._batches.digest import digest
+from torchferry._batches.find import count_rows
+from torchferry._batches.loader import Batches
+from torchferry._batches.rows import count, part
+from torchferry._batches.sources import as_batch, check_loader, collates, sampler_of, sliced
+from torchferry._progress import length_of
+from torchferry.dist._group import combine, exchange, from_main, rank, world_size
+
+_END: Any = object()
+
+
+@dataclass
+class Share:
+    """One rank's batch of a step, its `rows`, and the rows of all ranks together.
+
+    A rank with no rows still gets a batch, which counts for nothing, so that it keeps in step.
+    """
+
+    batch: Any
+    rows: int
+    total: int
+
+
+class Shard:
+    """This rank's batches. With `in_step`, each is a `Share`, and all ranks get equally many."""
+
+    def __init__(self, loader: Iterable[Any], *, in_step: bool = False) -> None:
+        self._ferry_inner, self._in_step = loader, in_step
+        if isinstance(loader, Batches):
+            check_same_rows(loader._rows)
+            loader.load_state_dict(from_main(loader.state_dict))
+
+    def __iter__(self) -> Iterator[Any]:
+        loader = self._ferry_inner
+        if isinstance(loader, Batches):
+            return self._ferry_iter(0)
+        batches = _own_batches(loader, padded=self._in_step)
+        return _in_step(batches, collates(loader)) if self._in_step else batches
+
+    def __len__(self) -> int:
+        loader: Any = self._ferry_inner
+        if isinstance(loader, Batches):
+            rows = min(loader._rows.rows, len(loader) * loader.batch_size)
+            whole, rest = divmod(rows, loader.batch_size)
+            mine = whole * (rank() < loader.batch_size) + (rank() < rest)
+            return len(loader) if self._in_step else mine
+        raise TypeError("How many batches a rank gets from this loader is known only afterwards.")
+
+    def _ferry_iter(self, skip: int) -> Iterator[Any]:
+        loader: Any = self._ferry_inner
+        return self._parts(loader, loader._indices(skip))
+
+    def _parts(self, loader: Batches, indices: Iterator[Any]) -> Iterator[Any]:
+        me, ranks = rank(), world_size()
+        for index in indices:
+            total = count(index)
+            each, extra = divmod(total, ranks)
+            start, rows = me * each + min(me, extra), each + (me < extra)
+            if rows or self._in_step:
+                batch = loader._read(part(index, start, start + rows) if rows else index)
+                yield Share(batch, rows, total) if self._in_step else batch
+
+
+def shard(loader: Iterable[Any]) -> Iterable[Any]:
+    """This rank's part of a loader. Each row goes to exactly one rank, and none is repeated.
+
+    `Batches` are each split by rows, and other loaders are dealt out batch by batch, so ranks may
+    get unequal counts. `fit`, `evaluate` and `Recipe` do this by themselves. Every rank must call
+    this, and open the result, at the same point.
+
+    >>> list(shard([1, 2]))
+    [1, 2]
+    """
+    check_loader(loader)
+    return loader if world_size() == 1 or isinstance(loader, Shard) else Shard(loader)
+
+
+def check_same_rows(rows: Rows) -> None:
+    sample = None
+    if isinstance(rows, Columns):  # A Dataset may augment at random, so only its length counts.
+        sample = digest(rows.take(np.linspace(0, rows.rows - 1, min(rows.rows, 8), dtype=np.int64)))
+    if len(set(exchange((rows.rows, sample)))) > 1:
+        raise ValueError(
+            "The ranks were given different data. Give each the whole of it, and seed whatever "
+            "makes or splits it: torchferry shares out the rows itself."
+        )
+
+
+def is_indexed(loader: Any) -> bool:
+    """Whether this is a DataLoader whose batches can be chosen before they are loaded."""
+    return (
+        isinstance(loader, DataLoader)
+        and type(loader).__iter__ is DataLoader.__iter__
+        and not isinstance(loader.dataset, IterableDataset)
+        and length_of(loader) is not None
+    )
+
+
+def _knows_ranks(loader: Any) -> bool:
+    return hasattr(sampler_of(loader), "num_replicas")
+
+
+def shared_order(loader: DataLoader[Any]) -> list[Any]:
+    """Rank 0's indices for one pass, a batch an item. A DistributedSampler's repeats are left out."""
+    order: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    if _knows_ranks(loader):
+        order = SequentialSampler(range(len(loader.dataset)))  # type: ignore[arg-type]
+        if loader.batch_sampler is not None:
+            size = getattr(loader.batch_sampler, "batch_size", None) or 1
+            order = BatchSampler(order, size, drop_last=False)
+    return from_main(lambda: list(order))
+
+
+def reordered(loader: DataLoader[Any], order: list[Any]) -> Iterable[Any]:
+    """The same loader over other indices."""
+    settings = "num_workers collate_fn pin_memory timeout worker_init_fn multiprocessing_context"
+    options = {name: getattr(loader, name) for name in (*settings.split(), "prefetch_factor")}
+    if loader.batch_sampler is None:
+        options |= {"sampler": order, "batch_size": None}
+    else:
+        options |= {"batch_sampler": order}
+    twin: Iterable[Any] = sliced(DataLoader(loader.dataset, **options))
+    return twin
+
+
+def _own_batches(loader: Any, *, padded: bool) -> Iterator[Any]:
+    if not is_indexed(loader):
+        return _dealt(loader)
+    has_own_rows = len(set(exchange(length_of(loader.dataset)))) > 1
+    is_stock = isinstance(sampler_of(loader), torch.utils.data.DistributedSampler)
+    if has_own_rows or (_knows_ranks(loader) and (padded or not is_stock)):
+        return iter(sliced(loader))
+    return iter(reordered(loader, shared_order(loader)[rank() :: world_size()]))
+
+
+def _dealt(loader: Iterable[Any]) -> Iterator[Any]:
+    """Every rank reads all and keeps its turn, unless the ranks' streams are their own already."""
+    batches, is_shared = open_together(loader)
+    return itertools.islice(batches, rank(), None, world_size()) if is_shared else batches
+
+
+def open_together(loader: Iterable[Any]) -> tuple[Iterator[Any], bool]:
+    """Open a stream with one random state on all ranks, and say whether it then begins alike."""
+    seed = from_main(lambda: int(torch.randint(2**62, (), device="cpu")))
+    batches = _with_own_randomness(loader, seed)
+    first = next(batches, _END)
+    is_shared = len(set(exchange((digest(first), length_of(loader))))) == 1
+    return itertools.chain(() if first is _END else (first,), batches), is_shared
+
+
+def _with_own_randomness(loader: Iterable[Any], seed: int) -> Iterator[Any]:
+    with rng.fork():
+        rng.seed(seed)
+        batches, state = iter(loader), rng.state()
+    while True:
+        with rng.fork():
+            rng.restore(state)
+            batch, state = next(batches, _END), rng.state()
+        if batch is _END:
+            return
+        yield batch
+
+
+def _in_step(batches: Iterator[Any], collated: bool) -> Iterator[Share]:
+    spare = _END
+    for number in itertools.count():
+        batch = next(batches, _END)
+        rows = 0 if batch is _END else count_rows(as_batch(batch, collated=collated)) or 1
+        total, idle = combine([rows, batch is _END])
+        if not total:
+            return
+        if batch is not _END:
+            spare = batch
+        if idle and not number:
+            lent = [found for found in exchange([] if batch is _END else [batch]) if found]
+            spare = lent[0][0] if spare is _END else spare
+        yield Share(spare, rows, int(total))
