@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import TensorDataset
 
-from torchferry import Chunks
+from torchferry import Batches, Chunks, predict
 
 SIZES = st.lists(st.integers(0, 4), min_size=1, max_size=6)
 BOUND = st.none() | st.integers(-30, 30)
@@ -169,3 +169,17 @@ def test_wrong_lengths_raise():
         Chunks([[1]], lengths=[-1])
     with pytest.raises(ValueError, match=r"chunks\[0\] has fewer rows"):
         Chunks([[1], [2]], lengths=[2, 1])[:]
+
+
+def test_chunks_are_a_column(tmp_path):
+    whole, net = np.random.default_rng(0).random((7, 2), "float32"), torch.nn.Linear(2, 1)
+    with h5py.File(tmp_path / "rows.h5", "w") as file:
+        file["data"] = whole[3:]
+        rows, names = Chunks([whole[:3], file["data"]]), Chunks([list("abcde"), list("fg")])
+        expected = net(torch.from_numpy(whole)).detach()
+        np.testing.assert_allclose(predict(net, rows, batch_size=2), expected, atol=1e-6)
+        batches = list(Batches((rows, names), 3, shuffle=True))
+    found = {
+        name: row for x, labels in batches for row, name in zip(x.tolist(), labels, strict=True)
+    }
+    assert found == dict(zip("abcdefg", whole.tolist(), strict=True))
