@@ -1,0 +1,6 @@
+"""Draw images, batches and training curves with matplotlib. This needs the `plot` extra."""
+
+from torchferry.plot._history import history
+from torchferry.plot._images import batch, cross_image, image
+
+__all__ = ["batch", "cross_image", "history", "image"]

@@ -1,0 +1,71 @@
+"""Training curves."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from torchferry._base.extras import require
+from torchferry.plot import _figures
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure, SubFigure
+
+_COLOURS = {"train": "C0", "valid": "C1"}
+
+
+def history(
+    history: Iterable[Mapping[str, Any]],
+    *,
+    figsize: tuple[float, float] | None = None,
+    figure: "Figure | SubFigure | None" = None,
+) -> "Figure | SubFigure":
+    """Draw each metric of `State.history` against the epoch, and return the figure.
+
+    `name` and `valid_name` share a panel. `figure` is a figure or subfigure to draw in.
+
+    >>> figure = history([{"loss": 0.9}, {"loss": 0.4, "valid_loss": 0.6, "valid_f1": 0.8}])
+    >>> [ax.get_title() for ax in figure.axes]
+    ['loss', 'f1']
+    """
+    panels = _curves(history)
+    target, axes = _figures.grid(len(panels), 3, cell_size=(4, 3), figsize=figsize, figure=figure)
+    ticker = require("matplotlib.ticker", "plot")
+    for ax, (name, curves) in zip(axes, panels.items(), strict=True):
+        for split, points in curves.items():
+            ax.plot(list(points), list(points.values()), ".-", color=_COLOURS[split], label=split)
+        if ax is not axes[0]:
+            ax.sharex(axes[0])
+        if "valid" in curves:
+            ax.legend(frameon=False)
+        ax.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True, min_n_ticks=1))
+        ax.set_xlabel("epoch")
+        ax.grid(alpha=0.3)
+        ax.spines[["top", "right"]].set_visible(False)
+        _figures.set_title(ax, name)
+    axes[0].autoscale()
+    return target
+
+
+def _curves(history: Any) -> dict[str, dict[str, dict[int, float]]]:
+    """Regroup the values by metric, then by split, then by epoch."""
+    rows = list(history) if isinstance(history, Iterable) else [history]
+    panels: dict[str, dict[str, dict[int, float]]] = {}
+    for epoch, row in enumerate(rows, 1):
+        if not isinstance(row, Mapping):
+            raise TypeError(
+                f"history must be a list of dicts, one an epoch, but holds {type(row).__name__}. "
+                "Pass state.history."
+            )
+        for key, value in row.items():
+            name = str(key).removeprefix("valid_")
+            curve = panels.setdefault(name, {}).setdefault(
+                "train" if name == str(key) else "valid", {}
+            )
+            try:
+                curve[epoch] = float(value)
+            except (TypeError, ValueError) as error:
+                raise TypeError(
+                    f"history[{epoch - 1}][{key!r}] is {value!r:.80}, not one number. Leave it out."
+                ) from error
+    if not panels:
+        raise ValueError("history holds no values to draw. It gains a row when an epoch ends.")
+    return panels

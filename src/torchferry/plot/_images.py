@@ -1,0 +1,146 @@
+"""One image, or a grid of the samples in a batch."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchferry import tree
+from torchferry._base.options import check_callable, whole_number
+from torchferry._batches.join import unbatch
+from torchferry._transfer.convert import to_numpy
+from torchferry._transfer.values import is_values
+from torchferry.plot import _figures, _pixels
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure, SubFigure
+
+
+def image(image: Any, *, title: Any = None, ax: "Axes | None" = None, **imshow: Any) -> "Axes":
+    """Draw a tensor, array or PIL image, with its channels first or last, and return the axes.
+
+    uint8 runs from 0 to 255 and floats from 0 to 1. Other values, as in a normalised image, are
+    stretched to fit. A `TensorMask` is laid over what `ax` holds. Other keywords go to `imshow`.
+
+    >>> image(cross_image(), title="a cross").get_title()
+    'a cross'
+    """
+    pixels = _pixels.read(image)
+    if _pixels.is_mask(image):
+        imshow = {"alpha": 0.5, "interpolation": "nearest", **imshow}
+        if "cmap" not in imshow:
+            pixels = _pixels.mask_colours(pixels)
+    elif pixels.ndim == 3:
+        pixels = _pixels.colours(pixels, imshow.pop("vmin", None), imshow.pop("vmax", None))
+    else:
+        low, high = _pixels.value_range(pixels)
+        limits = {} if "norm" in imshow else {"vmin": low, "vmax": high}
+        imshow = {"cmap": "gray", **limits, **imshow}
+    if ax is None:
+        _, (ax,) = _figures.grid(1, 1, cell_size=(4, 4), figsize=None, figure=None)
+    ax.imshow(pixels, **imshow)
+    ax.set_axis_off()
+    if title is not None:
+        _figures.set_title(ax, _as_text(title))
+    return ax
+
+
+def batch(
+    batch: Any,
+    *,
+    items: int = 9,
+    cols: int = 3,
+    figsize: tuple[float, float] | None = None,
+    show: Callable[..., object] | None = None,
+    figure: "Figure | SubFigure | None" = None,
+) -> "Figure | SubFigure":
+    """Draw the first `items` samples of a batch in a grid, and return the figure.
+
+    A cell shows the sample's first image, its masks over that, and its labels as the title.
+    `show(sample, ax=ax)` draws the cell instead. `figure` is a figure or subfigure to draw in.
+
+    >>> figure = batch((torch.rand(2, 3, 8, 8), ["cat", "dog"]))
+    >>> [ax.get_title() for ax in figure.axes]
+    ['cat', 'dog']
+    """
+    cols = whole_number("cols", cols)
+    check_callable(show=show)
+    samples = unbatch(batch, limit=whole_number("items", items))
+    if not samples:
+        raise ValueError("The batch has no samples to draw.")
+    target, axes = _figures.grid(
+        len(samples), cols, cell_size=(2.2, 2.4), figsize=figsize, figure=figure
+    )
+    for sample, ax in zip(samples, axes, strict=True):
+        (show or _show_sample)(sample, ax=ax)
+    return target
+
+
+def cross_image(color: bool = False) -> Tensor:
+    """Make a test image: a 5-by-5 cross, or with `color` a red row and a green column.
+
+    >>> cross_image()[1:3]
+    tensor([[0., 0., 1., 0., 0.],
+            [1., 1., 1., 1., 1.]])
+    """
+    channels = torch.zeros(3, 5, 5)
+    channels[0, 2, :] = 1
+    channels[1, :, 2] = 1
+    return channels if color else channels.amax(0)
+
+
+def _show_sample(sample: Any, ax: "Axes") -> None:
+    leaves = tree.leaves(sample, is_leaf=is_values)
+    pictures = sorted(filter(_is_picture, leaves), key=_pixels.is_mask)
+    if not pictures:
+        raise ValueError(
+            "A sample holds nothing of two or more axes to draw. Reshape flat images, "
+            "use plot.image for a single one, or pass show=."
+        )
+    first, *others = pictures
+    image(first, ax=ax)
+    size = _pixels.read(first).shape[:2]
+    for other in others:
+        if _pixels.is_mask(other) or _looks_like_mask(other, size):
+            mask = _pixels.read(other)
+            if mask.shape[:2] != size:
+                raise ValueError(
+                    f"A mask of size {mask.shape[:2]} cannot cover an image of {size}."
+                )
+            ax.imshow(_pixels.mask_colours(mask), alpha=0.5, interpolation="nearest")
+    _figures.set_title(ax, _caption(sample))
+
+
+def _is_picture(leaf: Any) -> bool:
+    return getattr(leaf, "ndim", 0) >= 2 or hasattr(leaf, "getbands")
+
+
+def _looks_like_mask(leaf: Any, size: tuple[int, ...]) -> bool:
+    if tuple(getattr(leaf, "shape", ())) not in (size, (1, *size), (*size, 1)):
+        return False
+    return bool(to_numpy(leaf).dtype.kind in "biu")
+
+
+def _caption(sample: Any) -> str:
+    """Write one line for each label, with its key if the sample is a mapping of several."""
+    fields = sample.items() if isinstance(sample, Mapping) else [(None, sample)]
+    labels = [
+        (key, _as_text(leaf))
+        for key, field in fields
+        for leaf in tree.leaves(field, is_leaf=is_values)
+        if leaf is not None and not _is_picture(leaf)
+    ]
+    return "\n".join(
+        text if key is None or len(labels) == 1 else f"{key}: {text}" for key, text in labels
+    )
+
+
+def _as_text(label: Any) -> str:
+    if isinstance(label, Tensor | np.ndarray | np.generic):
+        label = label.tolist()
+    if isinstance(label, list | tuple):
+        return ", ".join(map(_as_text, label))
+    return f"{label:.4g}" if isinstance(label, float) else str(label)
