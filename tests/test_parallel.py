@@ -399,6 +399,16 @@ def test_processes_raise_an_error_from_either_side_and_stop_the_rest():
         raise KeyError
 
 
+def test_a_task_can_use_multiprocessing_itself(pool):
+    def task():
+        process = multiprocessing.Process(target=os._exit, args=(7,))
+        process.start()
+        process.join()
+        return process.exitcode
+
+    assert pool.submit(task).result() == 7
+
+
 def test_workers_draw_their_own_random_numbers(tmp_path, monkeypatch):
     (tmp_path / "seeds_on_import.py").write_text(
         "import random, numpy\nrandom.seed(0)\nnumpy.random.seed(0)\n"

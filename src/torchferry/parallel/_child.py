@@ -2,6 +2,7 @@
 
 import faulthandler
 import math
+import multiprocessing
 import os
 import signal
 import sys
@@ -34,6 +35,8 @@ def serve(line: Connection, lifeline: Connection, first_request: bytes) -> None:
         os.register_at_fork(after_in_child=line.close)
     else:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # loky has made itself the default, and a DataLoader cannot start its workers with it.
+    multiprocessing.set_start_method(None, force=True)
     with suppress(RuntimeError):  # There may be no standard error.
         faulthandler.enable()
     threading.Thread(target=_watch, args=(lifeline,), daemon=True).start()
