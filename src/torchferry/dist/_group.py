@@ -132,6 +132,12 @@ def from_main(fn: Callable[[], T]) -> T:
     return result
 
 
+def common_seed() -> int:
+    """Rank 0's draw. Every rank draws, so that generators that were alike stay alike."""
+    seed = int(torch.randint(2**62, (), device="cpu"))
+    return from_main(lambda: seed)
+
+
 def combine(numbers: list[float], *, largest: bool = False) -> list[float]:
     """The sum, or the largest, of each number over the ranks."""
     values = torch.tensor(numbers, dtype=torch.float64, device="cpu")

@@ -1,7 +1,9 @@
 """Give each rank its part of a loader."""
 
+import functools
 import itertools
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +19,7 @@ from torchferry._batches.loader import Batches
 from torchferry._batches.rows import count, part
 from torchferry._batches.sources import as_batch, check_loader, collates, sampler_of, sliced
 from torchferry._progress import length_of
-from torchferry.dist._group import combine, exchange, from_main, rank, world_size
+from torchferry.dist._group import combine, common_seed, exchange, from_main, rank, world_size
 
 _END: Any = object()
 
@@ -113,9 +115,22 @@ def _knows_ranks(loader: Any) -> bool:
     return hasattr(sampler_of(loader), "num_replicas")
 
 
+def _order_of(loader: DataLoader[Any]) -> Any:
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
+def _start_worker(then: Callable[[int], None] | None, worker: int) -> None:
+    # torchrun signals a rank's whole process group. A worker that died of it would fail its rank
+    # in the middle of a step that the others are waiting on, and nothing could be saved.
+    if hasattr(os, "setpgid"):
+        os.setpgid(0, 0)
+    if then is not None:
+        then(worker)
+
+
 def shared_order(loader: DataLoader[Any]) -> list[Any]:
     """Rank 0's indices for one pass, a batch an item. A DistributedSampler's repeats are left out."""
-    order: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    order = _order_of(loader)
     if _knows_ranks(loader):
         order = SequentialSampler(range(len(loader.dataset)))  # type: ignore[arg-type]
         if loader.batch_sampler is not None:
@@ -126,8 +141,9 @@ def shared_order(loader: DataLoader[Any]) -> list[Any]:
 
 def reordered(loader: DataLoader[Any], order: list[Any]) -> Iterable[Any]:
     """The same loader over other indices."""
-    settings = "num_workers collate_fn pin_memory timeout worker_init_fn multiprocessing_context"
+    settings = "num_workers collate_fn pin_memory timeout multiprocessing_context"
     options = {name: getattr(loader, name) for name in (*settings.split(), "prefetch_factor")}
+    options["worker_init_fn"] = functools.partial(_start_worker, loader.worker_init_fn)
     if loader.batch_sampler is None:
         options |= {"sampler": order, "batch_size": None}
     else:
@@ -142,7 +158,7 @@ def _own_batches(loader: Any, *, padded: bool) -> Iterator[Any]:
     has_own_rows = len(set(exchange(length_of(loader.dataset)))) > 1
     is_stock = isinstance(sampler_of(loader), torch.utils.data.DistributedSampler)
     if has_own_rows or (_knows_ranks(loader) and (padded or not is_stock)):
-        return iter(sliced(loader))
+        return iter(reordered(loader, list(_order_of(loader))))
     return iter(reordered(loader, shared_order(loader)[rank() :: world_size()]))
 
 
@@ -154,8 +170,7 @@ def _dealt(loader: Iterable[Any]) -> Iterator[Any]:
 
 def open_together(loader: Iterable[Any]) -> tuple[Iterator[Any], bool]:
     """Open a stream with one random state on all ranks, and say whether it then begins alike."""
-    seed = from_main(lambda: int(torch.randint(2**62, (), device="cpu")))
-    batches = _with_own_randomness(loader, seed)
+    batches = _with_own_randomness(loader, common_seed())
     first = next(batches, _END)
     is_shared = len(set(exchange((digest(first), length_of(loader))))) == 1
     return itertools.chain(() if first is _END else (first,), batches), is_shared

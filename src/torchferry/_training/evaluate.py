@@ -1,0 +1,140 @@
+"""`evaluate`, and the validation of `fit`."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torchferry._base.options import check_callable, optional_number
+from torchferry._batches.columns import Rows
+from torchferry._batches.loader import Batches
+from torchferry._batches.placing import Placer
+from torchferry._batches.rows import Index
+from torchferry._batches.sources import open_rows
+from torchferry._calling.caller import (
+    Call,
+    Caller,
+    Prepare,
+    read_autocast,
+    read_model,
+    read_prepare,
+)
+from torchferry._calling.discovery import find_modules
+from torchferry._calling.probe import traceless
+from torchferry._calling.sizing import PROBE_ROWS, UNMEASURED_ROWS, measure, sizer_for
+from torchferry._training.feed import Feed, Step
+from torchferry._training.metrics import Metrics
+from torchferry._training.periodic import Evaluate, observing, run_pass
+from torchferry._training.supervised import Loss, Supervised, check_loss
+from torchferry._transfer.devices import Device, as_device
+from torchferry.dist._group import from_main, world_size
+
+
+def evaluate(
+    model: Any,
+    data: Any,
+    *,
+    loss: Loss | None = None,
+    metrics: Mapping[str, Any] | None = None,
+    step: Step | None = None,
+    batch_size: int | None = None,
+    device: Device = None,
+    prepare: Prepare | None = None,
+    call: Call | None = None,
+    autocast: Any = None,
+    distributed: bool = True,
+    progress: bool | None = None,
+) -> dict[str, Any]:
+    """The loss and the metrics over all rows, in eval mode and without gradients.
+
+    `data`, `loss`, `metrics` and the other options are those of `fit`. `step(batch)` replaces the
+    model call and the loss: the numbers in the dict that it returns are averaged over rows, and
+    its "output" and "target" feed `metrics`. Under `torchrun` the ranks share the rows, so all
+    must call this, unless `distributed` is false.
+
+    >>> evaluate(lambda x: x, ([[1.0], [3.0]], [0.0, 0.0]), loss=lambda output, y: output.mean())
+    {'loss': 2.0}
+    """
+    check_loss(loss)
+    check_callable(step=step)
+    if step is None and loss is None and not metrics:
+        raise ValueError("There is nothing to compute. Give loss=, metrics= or step=.")
+    if step is not None and (loss is not None or call is not None):
+        raise ValueError("step= replaces loss= and call=. Use them inside it.")
+    batch_size, prepare = optional_number("batch_size", batch_size), read_prepare(prepare)
+    shared = distributed and world_size() > 1
+    rows = open_rows(data, keep_frames=prepare is not None)
+    caller = Caller(read_model(model, call), call, as_device(device), read_autocast(autocast))
+    place, supervised = Placer(caller.device, caller.floats), Supervised(caller, loss)
+    tracked = Metrics(metrics, caller.device, shared)
+    with observing([*caller.modules, *find_modules(step, loss)], shared, data):
+        if rows is not None and batch_size is None:
+            # A step of the user's may keep counts of its own, so it is never probed.
+            size = UNMEASURED_ROWS if step else _batch_size(rows, supervised, prepare, place)
+            batch_size = from_main(lambda: size) if shared else size
+        loader = data if rows is None else Batches(rows, batch_size or 1)
+        feed = Feed(loader, prepare, place, for_model=True, shared=shared, in_step=False)
+        chosen = _scoring(supervised, tracked) if step is None else _custom(step, caller, tracked)
+        return run_pass(chosen, feed, [tracked], progress)
+
+
+def _batch_size(rows: Rows, supervised: Supervised, prepare: Prepare | None, place: Placer) -> int:
+    def load(index: Index) -> Any:
+        batch = rows.take(index)
+        return place(batch if prepare is None else prepare(batch))
+
+    if rows.rows <= PROBE_ROWS:
+        return PROBE_ROWS
+    caller = supervised.caller
+    try:
+        with traceless():
+            cost = measure(rows, load, supervised, caller.modules)
+    except Exception:  # If the fault is not the measuring, the first real batch will show it.
+        cost = None
+    # These rows are not sorted, so any batch may be padded to the longest of them.
+    longest = int(rows.lengths(slice(0, rows.rows)).max()) if rows.varies else None
+    return sizer_for(cost, caller.modules, caller.device)(longest)
+
+
+def _scoring(supervised: Supervised, tracked: Metrics) -> Step:
+    def step(batch: Any) -> dict[str, Any]:
+        output, target, losses = supervised(batch)
+        tracked.update(output, target)
+        return losses
+
+    return step
+
+
+def _custom(step: Step, caller: Caller, tracked: Metrics) -> Step:
+    def run(batch: Any) -> Any:
+        with caller.precision():
+            results = step(batch)
+        if not tracked.named:
+            return results
+        if not isinstance(results, Mapping) or not results.keys() >= {"output", "target"}:
+            raise ValueError('With metrics=, step must return a dict with "output" and "target".')
+        tracked.update(results["output"], results["target"])
+        return {key: value for key, value in results.items() if key not in ("output", "target")}
+
+    return run
+
+
+class Validation(Evaluate):
+    """`evaluate` as a callback, with the model call of the `fit` that it is part of."""
+
+    def __init__(
+        self,
+        supervised: Supervised,
+        loader: Iterable[Any],
+        tracked: Metrics,
+        prepare: Prepare | None,
+        every_steps: int | None,
+    ) -> None:
+        step = _scoring(supervised, tracked)
+        super().__init__(
+            step, loader, every_steps=every_steps, callbacks=[tracked], prepare=prepare
+        )
+
+    def _open_feed(self, training: Feed) -> Feed:
+        prepare, place = self._prepare or training.prepare, training.place
+        return Feed(
+            self._loader, prepare, place, for_model=True, shared=training.shared, in_step=False
+        )

@@ -1,0 +1,123 @@
+"""Turn a loader into steps: shard it, prepare and move its batches, and group them."""
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from torchferry._batches.cursor import Cursor, Cycle
+from torchferry._batches.find import count_rows, lists_as_fields
+from torchferry._batches.loader import Batches
+from torchferry._batches.pipeline import placed
+from torchferry._batches.placing import Placer, Send, copied
+from torchferry._batches.sources import as_batch, check_loader, collates
+from torchferry._calling.caller import Prepare
+from torchferry._progress import length_of
+from torchferry._transfer.move import move_and_cast
+from torchferry.dist._shard import Shard, Share, is_indexed
+
+
+class Piece(NamedTuple):
+    """One batch, as it came and as the step gets it, with its rows here and on all ranks."""
+
+    batch: Any
+    moved: Any
+    rows: int
+    total: int
+
+
+class Feed:
+    """`for_model` applies the rules of a model call; otherwise a batch keeps its own containers.
+
+    With `shared` each rank gets its part, and with `in_step` all get equally many.
+    """
+
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        prepare: Prepare | None,
+        place: Placer,
+        *,
+        for_model: bool = False,
+        group: int = 1,
+        shared: bool = False,
+        in_step: bool = True,
+    ) -> None:
+        loader = loader._ferry_inner if isinstance(loader, Shard) else loader
+        check_loader(loader)
+        self.loader, self.prepare, self.place = loader, prepare, place
+        self.group, self.shared = group, shared
+        self._for_model, self._collated = for_model, collates(loader)
+        self._is_fresh = isinstance(loader, Batches) or self._collated
+        self.cursor = Cursor(Shard(loader, in_step=in_step) if shared else loader)
+        self._steps: Iterator[list[Piece]] | None = None
+        is_exact = isinstance(loader, Batches | list | tuple) or is_indexed(loader)
+        self.length = length_of(self.cursor.loader)
+        self._exact_length = self.length if is_exact else None
+
+    def next_step(self) -> list[Piece] | None:
+        """The batches of the next step, or `None` at the end of the pass."""
+        if self._steps is None:
+            self._steps = self._open()
+        pieces = next(self._steps, None)
+        if pieces is None:
+            self._steps = None
+        return pieces
+
+    @property
+    def is_at_end(self) -> bool:
+        """Whether an open pass is known to have no more batches."""
+        return self.cursor.is_open and self.cursor.position == self._exact_length
+
+    def rewind(self) -> None:
+        """Forget batches that were fetched and never finished."""
+        self._steps = None
+        self.cursor.forget_iterator()
+
+    def _open(self) -> Iterator[list[Piece]]:
+        hosts = ((item, self._prepared(item)) for item in self.cursor.batches())
+        # A cycle keeps its own place, which reading ahead would move on.
+        depth = 0 if isinstance(self.loader, Cycle) else 2
+        pairs = placed(hosts, self._place, self.place.device, depth)
+        pieces = (self._piece(item, moved) for (item, _), moved in pairs)
+        while window := list(itertools.islice(pieces, self.group)):
+            yield window
+
+    def _prepared(self, item: Any) -> Any:
+        batch = item.batch if type(item) is Share else item
+        if self._for_model and type(self.loader) is not Batches:
+            batch = as_batch(batch if self._is_fresh else copied(batch), collated=self._collated)
+        return batch if self.prepare is None else self.prepare(batch)
+
+    def _place(self, host: tuple[Any, Any], send: Send = move_and_cast) -> Any:
+        return self.place(host[1], send)
+
+    def _piece(self, item: Any, moved: Any) -> Piece:
+        if type(item) is Share:
+            return Piece(item.batch, moved, item.rows, item.total)
+        is_pair = self._for_model and type(moved) is tuple and len(moved) == 2
+        if is_pair and type(moved[1]) is Tensor and moved[1].ndim:
+            rows = moved[1].shape[0]  # The target has a row a sample, whatever the inputs are.
+        else:
+            fields = as_batch(moved, collated=True) if self._collated else lists_as_fields(moved)
+            rows = count_rows(fields) or 1
+        return Piece(item, moved, rows, rows)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.cursor.state_dict() | {"length": length_of(self.loader)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["is_open"] and state["length"] != length_of(self.loader):
+            warnings.warn(
+                f"An epoch had {state['length']} batches when this run was saved and now has "
+                f"{length_of(self.loader)}, so the rest of this one will skip or repeat rows.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        self._steps = None
+        self.cursor.load_state_dict(state)
+
+
+Step = Callable[[Any], Any]

@@ -1,0 +1,115 @@
+"""From a batch of inputs and targets to an output and its losses."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchferry._batches.loader import Batches
+from torchferry._batches.sources import open_rows
+from torchferry._calling.caller import Caller
+
+Loss = Callable[[Any, Any], Any] | str
+
+
+def as_loader(data: Any, batch_size: int, shuffle: bool, has_prepare: bool) -> Iterable[Any]:
+    rows = open_rows(data, keep_frames=has_prepare)
+    loader: Iterable[Any] = data if rows is None else Batches(rows, batch_size, shuffle=shuffle)
+    return loader
+
+
+def check_loss(loss: Loss | None) -> None:
+    if isinstance(loss, type):
+        raise TypeError(f"loss is the class {loss.__name__}. Pass an instance of it.")
+    if loss is not None and loss != "model" and not callable(loss):
+        raise TypeError(f'loss must be a function of (output, target) or "model", not {loss!r}.')
+
+
+class Supervised:
+    def __init__(self, caller: Caller, loss: Loss | None) -> None:
+        self.caller, self.loss = caller, loss
+        if isinstance(loss, nn.Module) and caller.device is not None:
+            loss.to(caller.device)
+
+    def __call__(self, batch: Any) -> tuple[Any, Any, dict[str, Tensor]]:
+        """The output, the target, and the losses. The one to minimise is under "loss"."""
+        if isinstance(self.loss, str):
+            inputs, target = _with_target(batch)
+            output = self.caller(inputs)
+            return _logits(output), target, _losses(output, "The model")
+        inputs, target = _inputs_and_target(batch)
+        output = _logits(self.caller(inputs))
+        if self.loss is None:
+            return output, target, {}
+        with self.caller.precision():
+            return output, target, _losses(self.loss(output, target), "loss")
+
+
+def _inputs_and_target(batch: Any) -> tuple[Any, Any]:
+    if isinstance(batch, tuple | list) and len(batch) == 2:
+        return batch[0], batch[1]
+    if isinstance(batch, Mapping) and "labels" in batch:
+        return {key: value for key, value in batch.items() if key != "labels"}, batch["labels"]
+    raise _not_a_pair(batch)
+
+
+def _not_a_pair(batch: Any) -> ValueError:
+    found = f"a {type(batch).__name__}"
+    if isinstance(batch, Mapping):
+        found += f" with keys {list(batch)}"
+    elif isinstance(batch, tuple | list):
+        found += f" of {len(batch)} items"
+    return ValueError(
+        f'A batch must be (inputs, target), or a mapping with "labels", but it is {found}. '
+        "Pick and group its fields with prepare=, as in ferry.prepare_batch((0, 1), 2)."
+    )
+
+
+def _with_target(batch: Any) -> tuple[Any, Any]:
+    """The inputs of a model that computes its own loss: the target comes last, or as `labels`."""
+    if isinstance(batch, Mapping):
+        return batch, batch.get("labels")
+    if not isinstance(batch, tuple | list) or len(batch) == 1:
+        return batch, None
+    inputs, target = _inputs_and_target(batch)
+    if isinstance(inputs, Mapping):
+        return {**inputs, "labels": target}, target
+    return (*inputs, target) if type(inputs) is tuple else (inputs, target), target
+
+
+def _member(output: Any, name: str) -> Any:
+    return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+
+
+def _logits(output: Any) -> Any:
+    logits = None if type(output) is Tensor else _member(output, "logits")
+    return output if logits is None else logits
+
+
+def _losses(result: Any, source: str) -> dict[str, Tensor]:
+    if isinstance(result, Tensor):
+        losses = {"loss": result}
+    elif (loss := _member(result, "loss")) is not None:
+        named = result.items() if isinstance(result, Mapping) else ()
+        losses = {"loss": loss} | {k: v for k, v in named if isinstance(v, Tensor) and not v.ndim}
+    elif isinstance(result, Mapping) and result:
+        losses = dict(result)
+    else:
+        losses = {"loss": result[0] if isinstance(result, tuple) and result else result}
+    for name, value in losses.items():
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            found = (
+                f"of shape {tuple(value.shape)}"
+                if isinstance(value, Tensor)
+                else f"as {value!r:.60}"
+            )
+            raise TypeError(
+                f"{source} gave {name!r} {found}, but a loss is a tensor of one number: the mean "
+                "over the batch. A model that computes its own needs the target in the batch."
+            )
+        if value.ndim:
+            losses[name] = value.reshape(())
+    if "loss" not in losses:
+        first, *others = losses.values()
+        losses = {"loss": sum(others, first), **losses}
+    return losses

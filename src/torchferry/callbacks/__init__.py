@@ -1,0 +1,27 @@
+"""Callbacks for `fit` and `Recipe`.
+
+A callback is any object with some of `on_run_start`, `on_epoch_start`, `on_batch_start`,
+`on_batch_end`, `on_epoch_end` and `on_run_end`, each of which takes the state. One that has a
+`state_dict` is saved in checkpoints. `every_steps=None` means each epoch.
+"""
+
+from torchferry._training.periodic import Call, Evaluate
+from torchferry.callbacks._averages import Average, Throughput
+from torchferry.callbacks._checkpoint import Checkpoint
+from torchferry.callbacks._ema import EMA
+from torchferry.callbacks._logs import CSVLogger, TensorBoard
+from torchferry.callbacks._schedule import Schedule
+from torchferry.callbacks._stopping import EarlyStopping
+
+__all__ = [
+    "EMA",
+    "Average",
+    "CSVLogger",
+    "Call",
+    "Checkpoint",
+    "EarlyStopping",
+    "Evaluate",
+    "Schedule",
+    "TensorBoard",
+    "Throughput",
+]

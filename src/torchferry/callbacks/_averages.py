@@ -1,0 +1,86 @@
+"""Running figures: smoothed outputs, and speed."""
+
+import time
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+from torchferry._base.options import optional_number
+from torchferry._training.means import is_number
+from torchferry._training.state import State
+from torchferry.dist._group import exchange
+
+
+class Average:
+    """Keep a mean of the step's output `key` in `metrics[name]`, by default `avg_<key>`.
+
+    It is over the epoch so far, over the last `window` steps, or exponential with `decay`, and
+    always weighted by rows. Under `torchrun` it covers this rank's rows.
+    """
+
+    def __init__(
+        self,
+        key: str = "loss",
+        *,
+        window: int | None = None,
+        decay: float | None = None,
+        name: str | None = None,
+    ) -> None:
+        if window is not None and decay is not None:
+            raise ValueError("Give window= or decay=, not both.")
+        if decay is not None and not 0 <= decay < 1:
+            raise ValueError(f"decay must be at least 0 and below 1, not {decay!r}.")
+        self._key, self._name = key, name or f"avg_{key}"
+        self._window, self._decay = optional_number("window", window), decay
+        self._adds = (self._name,)
+        self._terms: deque[tuple[float, float]] = deque(maxlen=self._window or 1)
+
+    def on_epoch_start(self, state: State) -> None:
+        if not state.steps_done or (self._window is None and self._decay is None):
+            self._terms.clear()
+
+    def on_batch_end(self, state: State) -> None:
+        value = state.output.get(self._key)
+        if value is None or not is_number(value):
+            raise ValueError(
+                f"The step returned no number {self._key!r}, only {list(state.output)}."
+            )
+        total, rows = float(value) * state._rows, float(state._rows)
+        if self._window is None and self._terms:
+            kept = 1.0 if self._decay is None else self._decay
+            total, rows = total + kept * self._terms[0][0], rows + kept * self._terms[0][1]
+        self._terms.append((total, rows))
+        total, rows = map(sum, zip(*self._terms, strict=True))
+        state.metrics[self._name] = total / rows if rows else float("nan")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"terms": list(self._terms)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._terms = deque(state["terms"], self._terms.maxlen)
+
+
+class Throughput:
+    """Keep `rows_per_second` and `steps_per_second` in `metrics`, over the epoch so far.
+
+    Loading counts, and evaluation at the epoch's end does not. At that end, rows are all ranks'.
+    """
+
+    _adds = ("rows_per_second", "steps_per_second")
+
+    def on_run_start(self, state: State) -> None:
+        self.on_epoch_start(state)
+
+    def on_epoch_start(self, state: State) -> None:
+        self._start, self._rows, self._steps, self._seconds = time.perf_counter(), 0, 0, 0.0
+
+    def on_batch_end(self, state: State) -> None:
+        self._rows, self._steps = self._rows + state._rows, self._steps + 1
+        self._seconds = time.perf_counter() - self._start
+        state.metrics["rows_per_second"] = self._rows / self._seconds
+        state.metrics["steps_per_second"] = self._steps / self._seconds
+
+    def on_epoch_end(self, state: State) -> None:
+        rows = sum(exchange(self._rows)) if state._recipe._feed.shared else self._rows
+        if self._seconds:
+            state.metrics["rows_per_second"] = rows / self._seconds

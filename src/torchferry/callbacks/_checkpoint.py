@@ -1,0 +1,124 @@
+"""Save a run, and continue it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torchferry import rng
+from torchferry._base.files import PathLike
+from torchferry._base.options import optional_number
+from torchferry._training import snapshot
+from torchferry._training.hooks import CHECKPOINT
+from torchferry._training.state import State
+from torchferry._training.storable import decode
+from torchferry.callbacks import _checkpoint_files as files
+from torchferry.callbacks._monitor import Best, Monitor
+from torchferry.dist._group import from_main
+
+
+class Checkpoint:
+    """Save the run in `folder`, and continue from the newest whole file there.
+
+    It saves each epoch or each `every_steps`, when the run ends, and on SIGTERM or Ctrl-C. Of the
+    files that it wrote it keeps the last `keep`, or all with `None`. `best` names a metric, whose
+    best state is kept as `best.pt`.
+    """
+
+    _turn = CHECKPOINT
+
+    def __init__(
+        self,
+        folder: PathLike,
+        *,
+        every_steps: int | None = None,
+        keep: int | None = 2,
+        best: str | None = None,
+        mode: str | None = None,
+    ) -> None:
+        if best is None and mode is not None:
+            raise ValueError("mode says which value of a metric is best, so it needs best=.")
+        self.folder = Path(folder)
+        self._every_steps = optional_number("every_steps", every_steps)
+        self._keep = optional_number("keep", keep)
+        self._watch = None if best is None else (Monitor(best), Best(best, mode))
+        self._written: list[str] = []
+        self._saved_at: Any = None
+
+    def _resume(self, state: State) -> None:
+        if self._watch:
+            self._watch[0].check(state)
+            self._watch[0].last_step = self._watch[1].value = None
+        self._written, self._saved_at = [], None
+        found = from_main(lambda: files.newest(self.folder))
+        # Of two Checkpoints, the one that is further on decides.
+        if found is not None and found[1]["steps_done"] >= state.steps_done:
+            snapshot.restore(state._recipe, decode(found[1]), str(found[0]))
+            self._saved_at = _moment(state)
+            if self._watch:
+                self._watch[1].value = from_main(self._best_on_disk)
+
+    def _best_on_disk(self) -> float | None:
+        """`best.pt` may be newer than the checkpoint that the run goes on from."""
+        path = self.folder / files.BEST
+        saved = (files.read(path) if path.exists() else None) or {}
+        name, value = saved.get("best", (None, None))
+        return value if self._watch and name == self._watch[0].name else None
+
+    def on_run_start(self, state: State) -> None:
+        # State that cannot be saved should fail now, and not an hour from now.
+        if self._saved_at is None:
+            with rng.fork():
+                snapshot.capture(state._recipe)
+
+    def on_batch_end(self, state: State) -> None:
+        is_due = self._every_steps is not None and state.steps_done % self._every_steps == 0
+        self._react(state, is_due)
+
+    def on_epoch_end(self, state: State) -> None:
+        self._react(state, self._every_steps is None, is_epoch_end=True)
+
+    def on_run_end(self, state: State) -> None:
+        self._react(state, True, is_run_end=True)
+
+    def _react(self, state: State, is_due: bool, **event: bool) -> None:
+        state._recipe._owed = None  # We come last, so the event has been heard.
+        if self._watch:
+            monitor, best = self._watch
+            value = monitor.poll(state, **event)
+            if value is not None and best.is_beaten_by(value):
+                self._write(state, files.BEST, best=(monitor.name, value))
+                best.value = value
+        if is_due:
+            self._save(state)
+
+    def _save(self, state: State) -> None:
+        if self._saved_at == _moment(state) or not state.steps_done:
+            return
+        name, before = files.name_for(state.steps_done), self._written
+        # The file lists those about to be pruned too, in case we are killed before that.
+        self._written = [*(other for other in before if other != name), name]
+        try:
+            self._write(state, name)
+        except BaseException:
+            self._written = before
+            raise
+        self._saved_at = _moment(state)
+        if self._keep is not None:
+            old, self._written = self._written[: -self._keep], self._written[-self._keep :]
+            from_main(lambda: [files.remove(self.folder, other) for other in old])
+
+    def _write(self, state: State, name: str, **extra: Any) -> None:
+        state._recipe._check_savable()
+        with rng.fork():  # Somebody's state_dict may draw random numbers.
+            content = snapshot.capture(state._recipe)
+        from_main(lambda: files.write(self.folder / name, {**(content or {}), **extra}))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"written": self._written}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._written = list(state["written"])
+
+
+def _moment(state: State) -> Any:
+    return state.steps_done, state.epoch, dict(state._evaluated), state._recipe._owed

@@ -1,0 +1,82 @@
+"""Write a checkpoint whole or not at all, and read one only if it is whole."""
+
+import re
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchferry._base.files import replacing
+from torchferry._training.snapshot import FORMAT, VERSION
+
+BEST = "best.pt"
+_NAME = re.compile(r"step-(\d{9,})\.pt")
+_DRAFT = re.compile(rf"\.({_NAME.pattern}|best\.pt)\.[0-9a-f]{{8}}\.draft")
+
+
+def name_for(step: int) -> str:
+    return f"step-{step:09d}.pt"
+
+
+def write(path: Path, snapshot: dict[str, Any]) -> None:
+    with replacing(path) as draft, draft.open("wb") as file:
+        was_checksummed = torch.serialization.get_crc32_options()
+        torch.serialization.set_crc32_options(True)
+        try:
+            torch.save(snapshot, file)
+        except RuntimeError as error:  # Closing its archive, torch hides a full disk.
+            if isinstance(cause := error.__context__, OSError):
+                raise OSError(cause.errno, cause.strerror, str(path)) from None
+            raise
+        finally:
+            torch.serialization.set_crc32_options(was_checksummed)
+
+
+def read(path: Path) -> dict[str, Any] | None:
+    """The snapshot, or `None` if the file is damaged."""
+    with path.open("rb") as file:  # A file that we may not open is not a damaged one.
+        try:
+            with zipfile.ZipFile(file) as archive:
+                if archive.testzip() is not None:  # torch itself checks no checksum.
+                    return None
+            file.seek(0)
+            snapshot = torch.load(file, map_location="cpu", weights_only=True)
+        except MemoryError:
+            raise
+        except Exception:  # Damage shows as errors of many kinds.
+            return None
+    if not isinstance(snapshot, dict) or snapshot.get("format") != FORMAT:
+        raise ValueError(f"{path} is not a torchferry checkpoint. Move it, or use another folder.")
+    if snapshot["version"] > VERSION:
+        raise ValueError(
+            f"{path} has format version {snapshot['version']}, and this release reads up to "
+            f"{VERSION}. Upgrade torchferry."
+        )
+    return snapshot
+
+
+def newest(folder: Path) -> tuple[Path, dict[str, Any]] | None:
+    """The newest whole checkpoint. Drafts that a killed run left are cleared away."""
+    folder.mkdir(parents=True, exist_ok=True)
+    steps = {}
+    for path in folder.iterdir():
+        if _DRAFT.fullmatch(path.name):
+            path.unlink()
+        elif match := _NAME.fullmatch(path.name):
+            steps[path] = int(match[1])
+    for path in sorted(steps, key=steps.__getitem__, reverse=True):
+        if (snapshot := read(path)) is not None:
+            return path, snapshot
+        warnings.warn(f"{path} is damaged, and is passed over.", RuntimeWarning, stacklevel=2)
+    if steps:
+        raise ValueError(
+            f"Every checkpoint in {folder} is damaged. Restore one, or remove them to start again."
+        )
+    return None
+
+
+def remove(folder: Path, name: str) -> None:
+    if _NAME.fullmatch(name):
+        (folder / name).unlink(missing_ok=True)

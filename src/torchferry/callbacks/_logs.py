@@ -1,0 +1,188 @@
+"""Write a run's numbers to a file, each step once, however often the run is resumed."""
+
+import csv
+import io
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torchferry._base.extras import require
+from torchferry._base.files import PathLike, replacing, sync
+from torchferry._base.options import optional_number
+from torchferry._training.means import numbers
+from torchferry._training.state import State
+from torchferry.dist._group import is_main
+
+
+class _Logger:
+    """Gathers one row a step. It is written once no more can be added to it."""
+
+    def __init__(self, every_steps: int | None) -> None:
+        self._every_steps = optional_number("every_steps", every_steps)
+        self._row: dict[str, Any] | None = None
+        self._count = 0  # Rows written.
+        self._last_step = 0
+        self._is_open = False
+
+    def on_run_start(self, state: State) -> None:
+        if not state.steps_done:
+            self._row, self._count, self._last_step = None, 0, 0
+        if is_main():
+            self._open()
+        self._is_open = True
+
+    def on_batch_start(self, state: State) -> None:
+        self._flush()
+
+    def on_batch_end(self, state: State) -> None:
+        values = _evaluated_now(state)
+        if self._every_steps and state.steps_done % self._every_steps == 0:
+            running = {k: v for k, v in state.metrics.items() if k not in state._evaluated}
+            values = numbers(running) | numbers(state.output) | values
+        self._add(state, state.epoch + 1, values)
+
+    def on_epoch_end(self, state: State) -> None:
+        values = numbers({k: v for k, v in state.metrics.items() if k not in state._evaluated})
+        if self._every_steps:  # A column holds either single steps or means, never both.
+            values = {f"epoch_{k}" if k in state.output else k: v for k, v in values.items()}
+        self._add(state, state.epoch, values | _evaluated_now(state))
+
+    def on_run_end(self, state: State) -> None:
+        is_open = state._recipe._feed.cursor.is_open
+        means = state._recipe._means.state_dict() if is_open and not self._every_steps else ()
+        values = numbers({name: state.metrics[name] for name in means})
+        self._add(state, state.epoch + is_open, values | _evaluated_now(state))
+
+    def _add(self, state: State, epoch: int, values: dict[str, float]) -> None:
+        if values and state.steps_done > self._last_step:
+            earlier = self._row["values"] if self._row else {}
+            self._row = {"epoch": epoch, "step": state.steps_done, "values": earlier | values}
+
+    def _flush(self) -> None:
+        if self._row is not None:
+            row, self._row = self._row, None
+            if is_main():
+                self._write(row["epoch"], row["step"], row["values"])
+            self._count, self._last_step = self._count + 1, row["step"]
+
+    def _close(self, state: State) -> None:
+        if self._is_open:
+            self._is_open = False
+            self._flush()
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._count:
+            self._sync()  # A checkpoint must not count rows that a crash could still lose.
+        return {"row": self._row, "count": self._count, "last_step": self._last_step}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._row, self._count, self._last_step = state["row"], state["count"], state["last_step"]
+
+    def _open(self) -> None:
+        """Start writing, and drop what was logged after the checkpoint."""
+        raise NotImplementedError
+
+    def _write(self, epoch: int, step: int, values: dict[str, float]) -> None:
+        raise NotImplementedError
+
+    def _sync(self) -> None:
+        raise NotImplementedError
+
+
+def _evaluated_now(state: State) -> dict[str, float]:
+    names = [name for name, step in state._evaluated.items() if step == state.steps_done]
+    return numbers({name: state.metrics.get(name) for name in names})
+
+
+class CSVLogger(_Logger):
+    """Log to a CSV file, with the columns `epoch`, `step` and one for each metric.
+
+    With `every_steps` it logs the step's own numbers too, and their means become `epoch_<name>`.
+    A name that a spreadsheet would take for a formula or a number is given a leading `'`.
+    """
+
+    def __init__(self, path: PathLike, *, every_steps: int | None = None) -> None:
+        super().__init__(every_steps)
+        self.path = Path(path)
+        self._header = ["epoch", "step"]
+
+    def _open(self) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        header, *rows = self._read()
+        if header[:2] != ["epoch", "step"]:
+            raise FileExistsError(f"{self.path} is not a log, and would be lost. Use another path.")
+        kept = rows[: self._count]
+        self._count = len(kept)
+        self._rewrite(header if kept else header[:2], kept)
+
+    def _read(self) -> list[list[str]]:
+        if not self.path.exists():
+            return [["epoch", "step"]]
+        with self.path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
+            return list(csv.reader(file)) or [["epoch", "step"]]
+
+    def _rewrite(self, header: list[str], rows: list[list[str]]) -> None:
+        # Spreadsheets guess at other encodings without a byte-order mark, which ASCII can spare.
+        encoding = "utf-8" if "".join(header).isascii() else "utf-8-sig"
+        padded = [row + [""] * (len(header) - len(row)) for row in rows]
+        with replacing(self.path) as draft:
+            draft.write_text(_as_csv([header, *padded]), encoding, "backslashreplace", newline="")
+        self._header = header
+
+    def _write(self, epoch: int, step: int, values: dict[str, float]) -> None:
+        cells = {"epoch": epoch, "step": step, **{_column(k): v for k, v in values.items()}}
+        if new := [name for name in cells if name not in self._header]:
+            self._rewrite(self._header + new, self._read()[1:])
+        with self.path.open("a", newline="", encoding="utf-8") as file:
+            file.write(_as_csv([[cells.get(name, "") for name in self._header]]))
+
+    def _sync(self) -> None:
+        if self.path.exists():
+            sync(self.path)
+
+
+def _as_csv(rows: list[Any]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows(rows)
+    return text.getvalue()
+
+
+def _column(name: Any) -> str:
+    text = str(name)
+    if text in ("epoch", "step"):
+        return f"metric_{text}"
+    is_word = (text[:1].isalpha() or text[:1] == "_") and text.lower() not in ("true", "false")
+    # Where the list separator is a semicolon or a tab, what follows one starts a new cell.
+    for separator in ";\t":
+        text = text.replace(separator, f"{separator}'")
+    return text if is_word else f"'{text}"
+
+
+class TensorBoard(_Logger):
+    """Log scalars as TensorBoard event files in `folder`. Names are as in `CSVLogger`."""
+
+    def __init__(self, folder: PathLike, *, every_steps: int | None = None) -> None:
+        super().__init__(every_steps)
+        require("tensorboard", "tensorboard")
+        self.folder = Path(folder)
+        self._writer: Any = None
+
+    def _open(self) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer = SummaryWriter(os.fspath(self.folder), purge_step=self._last_step + 1)
+
+    def _write(self, epoch: int, step: int, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            self._writer.add_scalar(str(name), value, step)
+
+    def _sync(self) -> None:
+        if self._writer is not None:
+            self._writer.flush()
+
+    def _close(self, state: State) -> None:
+        super()._close(state)
+        if self._writer is not None:
+            self._writer.close()
+            self._writer = None

@@ -1,0 +1,65 @@
+"""Step a learning-rate scheduler."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from torchferry._training.state import State
+from torchferry.callbacks._monitor import Monitor
+
+
+class Schedule:
+    """Step `scheduler` after `every` "step" or "epoch", but not after a skipped update.
+
+    `monitor` names the metric that a plateau scheduler is given. With `every="step"` it is then
+    stepped whenever that metric has a new value.
+    """
+
+    def __init__(self, scheduler: Any, *, every: str, monitor: str | None = None) -> None:
+        if not hasattr(scheduler, "step") or not hasattr(scheduler, "state_dict"):
+            raise TypeError(f"Schedule takes a scheduler, not a {type(scheduler).__name__}.")
+        if every not in ("step", "epoch"):
+            raise ValueError(f'every must be "step" or "epoch", not {every!r}.')
+        is_plateau = isinstance(scheduler, ReduceLROnPlateau)
+        if is_plateau and monitor is None:
+            raise ValueError('A plateau scheduler needs a metric, as in monitor="valid_loss".')
+        if (
+            monitor is not None
+            and not is_plateau
+            and type(scheduler).__module__.startswith("torch.")
+        ):
+            raise ValueError(f"{type(scheduler).__name__} takes no metric. Drop monitor=.")
+        self.scheduler, self._each_step = scheduler, every == "step"
+        self._monitor = None if monitor is None else Monitor(monitor)
+
+    def on_run_start(self, state: State) -> None:
+        if self._monitor is not None:
+            self._monitor.check(state)
+
+    def on_batch_end(self, state: State) -> None:
+        if not self._each_step:
+            return
+        if self._monitor is not None:
+            self._feed(self._monitor.poll(state))
+        elif not state._skipped:
+            self.scheduler.step()
+
+    def on_epoch_end(self, state: State) -> None:
+        if self._monitor is not None:
+            self._feed(self._monitor.poll(state, is_epoch_end=True, accept_old=not self._each_step))
+        elif not self._each_step:
+            self.scheduler.step()
+
+    def _feed(self, value: float | None) -> None:
+        if value is not None:
+            self.scheduler.step(value)
+
+    def state_dict(self) -> dict[str, Any]:
+        last_step = self._monitor and self._monitor.last_step
+        return {"scheduler": self.scheduler.state_dict(), "last_step": last_step}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.scheduler.load_state_dict(state["scheduler"])
+        if self._monitor is not None:
+            self._monitor.last_step = state["last_step"]

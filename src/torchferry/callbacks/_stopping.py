@@ -1,0 +1,97 @@
+"""Stop when a metric no longer improves."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from torchferry._base.options import whole_number
+from torchferry._training.state import State
+from torchferry.callbacks._monitor import Best, Monitor
+from torchferry.models import unwrap
+
+
+class EarlyStopping:
+    """Stop once `patience` values of `monitor` in a row have not beaten the best by `min_delta`.
+
+    With `restore`, the models have their best weights when the run ends, however it ends. The
+    count is saved, so a rerun of a stopped run trains no further.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "valid_loss",
+        *,
+        patience: int,
+        mode: str | None = None,
+        restore: bool = True,
+        min_delta: float = 0.0,
+    ) -> None:
+        if not min_delta >= 0:
+            raise ValueError(f"min_delta must be 0 or more, not {min_delta!r}.")
+        self._monitor, self._best = Monitor(monitor), Best(monitor, mode, min_delta)
+        self._patience = max(whole_number("patience", patience, least=0), 1)
+        self._restore = restore
+        self._misses = 0
+        self._weights: list[dict[str, Any]] = []
+
+    def on_run_start(self, state: State) -> None:
+        self._monitor.check(state)
+        if not state.steps_done:  # This callback may have served before.
+            self.load_state_dict({"best": None, "misses": 0, "last_step": None, "weights": []})
+        if self._misses >= self._patience:
+            state.stop()
+
+    def on_batch_end(self, state: State) -> None:
+        self._judge(state, self._monitor.poll(state))
+
+    def on_epoch_end(self, state: State) -> None:
+        self._judge(state, self._monitor.poll(state, is_epoch_end=True))
+
+    def on_run_end(self, state: State) -> None:
+        # An evaluation that only the end of the run called for may show that the last weights are
+        # the best. It is not counted, since a longer run would not have made it.
+        last_step = self._monitor.last_step
+        final = self._monitor.poll(state, is_run_end=True)
+        self._monitor.last_step = last_step
+        if (
+            self._restore
+            and self._weights
+            and (final is None or not self._best.is_beaten_by(final))
+        ):
+            for module, weights in zip(state._recipe._parts.modules, self._weights, strict=True):
+                unwrap(module).load_state_dict(weights)
+
+    def _judge(self, state: State, value: float | None) -> None:
+        if value is None:
+            return
+        if self._best.is_beaten_by(value):
+            self._best.value, self._misses = value, 0
+            if self._restore:
+                modules = state._recipe._parts.modules
+                self._weights = [_on_host(unwrap(module).state_dict()) for module in modules]
+        else:
+            self._misses += 1
+            if self._misses >= self._patience:
+                state.stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "best": self._best.value,
+            "misses": self._misses,
+            "last_step": self._monitor.last_step,
+            "weights": self._weights,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._best.value, self._misses = state["best"], state["misses"]
+        self._monitor.last_step, self._weights = state["last_step"], state["weights"]
+
+
+def _on_host(weights: dict[str, Any]) -> dict[str, Any]:
+    for name, value in weights.items():
+        weights[name] = (
+            value.to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+        )
+    return weights
