@@ -10,7 +10,7 @@ import torch
 from matplotlib.figure import Figure
 from PIL import Image
 
-from torchferry import plot
+from torchferry import fit, plot
 from torchferry.typed import TensorCategory, TensorImage, TensorImageBW, TensorMask
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (5, 6, 3), dtype="uint8")
@@ -251,3 +251,14 @@ plot.image(plot.cross_image())
 """
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "torchferry[plot]" in run.stderr.splitlines()[-1]
+
+
+def test_history_draws_what_fit_returns():
+    net, data = torch.nn.Linear(1, 1), (torch.randn(4, 1), torch.randn(4, 1))
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+    loss = torch.nn.functional.mse_loss
+    state = fit(net, data, loss=loss, optimizer=optimizer, epochs=2, valid=data, device="cpu")
+    (ax,) = plot.history(state.history).axes
+    drawn = {line.get_label(): line.get_ydata().tolist() for line in ax.lines}
+    assert drawn["train"] == [row["loss"] for row in state.history]
+    assert drawn["valid"] == [row["valid_loss"] for row in state.history]
