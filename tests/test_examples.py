@@ -1,0 +1,177 @@
+"""Run each example at a small size, and check what it computes against another source."""
+
+import os
+import re
+import runpy
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import matplotlib.pyplot as plt
+import numpy as np
+import polars as pl
+import pytest
+import torch
+from sklearn.datasets import load_wine
+from sklearn.metrics import f1_score
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Run an example in an empty folder, on the CPU, and return its variables."""
+    import torchferry as ferry
+
+    def run_example(name, *flags):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, flags)])
+        return runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+
+    monkeypatch.chdir(tmp_path)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # Small models gain little from more, and stall on a busy machine.
+    ferry.set_default_device("cpu")
+    yield run_example
+    ferry.set_default_device(None)
+    torch.set_num_threads(threads)
+    assert set(os.listdir(tmp_path)) <= {"runs"}
+
+
+def test_the_docs_list_every_example():
+    listed = re.findall(r"examples/(\w+\.py)", (ROOT / "docs" / "examples.md").read_text("utf-8"))
+    assert set(listed) == {path.name for path in EXAMPLES.glob("*.py")}
+
+
+def test_digits(run, capsys):
+    found = run("digits.py", "--timed-rows=1000")
+    printed = capsys.readouterr().out
+
+    with torch.no_grad():
+        logits = found["model"].eval()(torch.from_numpy(found["x_test"]))
+    accuracy = (logits.argmax(1).numpy() == found["y_test"]).mean()
+    assert accuracy >= 0.95
+    assert f"{accuracy:.1%}" in printed
+    assert len(re.findall(r"[\d,]+ rows/s", printed)) == 2
+
+    losses = [epoch["valid_loss"] for epoch in found["state"].history]
+    assert len(losses) == np.argmin(losses) + 1 + 10 < 100
+    assert os.listdir("runs") == ["digits.png"]
+    assert plt.imread("runs/digits.png").std() > 0.1
+    *cells, curves = found["figure"].axes
+    assert [int(cell.get_title()[0]) for cell in cells] == logits.argmax(1)[:18].tolist()
+    assert curves.lines[1].get_ydata().tolist() == losses
+
+
+def test_semi_supervised_training_gains_from_the_unlabelled_digits(run):
+    found = run("semi_supervised.py", "--epochs=200")
+    without = run("semi_supervised.py", "--epochs=200", "--weight=0")
+
+    last = found["state"].history[-1]
+    assert list(last) == ["loss", "supervised", "consistency"]
+    assert last["loss"] == pytest.approx(last["supervised"] + 5 * last["consistency"])
+    assert found["accuracy"] > without["accuracy"] > 0.8
+
+
+def test_a_gan_that_is_stopped_and_rerun_has_the_same_weights(run):
+    command = [sys.executable, EXAMPLES / "gan.py", "--steps=1000000"]
+    env = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    with subprocess.Popen(command, env=env) as job:
+        try:
+            while job.poll() is None and not list(Path("runs/gan").glob("[!.]*.pt")):
+                time.sleep(0.02)
+        finally:
+            job.terminate()
+    assert job.returncode == -signal.SIGTERM
+    saved = max(torch.load(path)["steps_done"] for path in Path("runs/gan").glob("*.pt"))
+
+    steps = f"--steps={saved + 40}"
+    # A run that is already past its total does nothing, which shows that it is not a fresh start.
+    assert run("gan.py", "--steps=1")["state"].steps_done == saved
+    resumed, whole = run("gan.py", steps), run("gan.py", steps, "--folder=runs/whole")
+
+    def weights(found):
+        return [m.state_dict() for m in (found["generator"], found["critic"], found["ema"].module)]
+
+    torch.testing.assert_close(weights(resumed), weights(whole), rtol=0, atol=0)
+    np.testing.assert_array_equal(resumed["samples"], whole["samples"])
+    latest, _, averaged = weights(whole)
+    assert not any(torch.equal(latest[name], averaged[name]) for name in latest)
+
+
+def test_finetune(run):
+    found = run("finetune.py", "--steps=20", "--max-length=24")
+
+    tokens = found["tokenizer"](
+        found["valid_texts"], padding=True, truncation=True, max_length=24, return_tensors="pt"
+    )
+    with torch.no_grad():
+        guesses = found["model"].eval()(**tokens).logits.argmax(1)
+    f1 = f1_score(found["valid_labels"], guesses)
+    assert found["state"].metrics["valid_f1"] == pytest.approx(f1)
+    assert f1 > f1_score(found["valid_labels"], torch.ones_like(guesses)) + 0.1
+    assert found["warm_up"].last_epoch == 20
+
+
+def test_embeddings_equal_those_of_sentence_transformers(run):
+    from sentence_transformers import SentenceTransformer
+
+    texts = [*topics["types"].split("\n\n")[:40], "", "naïve 渡し船 ⛴", topics["types"]]
+    Path("runs").mkdir()
+    pl.DataFrame({"id": range(len(texts)), "body": texts}).write_parquet("runs/texts.parquet")
+    found = run("embed_parquet.py", "runs/texts.parquet", "--column=body", "--read-rows=21")
+
+    expected = SentenceTransformer(found["MODEL"], device="cpu").encode(texts, batch_size=4)
+    np.testing.assert_allclose(np.load("runs/embeddings.npy"), expected, atol=1e-5)
+
+
+def test_embedding_makes_its_own_texts_when_given_none(run, monkeypatch):
+    monkeypatch.setattr("pydoc_data.topics.topics", {"a": "One.\n\nTwo.", "b": "One."})
+    one, two, again = run("embed_parquet.py")["embeddings"]
+    assert one @ again == pytest.approx(1, abs=1e-5)
+    assert one @ two < 0.99
+
+
+@pytest.mark.parametrize("flags", [[], ["--batch-size=3", "It rained.", "", "We sail to Oslo."]])
+def test_ner_equals_the_transformers_pipeline(run, capsys, flags):
+    from transformers import pipeline
+
+    found = run("ner.py", *flags)
+    model, tokenizer, result = found["model"], found["tokenizer"], found["result"]
+    tagger = pipeline("ner", model=model, tokenizer=tokenizer, ignore_labels=[], device="cpu")
+    for text, ids, tags in zip(found["args"].texts, result["ids"], result["tags"], strict=True):
+        expected = tagger(text)
+        assert tokenizer.convert_ids_to_tokens(ids) == [token["word"] for token in expected]
+        assert [model.config.id2label[tag] for tag in tags] == [t["entity"] for t in expected]
+    assert ("Oslo/B-LOC" if flags else "Paris/B-LOC") in capsys.readouterr().out
+
+
+def test_detection_gives_each_scene_its_own_digits(run):
+    found = run("detection.py", "--epochs=5")
+
+    right, total, counts = 0, 0, set()
+    for row, classes, shifts in zip(found["detections"], *found["truth"], strict=True):
+        assert row["boxes"].shape == (len(row["labels"]), 4) == (len(row["scores"]), 4)
+        counts.add(len(row["labels"]))
+        for y, x in np.argwhere(classes != 10):
+            left, top = shifts[y, x] + (12 * x, 12 * y)
+            is_near = (abs(row["boxes"] - (left, top, left + 8, top + 8)) < 2).all(1)
+            right += row["labels"][is_near].tolist() == [classes[y, x]]
+            total += 1
+    assert right / total > 0.7
+    assert {0, 1, 2, 3} <= counts
+
+
+def test_scores_keep_their_ids(run):
+    found = run("score_frame.py")
+
+    scores, wine = pl.read_parquet("runs/scores.parquet"), load_wine()
+    assert scores["id"].to_list() == found["new"]["id"].to_list()
+    rows = [int(name.removeprefix("wine-")) for name in scores["id"]]
+    with torch.no_grad():
+        chances = found["model"].eval()(torch.from_numpy(wine.data[rows]).float()).softmax(1)
+    np.testing.assert_allclose(scores["confidence"], chances.amax(1), atol=1e-5)
+    assert (scores["cultivar"].to_numpy() == wine.target[rows]).mean() > 0.9
