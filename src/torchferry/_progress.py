@@ -111,7 +111,7 @@ class Progress:
         )
         line = tqdm.format_meter(
             self.done,
-            self.total,
+            self.total or 0,
             time.monotonic() - self._start,
             unit=self.unit,
             initial=self._initial,

@@ -1,7 +1,8 @@
 """Every private torch symbol that the library uses, each with its reason."""
 
-from collections.abc import Iterator
+from collections.abc import Container
 
+import torch
 from torch import Tensor, nn
 
 
@@ -20,15 +21,20 @@ def all_modules(root: nn.Module) -> list[nn.Module]:
     return found
 
 
-def all_tensors(root: nn.Module) -> Iterator[Tensor]:
-    """The parameters under `root` in their usual order, then the buffers: see `all_modules`."""
-    modules, seen, stack = [], set(), [root]
-    while stack:
-        module = stack.pop()
-        if id(module) not in seen:
-            seen.add(id(module))
-            modules.append(module)
-            yield from [weight for weight in module._parameters.values() if weight is not None]
-            stack += [child for child in module._modules.values() if child is not None][::-1]
-    for module in modules:
-        yield from [buffer for buffer in module._buffers.values() if buffer is not None]
+def all_tensors(root: nn.Module) -> list[Tensor]:
+    """The parameters and buffers under `root`: see `all_modules`."""
+    held = [(*m._parameters.values(), *m._buffers.values()) for m in all_modules(root)]
+    return [tensor for tensors in held for tensor in tensors if tensor is not None]
+
+
+def first_weight(
+    module: nn.Module, dtypes: Container[torch.dtype], depth: int = 64
+) -> Tensor | None:
+    """The first of `Module.parameters()` that has one of these dtypes: see `all_modules`."""
+    for weight in module._parameters.values():
+        if weight is not None and weight.dtype in dtypes:
+            return weight
+    for child in module._modules.values() if depth else ():
+        if child is not None and (found := first_weight(child, dtypes, depth - 1)) is not None:
+            return found
+    return None

@@ -65,10 +65,7 @@ class Cursor:
             self._opening = None
 
     def state_dict(self) -> dict[str, Any]:
-        if isinstance(self._inner, Cycle):
-            own = self._inner.state_dict()
-        else:
-            own = [generators.get_state(generator) for generator in self._generators]
+        own = self._inner.state_dict() if isinstance(self._inner, Cycle) else self._get_generators()
         return {
             "passes": self.passes,
             "position": self.position,
@@ -92,8 +89,8 @@ class Cursor:
                 _warn("it yields batches as they come; set in_order=True")
 
     def _open(self) -> Iterator[Any]:
-        own = [generators.get_state(generator) for generator in self._generators]
-        self._opening = opening = {"rng": rng.state(), "own": own, "first": None}
+        opening: dict[str, Any] = {"rng": rng.state(), "own": self._get_generators(), "first": None}
+        self._opening = opening
         iterator = self._start(self.passes, 0)
         if self._seeks:
             return iterator
@@ -106,7 +103,7 @@ class Cursor:
     def _replay(self, opening: Mapping[str, Any], passes: int, position: int) -> Iterator[Any]:
         if isinstance(self._inner, Cycle):
             return iter(self.loader)
-        now = [generators.get_state(generator) for generator in self._generators]
+        now = self._get_generators()
         with rng.fork():
             self._restore(opening)
             iterator = self._start(passes, position if self._seeks else 0)
@@ -130,15 +127,18 @@ class Cursor:
     def _start(self, passes: int, skip: int) -> Iterator[Any]:
         inner = self._inner
         for owner in (inner, sampler_of(inner), getattr(inner, "dataset", None)):
-            if hasattr(owner, "set_epoch"):
-                owner.set_epoch(passes)
-        if self._seeks:
-            return self.loader._ferry_iter(skip)  # type: ignore[attr-defined, no-any-return]
-        return iter(sliced(self.loader))
+            if set_epoch := getattr(owner, "set_epoch", None):
+                set_epoch(passes)
+        loader: Any = self.loader
+        batches: Iterator[Any] = loader._ferry_iter(skip) if self._seeks else iter(sliced(loader))
+        return batches
 
     def _restore(self, opening: Mapping[str, Any]) -> None:
         rng.restore(opening["rng"])
         self._set_generators(opening["own"])
+
+    def _get_generators(self) -> list[Any]:
+        return [generators.get_state(generator) for generator in self._generators]
 
     def _set_generators(self, states: list[Any]) -> None:
         if len(states) != len(self._generators):

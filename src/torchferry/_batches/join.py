@@ -188,7 +188,7 @@ def unbatch(batch: Any, *, limit: int | None = None) -> list[Any]:
     return samples if fields is batch else [list(sample) for sample in samples]
 
 
-def _each_row(leaf: Any) -> Iterable[Any]:
+def _each_row(leaf: Any) -> Any:
     if frames.is_tabular(leaf):
         table = frames.wrap(leaf)
         return table.iter_rows(named=True) if frames.is_frame(table) else table.to_list()

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from torchferry._base.options import check_callable
-from torchferry._base.torch_private import all_tensors
+from torchferry._base.torch_private import all_tensors, first_weight
 from torchferry._batches.fields import Preparer
 from torchferry._calling.discovery import find_modules
 from torchferry._transfer.dtypes import as_dtype
@@ -96,10 +96,9 @@ class Caller:
 
 def _home(roots: Sequence[nn.Module]) -> tuple[torch.device | None, torch.dtype | None]:
     """Where the first floating weight is, and its dtype. Buffers stand in if there is none."""
-    device = None
     for root in roots:
-        for tensor in all_tensors(root):
-            if tensor.dtype in _WEIGHT_DTYPES:
-                return tensor.device, tensor.dtype
-            device = device or tensor.device
-    return device, None
+        if (weight := first_weight(root, _WEIGHT_DTYPES)) is not None:
+            return weight.device, weight.dtype
+    tensors = [tensor for root in roots for tensor in all_tensors(root)]
+    floating = [tensor.dtype for tensor in tensors if tensor.dtype in _WEIGHT_DTYPES]
+    return tensors[0].device if tensors else None, floating[0] if floating else None

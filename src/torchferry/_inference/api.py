@@ -9,6 +9,7 @@ from typing import Any
 
 from torchferry._base.files import PathLike
 from torchferry._calling.caller import Call, Prepare, read_model
+from torchferry._inference import shortcut
 from torchferry._inference.options import Options
 from torchferry._inference.prediction import Knowledge, Prediction
 from torchferry._transfer.devices import Device
@@ -169,6 +170,7 @@ class Predictor:
             progress=progress,
         )
         self._known: dict[Any, Knowledge] = {}
+        self._one_batch: dict[Any, int] = {}  # The most rows for which the shortcut will do.
         if inspect.isfunction(model):
             functools.update_wrapper(self, model, updated=())
 
@@ -177,6 +179,12 @@ class Predictor:
         options = self._options
         if options.model is _undecided:
             return self._decorate(*inputs, **named)
+        key = None if named or not shortcut.applies(options) else shortcut.signature(inputs)
+        if key and 0 < (rows := inputs[0].shape[0]) <= self._one_batch.get(key, 0):
+            try:
+                return shortcut.predict_one_batch(options, inputs, rows)
+            except shortcut.Unusual:
+                pass
         data: Any = _Arguments(inputs) if len(inputs) > 1 and is_values(inputs) else inputs
         if not named:
             data = inputs[0] if len(inputs) == 1 else data
@@ -187,9 +195,14 @@ class Predictor:
         else:
             data, options = (_Arguments(inputs), named), copy.copy(options)
             options.call = _call_with_both
-        if len(self._known) > _MOST_PLANS:
+        if len(self._known) + len(self._one_batch) > _MOST_PLANS:
             self._known.clear()
-        return Prediction(data, options, known=self._known).whole()
+            self._one_batch.clear()
+        prediction = Prediction(data, options, known=self._known)
+        result = prediction.whole()
+        if key:
+            self._one_batch[key] = prediction.plain_rows()
+        return result
 
     def _decorate(self, model: Any) -> "Predictor":
         twin = Predictor(model)

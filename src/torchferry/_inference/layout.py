@@ -151,8 +151,7 @@ def _form(value: Any, rows: int, other: tuple[int, ...] | None, other_rows: int)
             f"on the batch size. {_CALL_FIX}",
         )
     if rows == 1 and shape[:1] != (1,):
-        is_like_other = other is not None and _is_squeezed(shape, other[1:])
-        return Form("array", other[1:] if other and is_like_other else shape, value.dtype)
+        return Form("array", shape if other is None else other[1:], value.dtype)
     return Form("array", shape[1:], value.dtype)
 
 

@@ -11,7 +11,7 @@ from torchferry._batches import ragged
 from torchferry._batches.ragged import Ragged
 from torchferry._batches.rows import Index, count, positions, shifted
 from torchferry._inference.layout import Layout
-from torchferry._transfer.arrays import Array, from_array, is_numeric, to_array
+from torchferry._transfer.arrays import Array, dense, from_array, is_numeric, plain, to_array
 from torchferry._transfer.dtypes import NUMPY_DTYPES
 from torchferry._transfer.values import is_values
 from torchferry.tree._paths import Refusal
@@ -127,7 +127,9 @@ def like(rows: Ragged, first: Ragged) -> Ragged:
 def on_host(leaf: Any, tensors: bool) -> Any:
     """A tensor or array in host memory of its own, as the kind that the result holds."""
     if isinstance(leaf, Tensor):
-        return leaf.detach().to("cpu", copy=True) if tensors else to_array(leaf).copy()
+        return (
+            dense(plain(leaf).detach()).to("cpu", copy=True) if tensors else to_array(leaf).copy()
+        )
     if isinstance(leaf, np.ndarray):
         return from_array(leaf, copy=True) if tensors and is_numeric(leaf.dtype) else leaf.copy()
     return copy.copy(leaf) if type(leaf) is list else leaf

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from torchferry._base.files import PathLike
 from torchferry._batches.columns import Columns
@@ -105,6 +106,16 @@ class Prediction:
                 disk.open(self._no_rows(), self._layout)
             leaves = disk.finish(self._options.tensors)
         return _spec.build(self._layout.spec, leaves, "output")
+
+    def plain_rows(self) -> int:
+        """Afterwards: up to how many such rows make one batch of plain tensors, with no checks due."""
+        forms = [form for form in self._layout.forms if form.kind != "none"]
+        if self._runner.has_backed_off or not all(isinstance(f.dtype, torch.dtype) for f in forms):
+            return 0
+        if not self._runner.is_checked:
+            return 1 if self._total == 1 else 0
+        sizer = self._knowledge.sizer
+        return self._options.batch_size or (sizer() if sizer else PROBE_ROWS)
 
     def _gather_into(self, sink: MemorySink) -> None:
         mine, places = MemorySink(None, tensors=True), [np.empty(0, np.int64)]

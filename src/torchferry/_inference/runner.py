@@ -52,6 +52,10 @@ class Runner:
         self._sample: Sample | None = None
         self._limit: int | None = None  # The most elements in a batch, since memory ran out.
 
+    @property
+    def has_backed_off(self) -> bool:
+        return self._limit is not None
+
     def run(self, jobs: Iterable[Job], emit: Emit, overlap: bool = True) -> Iterator[None]:
         """Emit each job's result in turn. It pauses after each, and holds no mode meanwhile."""
         if self._options.threads > 1:

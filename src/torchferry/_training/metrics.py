@@ -21,7 +21,7 @@ def _is_stateful(metric: Any) -> bool:
 
 
 class Metrics:
-    """A callback for one pass. Objects are updated as it goes; functions get all rows at its end."""
+    """A callback for one pass. Objects are updated as it goes; functions get all rows last."""
 
     def __init__(
         self, metrics: Mapping[str, Any] | None, device: torch.device | None, shared: bool
@@ -75,7 +75,7 @@ class Metrics:
 
     def _computed(self, metric: Any) -> Any:
         """torchmetrics gathers its states itself, but gloo cannot if a rank has had no rows."""
-        parts = metric.modules() if isinstance(metric, nn.Module) else ()
+        parts: Any = metric.modules() if isinstance(metric, nn.Module) else ()
         before = [(part, part.dist_sync_fn) for part in parts if hasattr(part, "dist_sync_fn")]
         try:
             for part, _ in before:

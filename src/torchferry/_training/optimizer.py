@@ -22,7 +22,7 @@ def optimizer_step(optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
     """
     if not callable(closure):
         raise TypeError("closure must be a function that computes the loss: lambda: loss(...).")
-    results = []
+    results: list[Any] = []
 
     def evaluate() -> Any:
         optimizer.zero_grad()

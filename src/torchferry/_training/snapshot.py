@@ -127,7 +127,8 @@ def _mismatch(recipe: Recipe, saved: Mapping[str, Any]) -> str | None:
             if old != new:
                 return f"its {name} has groups of {old} weights and this one of {new}"
         elif isinstance(part, nn.Module):
-            if problem := _differing(saved["parts"][name], _bare(part).state_dict()):
+            problem = _differing(saved["parts"][name], _bare(part).state_dict())
+            if problem:
                 return f"in {name}, {problem}"
     return _differing(dict(enumerate(saved["loose"])), dict(enumerate(recipe._parts.loose())))
 

@@ -112,7 +112,7 @@ def _untagged(kind: str, *content: Any) -> Any:
         cls = _imported(module, name)
         if not (isinstance(cls, type) and issubclass(cls, enum.Enum if kind == "enum" else tuple)):
             raise ValueError(f"The checkpoint holds a {module}.{name}. Import or define it first.")
-        return cls(value) if kind == "enum" else tuple.__new__(cls, value)
+        return cls(value) if kind == "enum" else tuple.__new__(cls, value)  # type: ignore[type-var]
     builders: dict[str, Any] = {
         "lazy": torch.nn.parameter.UninitializedParameter,
         "path": Path,

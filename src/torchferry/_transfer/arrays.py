@@ -46,10 +46,11 @@ def from_array(array: Array, *, copy: bool = False) -> Tensor:
     """A tensor of the same values, which shares the array's memory only where that is safe."""
     if type(array) is not np.ndarray:
         array = fill_masked(array) if isinstance(array, np.ma.MaskedArray) else np.asarray(array)
-    dtype, flags = array.dtype, array.flags
+    dtype = array.dtype
     if dtype.type not in _TORCH_TAKES or not dtype.isnative:
         return torch.from_numpy(_with_torch_dtype(array))
     # A write through the tensor would change a read-only frame, or crash on a read-only map.
+    flags = array.flags
     if copy or not flags.writeable or not flags.aligned or not _has_plain_strides(array):
         array = array.copy()
     return torch.from_numpy(array)
@@ -57,7 +58,8 @@ def from_array(array: Array, *, copy: bool = False) -> Tensor:
 
 def _has_plain_strides(array: Array) -> bool:
     # The flags will not do: they call a reversed axis of length one contiguous.
-    return all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+    size = array.itemsize
+    return not [stride for stride in array.strides if stride < 0 or stride % size]
 
 
 def _with_torch_dtype(array: Array) -> Array:
@@ -136,6 +138,10 @@ def dense(tensor: Tensor) -> Tensor:
 
 def to_array(tensor: Tensor) -> Array:
     """An array of the same values. It shares a CPU tensor's memory where the dtype allows."""
+    try:
+        return tensor.numpy()
+    except (TypeError, RuntimeError):  # Asking first would cost more than the common case does.
+        pass
     if tensor.is_meta:
         raise Refusal(ValueError, "is on the meta device, which holds no values. Use a real one.")
     tensor = dense(plain(tensor).detach())

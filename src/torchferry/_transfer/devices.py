@@ -9,6 +9,7 @@ import torch
 Device = torch.device | str | int | None
 
 CPU = torch.device("cpu")
+_SPELLINGS = (torch.device, str, numbers.Integral)
 _chosen: torch.device | None = None
 
 
@@ -54,20 +55,20 @@ def as_device(device: Device) -> torch.device | None:
     """Read a device, check that it is present, and give an accelerator its index."""
     if device is None:
         return None
-    if isinstance(device, str) and device == "auto":
+    if type(device) is str and device == "auto":
         return default_device()
-    if isinstance(device, bool) or not isinstance(device, torch.device | str | numbers.Integral):
+    if not isinstance(device, _SPELLINGS) or type(device) is bool:
         raise TypeError(
             f'device={device!r} is not a device. Give a torch.device, a name, an index or "auto".'
         )
     found = _present(device)
     accelerator = _accelerator()
-    if found.index is None and accelerator is not None and found.type == accelerator.type:
+    if accelerator is not None and found.index is None and found.type == accelerator.type:
         return torch.device(found.type, torch.accelerator.current_device_index())
     return found
 
 
-@functools.lru_cache(maxsize=128)
+@functools.lru_cache(maxsize=128, typed=True)
 def _present(device: torch.device | str | int) -> torch.device:
     accelerator = _accelerator()
     if isinstance(device, torch.device | str):

@@ -35,19 +35,25 @@ def to_device(
     >>> to_device({"x": torch.ones(2), "id": "a"}, "meta")
     {'x': tensor(..., device='meta', size=(2,)), 'id': 'a'}
     """
-    moved: T
-    is_auto = type(device) is str and device == "auto"
-    if dtype is None and (is_auto or not is_tree(device)):
-        target = default_device() if is_auto else as_device(device)
-        moved = apply(mover(target, None, non_blocking, strict), data, is_values)
-        return moved
+    if dtype is not None:
+        return _move_leaf_by_leaf(data, device, dtype, non_blocking, strict)
+    if type(device) is str and device == "auto":
+        device = default_device()
+    elif is_tree(device):
+        return _move_leaf_by_leaf(data, device, dtype, non_blocking, strict)
+    else:
+        device = as_device(device)
+    moved: T = apply(mover(device, None, non_blocking, strict), data, is_values)
+    return moved
 
+
+def _move_leaf_by_leaf(data: T, device: Any, dtype: Any, non_blocking: bool, strict: bool) -> T:
     read = cast_rule(dtype, data)
 
     def move(leaf: Any, device: Device, dtype: Any) -> Any:
         return mover(as_device(device), read(dtype), non_blocking, strict)(leaf)
 
-    moved = apply_per_leaf(move, data, device=device, dtype=dtype)
+    moved: T = apply_per_leaf(move, data, device=device, dtype=dtype)
     return moved
 
 

@@ -105,7 +105,7 @@ class Checkpoint:
         self._saved_at = _moment(state)
         if self._keep is not None:
             old, self._written = self._written[: -self._keep], self._written[-self._keep :]
-            from_main(lambda: [files.remove(self.folder, other) for other in old])
+            from_main(lambda: files.remove(self.folder, old))
 
     def _write(self, state: State, name: str, **extra: Any) -> None:
         state._recipe._check_savable()

@@ -77,6 +77,6 @@ def newest(folder: Path) -> tuple[Path, dict[str, Any]] | None:
     return None
 
 
-def remove(folder: Path, name: str) -> None:
-    if _NAME.fullmatch(name):
+def remove(folder: Path, names: list[str]) -> None:
+    for name in filter(_NAME.fullmatch, names):
         (folder / name).unlink(missing_ok=True)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as engine
+from torch.distributed.rendezvous import rendezvous
 
 from torchferry._transfer.devices import default_device
 
@@ -57,12 +58,12 @@ def init(*, timeout: float | None = None) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     limit = timedelta(seconds=timeout) if timeout else engine.default_pg_timeout
-    store, number, size = next(engine.rendezvous("env://", timeout=limit))
+    store, number, size = next(rendezvous("env://", timeout=limit))
     # The launcher's store outlives a restart, and still holds the addresses of the dead ranks.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     engine.init_process_group(
         "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-        store=engine.PrefixStore(f"torchferry/{attempt}", store),
+        store=engine.PrefixStore(f"torchferry/{attempt}", store),  # type: ignore[attr-defined]
         rank=number,
         world_size=size,
         timeout=limit,

@@ -82,6 +82,7 @@ _registered: dict[type, Node] = {}
 
 # Each class is looked into once. After that, its exact type finds its node, or None for a leaf.
 known: dict[type, Node | None] = {}
+leaf_types: set[type] = set()
 
 
 def node_of(cls: type) -> Node | None:
@@ -89,6 +90,8 @@ def node_of(cls: type) -> Node | None:
         return known[cls]
     except KeyError:
         known[cls] = node = _classify(cls)
+        if node is None:
+            leaf_types.add(cls)
         return node
 
 
@@ -161,3 +164,4 @@ def register(
 
     _registered[cls] = Node(split, build)
     known.clear()
+    leaf_types.clear()

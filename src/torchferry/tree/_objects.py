@@ -46,7 +46,8 @@ def attributes(value: object) -> dict[str, Any]:
 
 def with_attributes(value: Any, state: Mapping[str, Any]) -> Any:
     """Set attributes behind the back of any `__setattr__`, frozen classes included."""
-    slots = _slots(type(value))
+    cls: type = type(value)
+    slots = _slots(cls)
     for name, item in state.items():
         if name in slots:
             object.__setattr__(value, name, item)

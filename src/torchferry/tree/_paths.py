@@ -19,7 +19,7 @@ class Path(tuple[Hashable, ...]):
         return "".join(f".{key}" if isinstance(key, Attribute) else f"[{key!r}]" for key in self)
 
 
-class Refusal(Exception):  # noqa: N818
+class Refusal(Exception):
     """A complaint by code that sees one leaf and cannot know its path. Users never see it.
 
     The walk adds keys as it unwinds, so a path is built only once something has failed.

@@ -75,7 +75,7 @@ def build(spec: Spec, leaves: Iterable[Any], name: str = "data") -> Any:
 
 
 def _build(spec: Spec, leaves: Iterator[Any]) -> Any:
-    node = spec.cls and node_of(spec.cls)
+    node = None if spec.cls is None else node_of(spec.cls)
     if node is None:
         return next(leaves)
     values: list[Any] = []

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torchferry.tree._nodes import known, node_of
+from torchferry.tree._nodes import known, leaf_types, node_of
 from torchferry.tree._paths import Refusal, TooDeep
 
 MAX_DEPTH = 128
@@ -30,14 +30,16 @@ def _walk(fn: Callable[[Any], Any], data: Any, is_leaf: IsLeaf, depth: int) -> A
     if depth == MAX_DEPTH:
         raise TooDeep(MAX_DEPTH)
 
-    # The three built-in containers need no splitting, which would double their cost.
+    # The three built-in containers need no splitting, and a leaf no call of its own to be
+    # recognised. Either would double the cost.
     if cls is tuple or cls is list:
         keys, values = None, data
     elif cls is dict:
         items = {}
         try:
             for key, value in data.items():
-                items[key] = _walk(fn, value, is_leaf, depth + 1)
+                is_known = type(value) in leaf_types
+                items[key] = fn(value) if is_known else _walk(fn, value, is_leaf, depth + 1)
         except Refusal as refusal:
             refusal.passes(data, key)
             raise
@@ -48,7 +50,8 @@ def _walk(fn: Callable[[Any], Any], data: Any, is_leaf: IsLeaf, depth: int) -> A
     results: list[Any] = []
     try:
         for value in values:
-            results.append(_walk(fn, value, is_leaf, depth + 1))
+            is_known = type(value) in leaf_types
+            results.append(fn(value) if is_known else _walk(fn, value, is_leaf, depth + 1))
     except Refusal as refusal:
         refusal.passes(data, len(results) if keys is None else keys[len(results)])
         raise

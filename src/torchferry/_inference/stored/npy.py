@@ -1,6 +1,7 @@
 """A `.npy` file whose rows are written in any order, and whose length is set at the end."""
 
 import io
+import itertools
 import math
 import os
 from collections.abc import Iterator
@@ -32,7 +33,7 @@ def write_at(file: io.FileIO, offset: int, data: Any) -> None:
 def runs(places: Array) -> Iterator[tuple[int, int]]:
     """The start and stop, within `places`, of each stretch of consecutive numbers."""
     cuts = [0, *(np.flatnonzero(np.diff(places) != 1) + 1).tolist(), len(places)]
-    return zip(cuts[:-1], cuts[1:], strict=True) if len(places) else iter(())
+    return itertools.pairwise(cuts) if len(places) else iter(())
 
 
 class NpyFile:

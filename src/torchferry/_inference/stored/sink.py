@@ -32,7 +32,7 @@ _STREAM_STRIDE = 4096
 
 
 class DiskSink:
-    """One process's view of a result on disk. With `shared`, every rank has one on the same `out`."""
+    """One process's view of a result on disk. With `shared`, all ranks write one `out`."""
 
     def __init__(
         self,

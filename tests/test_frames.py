@@ -1,0 +1,118 @@
+import datetime
+import decimal
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import torch
+
+import torchferry as ferry
+
+FRAMES = {
+    "pandas": pd.DataFrame,
+    "nullable pandas": lambda data: pd.DataFrame(data).convert_dtypes(),
+    "arrow pandas": lambda data: pa.table(data).to_pandas(types_mapper=pd.ArrowDtype),
+    "polars": pl.DataFrame,
+    "arrow": pa.table,
+    "record batch": pa.record_batch,
+}
+nan = np.nan
+
+
+@pytest.fixture(params=FRAMES)
+def frame(request):
+    return FRAMES[request.param]
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        ({"a": [1.5, 2.5], "b": [True, False]}, [[1.5, 1], [2.5, 0]]),
+        ({"a": [1, None], "b": [True, None], "c": [None, 0.5]}, [[1, 1, nan], [nan, nan, 0.5]]),
+        ({"a": [2**60 + 1, 2], "b": [True, False]}, [[2**60 + 1, 1], [2, 0]]),
+        ({"a": [[1.0, 2.0], [3.0, None]], "b": [5, 6]}, [[1, 2, 5], [3, nan, 6]]),
+    ],
+)
+def test_a_frame_is_one_matrix(frame, data, expected):
+    expected = np.array(expected)
+    np.testing.assert_array_equal(ferry.to_tensor(frame(data)).numpy(), expected, strict=True)
+    batched = ferry.predict(lambda x: x, frame(data), batch_size=1)
+    np.testing.assert_array_equal(batched, expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("column", "error", "message"),
+    [
+        (["x", "y"], TypeError, "text"),
+        ([datetime.datetime(2020, 1, 1)] * 2, TypeError, "Datetime"),
+        ([[1], [2, 3]], ValueError, "Ragged"),
+        ([[1], None], ValueError, "missing list"),
+    ],
+)
+def test_errors_name_the_column(frame, column, error, message):
+    with pytest.raises(error, match=rf"data\['x'\] has the column 'bad'.*{message}"):
+        ferry.to_tensor({"x": frame({"good": [1, 2], "bad": column})})
+
+
+def test_a_write_never_reaches_the_frame(frame):
+    table = frame({"a": [1.5, 2.5]})
+    ferry.to_tensor(table).add_(1)
+    ferry.to_tensor(table["a"]).add_(1)
+    assert ferry.to_tensor(table["a"]).tolist() == [1.5, 2.5]
+
+
+def test_list_columns_as_ragged(frame):
+    rows = [[1, 2], [], [3]]
+    assert ferry.Ragged(frame({"a": rows})["a"]).tolist() == rows
+
+
+def test_rows_are_by_position():
+    assert ferry.to_tensor(pd.Series([10, 20, 30], index=[2, 0, 1])).tolist() == [10, 20, 30]
+    assert ferry.to_tensor(pd.DataFrame([[1, 2]], columns=["a", "a"])).tolist() == [[1, 2]]
+    assert ferry.to_tensor(pd.DataFrame(np.eye(2, dtype="f4"))).dtype == torch.float32
+    assert ferry.to_tensor(pd.Index([4, 5])).tolist() == [4, 5]
+    assert ferry.to_tensor(pa.array([[1, 2], [3, 4], [5, 6]])[1:]).tolist() == [[3, 4], [5, 6]]
+    assert ferry.to_tensor(pl.Series(np.eye(2))).tolist() == [[1, 0], [0, 1]]
+    assert ferry.to_tensor(pl.Series([decimal.Decimal("1.5")])).tolist() == [1.5]
+
+
+def test_categories_become_codes():
+    for series in (
+        pd.Series(pd.Categorical(["b", "a"], ["a", "b"])),
+        pl.Series(["b", "a"], dtype=pl.Enum(["a", "b"])),
+    ):
+        torch.testing.assert_close(ferry.to_tensor(series), torch.tensor([1, 0]))
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        (pd.DataFrame({"c": pd.Categorical(["a"]), "x": [0.5]}), r"'c'.*df\[numbers\], df\[categ"),
+        (pd.DataFrame({"c": pd.Categorical(["a", None])}), "'c' with a missing category"),
+        (pl.DataFrame({"c": pl.Series(["a"], dtype=pl.Categorical)}), r"'c'.*pl\.Enum"),
+        (pa.table({"c": pa.array(["a"]).dictionary_encode()}), "'c'.*index_in"),
+        (pl.LazyFrame({"c": [1]}), "collect"),
+    ],
+)
+def test_categories_that_would_mislead(table, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        ferry.to_tensor(table)
+
+
+def test_text_and_ids_in_predict(frame):
+    table = frame({"text": ["ccc", "a", "bb", "dddd"], "id": [7, 8, 9, 10]})
+
+    def lengths(texts):
+        assert type(texts) is list
+        return torch.tensor([len(text) for text in texts])
+
+    result, ids = ferry.predict(lengths, (table["text"], table["id"]), has_label=True)
+    assert (result.tolist(), ids.tolist()) == ([3, 1, 2, 4], [7, 8, 9, 10])
+    pick = ferry.prepare_batch("text", "id")
+    for data in (table, iter([table, table[:0]])):
+        result, ids = ferry.predict(lengths, data, prepare=pick, has_label=True)
+        assert (result.tolist(), ids.tolist()) == ([3, 1, 2, 4], [7, 8, 9, 10])
+    with pytest.raises(ValueError, match="no text in row 1"):
+        ferry.predict(lengths, frame({"text": ["a", None]})["text"])
