@@ -54,7 +54,7 @@ class Columns(Rows):
         inputs = fields[0].count if has_label and fields else len(self._leaves)
         for number, leaf in enumerate(self._leaves):
             try:
-                reader = reader_for(leaf, keep_frames=keep_frames, pad=number < inputs)
+                reader = reader_for(leaf, keep_frames=keep_frames, is_label=number >= inputs)
             except Refusal as refusal:
                 raise refusal.error(self._name(number)) from None
             self._readers.append(reader)

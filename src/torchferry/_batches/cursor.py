@@ -56,6 +56,9 @@ class Cursor:
         self.passes, self.position = self.passes + 1, 0
         self.is_open, self._iterator = False, None
 
+    def close(self) -> None:
+        self._iterator = None
+
     def forget_iterator(self) -> None:
         """Drop an iterator that has failed or read ahead, so that the place is found afresh."""
         if not isinstance(self._inner, Iterator):

@@ -24,22 +24,23 @@ class Reader(NamedTuple):
     lengths: Callable[[Index], Array] | None = None
 
 
-def reader_for(leaf: Any, *, keep_frames: bool = False, pad: bool = True) -> Reader | None:
+def reader_for(leaf: Any, *, keep_frames: bool = False, is_label: bool = False) -> Reader | None:
     """The reader of a column, or `None` for a value that all rows share.
 
     With `keep_frames`, a frame that is no matrix of numbers gives its rows as a frame.
-    Without `pad`, a `Ragged` gives its rows as a `Ragged`.
+    A label is not padded, and no id among labels is rounded to a float.
     """
     if isinstance(leaf, np.ndarray):
         return _array(leaf) if leaf.ndim else None
     if isinstance(leaf, Tensor):
         return _tensor(leaf) if leaf.ndim else None
     if isinstance(leaf, Ragged):
-        return _ragged(leaf) if pad else Reader(len(leaf), leaf.__getitem__)
+        return Reader(len(leaf), leaf.__getitem__) if is_label else _ragged(leaf)
     if type(leaf) in (list, tuple, range):
         return _sequence(leaf)
     if frames.is_tabular(leaf):
-        return _tabular(frames.wrap(leaf), keep_frames)
+        table = frames.wrap(leaf)
+        return _labels(table, keep_frames) if is_label else _tabular(table, keep_frames)
     if arrays.is_sparse_matrix(leaf):
         matrix = leaf.tocsr()
         return Reader(leaf.shape[0], lambda index: arrays.from_array(matrix[index].toarray()))
@@ -175,6 +176,24 @@ def _tabular(table: Any, keep_frames: bool) -> Reader:
             lambda index: _text_lengths(table, index),
         )
     return _array(table.to_numpy() if kind == "other" else frames.to_blocks(table)[0][0])
+
+
+def _labels(table: Any, keep_frames: bool) -> Reader:
+    """A series that no array holds exactly, such as ids with gaps, is read as a list."""
+    is_frame = frames.is_frame(table)
+    try:
+        if not frames.is_rounded(table):
+            return _tabular(table, keep_frames)
+    except Refusal:
+        if is_frame:
+            raise
+    if is_frame:
+        raise Refusal(
+            ValueError,
+            "holds integers that one matrix of floats would round. "
+            "Pass its columns apart: {name: df[name] for name in df.columns}.",
+        )
+    return Reader(len(table), lambda index: np.fromiter(_pick(table, index).to_list(), object))
 
 
 def _pick(table: Any, index: Index) -> Any:

@@ -87,7 +87,8 @@ class Layout:
         values: list[Any] = []
         try:
             for leaf, form in zip(leaves, self.forms, strict=True):
-                values.append(_conformed(_normalized(leaf), form, rows))
+                is_done = type(leaf) is list and form.kind == "list"
+                values.append(_conformed(leaf if is_done else _normalized(leaf), form, rows))
         except Refusal as refusal:
             raise refusal.error(self.name(len(values))) from None
         return values

@@ -161,8 +161,8 @@ class Prediction:
                 display.total = count(span)
             if done is not None:
                 display.skip(int(done[span].sum()))
-            if count(span) and not (done is not None and done[span].all()):
-                yield from plan.jobs(block, span, *self._batching(block), done)
+            # Even a block that is done may settle the sizes, or a resumed run would pick others.
+            yield from plan.jobs(block, span, *self._batching(block), done)
 
     def _batching(self, block: Block) -> tuple[Sizer, bool]:
         """How many rows make a batch, and whether rows are sorted by length."""

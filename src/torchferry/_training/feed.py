@@ -76,6 +76,11 @@ class Feed:
         self._steps = None
         self.cursor.forget_iterator()
 
+    def close(self) -> None:
+        """Let the loader's workers go now. Left to the garbage collector, each takes seconds."""
+        self._steps = None
+        self.cursor.close()
+
     def _open(self) -> Iterator[list[Piece]]:
         hosts = ((item, self._prepared(item)) for item in self.cursor.batches())
         # A cycle keeps its own place, which reading ahead would move on.

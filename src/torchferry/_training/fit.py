@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -118,7 +119,7 @@ def fit(
     place = Placer(caller.device, caller.floats)
     feed = Feed(loader, read_prepare(prepare), place, for_model=True, group=group, shared=shared)
     update = Update(supervised, parts, optimizer, clip_norm, extras.get("scaler"))
-    with torch.enable_grad():
+    with torch.enable_grad(), closing(feed):
         return _Fit(update, feed, parts, Hooks(callbacks), tracked, progress).run(
             epochs, steps=steps
         )

@@ -1,5 +1,6 @@
 """The one loop."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -74,6 +75,7 @@ class Recipe:
         self._signals = Signals(enabled=False)
         self._owed: str | None = None  # An event that a signal cut short in its evaluation.
         self._pieces: list[Piece] = []
+        weakref.finalize(self, feed.close)
 
     @classmethod
     def from_model(

@@ -94,6 +94,19 @@ def to_blocks(table: Any) -> tuple[list[Array], np.dtype[Any]]:
     return blocks, np.result_type(*dtypes)
 
 
+def is_rounded(table: Any) -> bool:
+    """Whether gaps or float columns would turn integers into floats that cannot hold them."""
+    columns = series_of(table)
+    integers = [series.drop_nulls() for series in columns if series.dtype.is_integer()]
+    is_large = any(len(s) and max(int(s.max()), -int(s.min())) > 2**53 for s in integers)
+    return is_large and _is_floating(columns)
+
+
+def _is_floating(columns: list[Any]) -> bool:
+    numeric = [_values(series).dtype for series in columns if kind_of(series) == "number"]
+    return np.result_type(*numeric).kind == "f"
+
+
 def side_by_side(blocks: list[Array], rows: int, dtype: np.dtype[Any]) -> Array:
     """One new matrix, to which a block of lists adds as many columns as it is wide."""
     widths = [math.prod(block.shape[1:]) for block in blocks]

@@ -114,7 +114,9 @@ class CSVLogger(_Logger):
             raise FileExistsError(f"{self.path} is not a log, and would be lost. Use another path.")
         kept = rows[: self._count]
         self._count = len(kept)
-        self._rewrite(header if kept else header[:2], kept)
+        # Columns are only ever added on the right, so those of the dropped rows are the last.
+        width = max([2, *(place + 1 for row in kept for place, cell in enumerate(row) if cell)])
+        self._rewrite(header[:width], [row[:width] for row in kept])
 
     def _read(self) -> list[list[str]]:
         if not self.path.exists():

@@ -1,0 +1,271 @@
+"""Scenarios that the tests launch with torchrun: `ranks.py SCENARIO FOLDER [ARGUMENT]`."""
+
+import functools
+import os
+import signal
+import sys
+import time
+import warnings
+from pathlib import Path
+
+
+import numpy as np
+import pytest
+import torch
+from jobs import At, augmented_loader, columns, train
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
+
+import torchferry as ferry
+from torchferry import Ragged, dist
+from torchferry.callbacks import Checkpoint, EarlyStopping
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.used, self.unused = nn.Linear(4, 3), nn.Linear(4, 3)
+
+    def forward(self, x):
+        return self.used(x)
+
+
+def plain_fit(data=None, seed=0, **options):
+    """13 rows in batches of 4: the last has fewer rows than there are ranks."""
+    torch.manual_seed(seed)
+    model = TwoHeads()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.1)
+    options = {"epochs": 2, "batch_size": 4, "valid": columns(5), "device": "cpu", **options}
+    data = columns(13) if data is None else data
+    state = ferry.fit(model, data, loss=cross_entropy, optimizer=optimizer, **options)
+    return model.state_dict(), state.history
+
+
+def same_steps(ranks=1):
+    """What one process, with batches `ranks` times as large for loaders, must agree with."""
+    dataset = TensorDataset(*columns(13))
+    size = 2 * ranks // dist.world_size()
+    return {
+        "columns": plain_fit(seed=dist.rank()),
+        "accumulated": plain_fit(accumulate=3),
+        "loader": plain_fit(DataLoader(dataset, size)),
+        "stream": plain_fit(DataLoader(Stream(dataset), size)),
+    }
+
+
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+def assert_alike(value):
+    everyone = dist.gather([{"value": value}])
+    torch.testing.assert_close(everyone, [everyone[0]] * dist.world_size(), rtol=0, atol=0)
+
+
+def check_gather():
+    me, ranks = dist.rank(), dist.world_size()
+    sizes = [2, 0, 1][:ranks]
+    owners = [rank for rank, size in enumerate(sizes) for _ in range(size)]
+    for dtype in (
+        torch.bool,
+        torch.int16,
+        torch.uint64,
+        torch.bfloat16,
+        torch.float8_e5m2,
+        torch.cfloat,
+    ):
+        found = dist.gather({"x": torch.full((sizes[me], 3), float(me)).to(dtype)})["x"]
+        assert (found.dtype, found.shape) == (dtype, (len(owners), 3))
+        assert torch.equal(
+            found[:, 0].to(torch.cfloat), torch.tensor(owners).to(dtype).to(torch.cfloat)
+        )
+    mixed = dist.gather((np.full(sizes[me], me), ["a"] * sizes[me], torch.tensor(me), me, None))
+    assert (mixed[0].tolist(), mixed[1]) == (owners, ["a"] * len(owners))
+    assert mixed[2] == mixed[3] == (ranks - 1) / 2
+    assert dist.gather(torch.ones(2, me), dim=1).shape == (2, sum(range(ranks)))
+    assert dist.gather(None if me else torch.ones(2, 2)).shape == (2, 2)
+    assert dist.gather(torch.empty(0) if me else torch.ones(2, 2)).shape == (2, 2)
+    with pytest.raises(ValueError, match=r"data\['x'\] has shapes"):
+        dist.gather({"x": torch.ones(1, me + 1)})
+
+
+def check_evaluation():
+    import torchmetrics
+
+    metrics = {
+        "rows": lambda output, target: len(target),
+        "accuracy": torchmetrics.Accuracy("multiclass", num_classes=3),
+        "auc": torchmetrics.classification.MulticlassCalibrationError(3),
+    }
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Softmax(1))
+    wrapped = dist.wrap(model)
+    for rows in (5, 1):
+        dataset = TensorDataset(*columns(rows))
+        wanted = ferry.evaluate(
+            model, dataset, loss=cross_entropy, metrics=metrics, distributed=False
+        )
+        assert wanted["rows"] == rows
+        padded = DataLoader(dataset, 2, sampler=DistributedSampler(dataset))
+        loaders = (padded, DataLoader(dataset, 1, shuffle=True), DataLoader(Stream(dataset), 2))
+        for data in (columns(rows), *loaders):
+            found = ferry.evaluate(wrapped, data, loss=cross_entropy, metrics=metrics)
+            assert found == pytest.approx(wanted, abs=1e-6)
+    assert sorted(
+        dist.gather([int(n) for n in dist.shard(DataLoader(range(5), shuffle=True))])
+    ) == [*range(5)]
+
+
+def check_prediction(folder):
+    x = np.arange(14.0).reshape(7, 2)
+    for make in (
+        lambda: x,
+        lambda: DataLoader(list(x), 2),
+        lambda: DataLoader(list(x), 9),
+        lambda: DataLoader(TensorDataset(torch.tensor(x)), 2),
+        lambda: iter([x[:3], x[3:]]),
+    ):
+        for out in (None, folder / "y.npy"):
+            np.testing.assert_array_equal(
+                ferry.predict(torch.neg, make(), distributed=True, out=out), -x
+            )
+    for rows in (0, 1):
+        assert ferry.predict(torch.neg, x[:rows], distributed=True).shape == (rows, 2)
+
+    rows, elements = Ragged([[1] * 60] * 6 + [[2] * 3] * 120), []
+
+    def model(values, mask):
+        elements.append(int(mask.sum()))
+        return Ragged.from_padded(values, mask), [str(n) for n in mask.sum(1).tolist()]
+
+    for out in (None, folder / "tree"):
+        elements.clear()
+        same, text = ferry.predict(
+            model, (rows, rows.mask()), batch_size=3, distributed=True, out=out
+        )
+        assert (same.tolist(), text) == (rows.tolist(), ["60"] * 6 + ["3"] * 120)
+        assert 0 <= sum(elements) - 720 / dist.world_size() <= 240  # Probes make up the excess.
+    with pytest.raises(ValueError, match="different data"):
+        ferry.predict(torch.neg, x + dist.rank(), distributed=True)
+
+
+def check_training(folder):
+    results = same_steps(dist.world_size())
+    assert_alike(results)
+    if dist.is_main():
+        torch.save(results, folder / "same_steps.pt")
+
+    draws = []
+    plain_fit(callbacks=[At(1, lambda state: draws.append(torch.rand(1)))])
+    assert len(dist.gather(draws[0]).unique()) == dist.world_size()
+    assert_alike(torch.rand(1))
+
+    def stop_alone(state):
+        if dist.rank() == 1:
+            state.stop()
+
+    assert train(folder / "stopped", epochs=9, callbacks=[At(3, stop_alone)])[1].steps_done == 3
+    patience = [EarlyStopping(patience=1, min_delta=9)]
+    assert len(plain_fit(epochs=9, callbacks=patience)[1]) == 2
+    assert_alike(plain_fit(DataLoader(TensorDataset(*columns(5 + 4 * dist.rank())), 2)))
+
+    for name, data in {"columns": columns, "loader": augmented_loader}.items():
+        wanted, whole = train(folder / name / "whole", data, steps=6, valid=columns(), width=512)
+        for stop in (1, 3, 4, 6):
+            model, state = train(
+                folder / name / "parts", data, steps=stop, valid=columns(), width=512
+            )
+        torch.testing.assert_close(model.state_dict(), wanted.state_dict(), rtol=0, atol=0)
+        assert state.history == whole.history
+
+
+def check_own_wrapper(folder):
+    model, syncs = dist.wrap(nn.Linear(4, 3)), []
+
+    def count(group, bucket):
+        syncs.append(1)
+        return allreduce_hook(group, bucket)
+
+    model.register_comm_hook(None, count)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    state = ferry.fit(
+        model,
+        columns(24),
+        loss=cross_entropy,
+        optimizer=optimizer,
+        epochs=1,
+        batch_size=4,
+        accumulate=3,
+    )
+    assert len(syncs) == state.steps_done == 2
+
+    def step(batch):
+        return {
+            "loss": ferry.optimizer_step(
+                optimizer, lambda: cross_entropy(model(batch[0]), batch[1])
+            )
+        }
+
+    with pytest.raises(ValueError, match=r"dist\.wrap"):
+        ferry.Recipe(step, [], parts={"model": model.module})
+    parts, loader = {"model": model, "optimizer": optimizer}, DataLoader(TensorDataset(*columns(5)))
+    state = ferry.Recipe(step, loader, parts=parts, callbacks=[Checkpoint(folder / "recipe")]).run(
+        2
+    )
+    assert_alike((model.state_dict(), state.history))
+    assert "weight" in torch.load(max((folder / "recipe").iterdir()))["parts"]["model"]
+
+
+def everything(folder):
+    warnings.filterwarnings("error", category=RuntimeWarning)
+    check_gather()
+    check_evaluation()
+    check_prediction(folder)
+    check_training(folder)
+    check_own_wrapper(folder)
+
+
+def fault(folder, kind):
+    """Rank 1 meets a fault after step 3, but only on the first attempt."""
+    is_victim = dist.rank() == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+
+    def strike(state):
+        if is_victim and kind == "raise":
+            raise KeyError("the cause")
+        if is_victim and kind in ("SIGKILL", "SIGTERM"):
+            os.killpg(0, getattr(signal, kind))
+
+    def poison(batch):
+        poison.calls = getattr(poison, "calls", 0) + 1
+        return (
+            (batch[0] * torch.nan, batch[1])
+            if is_victim and kind == "nan" and poison.calls == 4
+            else batch
+        )
+
+    options = {"every_steps": 2, "epochs": 3, "prepare": poison}
+    data = functools.partial(augmented_loader, workers=1)
+    model, _ = train(folder / "run", data, callbacks=[At(3, strike)], **options)
+    wanted, _ = train(folder / "whole", data, **options)
+    torch.testing.assert_close(model.state_dict(), wanted.state_dict(), rtol=0, atol=0)
+
+
+def killed_prediction(folder):
+    def slow(rows):
+        if all(path.stat().st_size for path in folder.rglob("*.journal")) and rows[0] % 500 > 5:
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(0.05)
+        return 2 * rows
+
+    ferry.predict(slow, np.arange(1000.0), batch_size=1, out=folder / "y.npy", distributed=True)
+
+
+if __name__ == "__main__":
+    dist.init(timeout=60)
+    globals()[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])

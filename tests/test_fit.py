@@ -1,0 +1,317 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torchmetrics
+from awkward import assert_same_weights
+from jobs import At, augmented_loader, columns, network
+from sklearn.metrics import f1_score
+from torch import nn
+from torch.nn.functional import cross_entropy, mse_loss
+from torch.utils.data import DataLoader, TensorDataset
+
+import torchferry as ferry
+from torchferry import callbacks
+
+x, y = columns()
+
+
+def fit(model, data=(x, y), lr=0.1, **options):
+    options.setdefault("optimizer", torch.optim.SGD(model.parameters(), lr=lr))
+    return ferry.fit(
+        model, data, **{"loss": cross_entropy, "epochs": 1, "device": "cpu", **options}
+    )
+
+
+def twins(make=lambda: nn.Linear(4, 3)):
+    model = make()
+    return model, copy.deepcopy(model)
+
+
+@pytest.mark.parametrize(
+    "make", [augmented_loader, lambda: DataLoader(TensorDataset(x, y), 8, True)]
+)
+def test_fit_equals_a_hand_loop_bit_for_bit(make):
+    ours, theirs = twins(network)
+    ferry.rng.seed(1)
+    state = fit(ours, make(), epochs=3, clip_norm=0.5)
+    ferry.rng.seed(1)
+    optimizer, loader = torch.optim.SGD(theirs.parameters(), lr=0.1), make()
+    for epoch in range(3):
+        total = 0
+        for inputs, target in loader:
+            optimizer.zero_grad()
+            loss = cross_entropy(theirs(inputs), target)
+            loss.backward()
+            nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
+            optimizer.step()
+            total += loss.item() * len(target)
+        assert state.history[epoch] == {"loss": pytest.approx(total / 20)}
+    assert_same_weights(ours, theirs)
+    assert (state.epoch, state.steps_done) == (3, 3 * len(loader))
+
+
+def test_validation_never_changes_training():
+    def run(model, validates):
+        ferry.rng.seed(1)
+        generator = torch.Generator().manual_seed(0)
+        train, valid = (
+            DataLoader(augmented_loader().dataset, 4, True, generator=generator) for _ in "ab"
+        )
+        extras = {
+            "valid": valid,
+            "valid_every_steps": 2,
+            "callbacks": [callbacks.Call(np.random.rand)],
+        }
+        fit(model, train, epochs=3, **(extras if validates else {}))
+
+    ours, theirs = twins(lambda: nn.Sequential(network(), nn.BatchNorm1d(3)))
+    run(ours, True)
+    run(theirs, False)
+    assert_same_weights(ours, theirs)
+
+
+def test_means_are_over_rows():
+    data = (np.zeros((5, 4)), [0.0, 0, 0, 0, 100])
+
+    def loss(output, target):
+        return 0 * output.sum() + target.mean()
+
+    state = fit(nn.Linear(4, 1), data, loss=loss, batch_size=4, valid=data)
+    assert state.history == [{"loss": 20, "valid_loss": 20}]
+    assert ferry.evaluate(nn.Linear(4, 1), data, loss=loss, batch_size=4) == {"loss": 20}
+
+
+@pytest.mark.parametrize("accumulate", [2, 4])
+def test_accumulated_batches_are_one_big_batch(accumulate):
+    ours, theirs = twins()
+    state = fit(ours, (x[:5], y[:5]), batch_size=4, accumulate=accumulate)
+    whole = fit(theirs, (x[:5], y[:5]), batch_size=5)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    assert (state.steps_done, state.epoch_batch, len(state.batch)) == (1, 2, 2)
+    assert state.history[0] == pytest.approx(whole.history[0])
+
+
+@pytest.mark.parametrize("autocast", [None, "float16"])
+def test_a_nan_row_never_reaches_weights_or_checkpoints(tmp_path, autocast):
+    model, bad = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3)), x.clone()
+    bad[9, 0] = torch.nan
+    saving = [callbacks.Checkpoint(tmp_path, every_steps=1)]
+    with pytest.raises(FloatingPointError, match=r"loss, nan, is not finite at step 3"):
+        fit(model, (bad, y), batch_size=4, shuffle=False, callbacks=saving, autocast=autocast)
+    saved = torch.load(tmp_path / "step-000000002.pt", weights_only=True)["parts"]["model"]
+    torch.testing.assert_close(saved, model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_nan_gradient_of_a_finite_loss():
+    ours, before = twins()
+    with pytest.raises(FloatingPointError, match="gradient is not finite at step 1"):
+        fit(ours, loss=lambda output, target: (0 * output).sum().abs().sqrt())
+    assert_same_weights(ours, before)
+
+
+def test_huge_finite_gradients_pass_and_infinite_weights_are_not_saved(tmp_path):
+    model = nn.Linear(4, 3, bias=False)
+    data = (torch.full((1, 4), 3e38), y[:1])
+    nn.init.zeros_(model.weight)
+    with pytest.raises(FloatingPointError, match="optimizer made a weight"):
+        fit(
+            model,
+            data,
+            lr=10,
+            loss=lambda out, _: out.sum(),
+            callbacks=[callbacks.Checkpoint(tmp_path)],
+        )
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_loss_scaling_clips_true_gradients_and_skips_overflows():
+    model, before = twins()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 100)
+    ema, moves = callbacks.EMA(model, 0.5), []
+
+    class Watch:
+        def on_batch_end(self, state):
+            pairs = zip(model.parameters(), before.parameters(), strict=True)
+            moves.append(torch.cat([(a - b).flatten() for a, b in pairs]).norm().item())
+            if moves[-1]:
+                state.stop()
+            else:
+                assert scheduler.last_epoch == 0
+
+    fit(
+        model,
+        loss=lambda output, target: 50 * cross_entropy(output, target),
+        optimizer=optimizer,
+        epochs=30,
+        autocast="float16",
+        clip_norm=0.25,
+        callbacks=[callbacks.Schedule(scheduler, every="step"), ema, Watch()],
+    )
+    assert len(moves) > 1
+    assert moves[-1] == pytest.approx(0.25, rel=1e-3)
+    assert scheduler.last_epoch == ema.state_dict()["updates"] == 1
+
+
+def test_modes():
+    model = nn.Sequential(nn.BatchNorm1d(4).requires_grad_(False), network())
+    seen = []
+    watch = At(1, lambda state: seen.append((model[0].training, model[1][1].training)))
+    model[0].eval()
+    fit(model, valid=(x, y), callbacks=[watch])
+    assert (model[0].training, model.training) == (False, True)
+    fit(model.eval(), callbacks=[watch])
+    assert seen == [(False, True)] * 2
+    assert not any(module.training for module in model.modules())
+
+
+class OwnLoss(nn.Linear):
+    def __init__(self, shape):
+        super().__init__(4, 3)
+        self.shape = shape
+
+    def forward(self, x, labels):
+        logits = super().forward(x)
+        return self.shape(cross_entropy(logits, labels), logits)
+
+
+@pytest.mark.parametrize("data", [(x, y), {"x": x, "labels": y}, ({"x": x}, y), ((x,), y)])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        lambda loss, logits: loss,
+        lambda loss, logits: (loss, logits),
+        lambda loss, logits: {"logits": logits, "loss": loss},
+        lambda loss, logits: {"one": loss / 4, "other": 3 * loss / 4},
+    ],
+)
+def test_a_model_that_computes_its_loss(data, shape):
+    ours, theirs = OwnLoss(shape), nn.Linear(4, 3)
+    theirs.load_state_dict(ours.state_dict())
+    state, wanted = fit(ours, data, loss="model", shuffle=False), fit(theirs, shuffle=False)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    assert state.metrics["loss"] == pytest.approx(wanted.metrics["loss"])
+
+
+def test_metrics_are_exact_over_all_rows():
+    model = nn.Linear(4, 3)
+    wanted = f1_score(y, model(x).argmax(1), average="macro")
+    metrics = {
+        "object": torchmetrics.F1Score("multiclass", num_classes=3, average="macro"),
+        "function": lambda output, target: f1_score(target, output.argmax(1), average="macro"),
+        "each": torchmetrics.Recall("multiclass", num_classes=3, average=None),
+        "two": lambda output, target: {"rows": len(output)},
+    }
+    for size in (None, 3):
+        found = ferry.evaluate(model, (x, y), metrics=metrics, batch_size=size)
+        assert found["object"] == pytest.approx(wanted) == found["function"]
+        assert (len(found["each"]), found["two_rows"]) == (3, 20)
+    state = fit(model, lr=0, valid=(x, y), metrics=metrics, batch_size=3, epochs=2)
+    assert state.history[1]["valid_object"] == pytest.approx(wanted)
+
+
+def test_a_custom_evaluation_step():
+    model = network()
+
+    def step(batch):
+        assert not model.training and not torch.is_grad_enabled()
+        return {
+            "kept": (batch[1] > 0).float().mean(),
+            "output": model(batch[0]),
+            "target": batch[1],
+        }
+
+    found = ferry.evaluate(
+        model, (x, y), step=step, metrics={"rows": lambda o, t: len(t)}, batch_size=7
+    )
+    assert found == {"kept": pytest.approx((y > 0).float().mean().item()), "rows": 20}
+
+
+def test_dtypes_follow_the_weights_and_columns_are_safe():
+    inputs, target = x.double().numpy(), x.double().numpy()[:, :1].copy()
+    model = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 1))
+    fit(model, (inputs, target), loss=mse_loss, shuffle=False)
+    fit(model, DataLoader([(x, x[:, :1])], batch_size=None), loss=mse_loss)
+    assert inputs.min() == x.min() < 0
+
+
+def test_sparse_gradients_and_lbfgs():
+    table = nn.Embedding(3, 3, sparse=True)
+    history = fit(table, (y, y), lr=1, epochs=2).history
+    assert history[1]["loss"] < history[0]["loss"]
+    model = nn.Linear(4, 1)
+    fit(
+        model,
+        (x, x[:, :1]),
+        loss=mse_loss,
+        optimizer=torch.optim.LBFGS(model.parameters()),
+        epochs=2,
+    )
+    torch.testing.assert_close(model.weight.data, torch.eye(4)[:1], atol=1e-3, rtol=0)
+
+
+class Misspelt:
+    def on_epoch_finish(self, state):
+        pass
+
+
+def spent():
+    batches = iter([(x, y)])
+    next(batches)
+    return batches
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"epochs": None}, "epochs=, steps="),
+        ({"epochs": -1}, "at least 0"),
+        ({"callbacks": [callbacks.EarlyStopping(patience=1)]}, "valid= to fit"),
+        (
+            {"valid": (x, y), "callbacks": [callbacks.EarlyStopping("val_loss", patience=1)]},
+            "mean 'valid_loss'",
+        ),
+        (
+            {
+                "valid": (x, y),
+                "callbacks": [callbacks.EarlyStopping("valid_f1", patience=1, mode="max")],
+            },
+            "valid_f1",
+        ),
+        ({"callbacks": [Misspelt()]}, "on_epoch_finish would never be called"),
+        ({"callbacks": [print]}, "Call"),
+        ({"data": spent()}, "spent"),
+        ({"data": iter([(x, y)]), "epochs": 2}, "spent after 1 of 2"),
+        ({"valid": iter([(x, y)])}, "spent"),
+        ({"data": (x[:0], y[:0])}, "no batches"),
+        ({"data": (x, y, y)}, "3 items.*prepare"),
+        ({"data": {"input": x, "label": y}}, "labels.*prepare"),
+        ({"loss": nn.CrossEntropyLoss}, "instance"),
+        ({"loss": nn.CrossEntropyLoss(reduction="none")}, "one number"),
+        ({"optimizer": torch.optim.SGD}, "torch optimizer"),
+        ({"optimizer": torch.optim.SGD(network().parameters())}, "this model's"),
+        ({"metrics": {"f": len}}, "valid="),
+        ({"accumulate": 0}, "accumulate"),
+        ({"clip_norm": 0}, "clip_norm"),
+    ],
+)
+def test_bad_input_raises_before_any_update(options, message):
+    model, before = twins()
+    with pytest.raises((TypeError, ValueError), match=message):
+        fit(model, **options)
+    assert_same_weights(model, before)
+
+
+def test_optimizer_step():
+    weight = torch.ones((), requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=1)
+    assert ferry.optimizer_step(optimizer, lambda: (2 * weight, weight)) == (2, 1)
+    assert ferry.optimizer_step(optimizer, lambda: {"w": weight, "loss": 3 * weight}) == {
+        "w": -1,
+        "loss": -3,
+    }
+    assert weight.item() == -4
+    assert ferry.optimizer_step(torch.optim.LBFGS([weight]), lambda: (weight - 1) ** 2) == 25
+    assert weight.item() == pytest.approx(1)
