@@ -14,7 +14,7 @@ from torchferry._calling.caller import spread
 
 Model = Callable[..., Any]
 
-_LEAST_ROUNDS = 5
+_LEAST_ROUNDS = 9
 _LEAST_SECONDS = 0.3
 
 

@@ -44,8 +44,8 @@ def convolve(
     tiles = -(-height // 4)
     margins = (0, 0, 0, 0, padding[0], padding[0] + 4 * tiles - height)
     rows = pad(images.permute(0, 2, 3, 1), margins)
-    terms = [mix_in[:, k, None] * rows[:, k : k + 4 * tiles - 3 : 4, :, None] for k in range(6)]
-    mixed = sum(terms[1:], terms[0]).flatten(3)  # batch, tile, column, 6 * channel
+    windows = rows.unfold(1, 6, 4).unsqueeze(3)  # batch, tile, column, 1, channel, 6
+    mixed = (windows * mix_in[:, None]).sum(-1).contiguous().flatten(3)
 
     convolution, _ = torch_private.packed_operators()
     filtered = convolution(
@@ -53,10 +53,9 @@ def convolve(
     )
     filtered = filtered.permute(0, 2, 3, 1).unflatten(3, (6, -1))
 
-    terms = [mix_out[:, k, None, None] * filtered[:, :, None, :, k] for k in range(6)]
-    output = sum(terms[1:], terms[0])  # batch, tile, 4, column, channel
+    output = (mix_out[:, None, :, None] * filtered.unsqueeze(2)).sum(4)
     if bias is not None:
-        output = output + bias
+        output = output + bias  # batch, tile, 4, column, channel
     return (
         output.flatten(1, 2)[:, :height]
         .permute(0, 3, 1, 2)
