@@ -19,7 +19,7 @@ import torchferry as ferry
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
-parser.add_argument("--steps", type=int, default=60)
+parser.add_argument("--steps", type=int, default=40)
 parser.add_argument("--max-length", type=int, default=64, help="in tokens")
 args = parser.parse_args()
 
