@@ -53,7 +53,7 @@ def convolve(
     )
     filtered = filtered.permute(0, 2, 3, 1).unflatten(3, (6, -1))
 
-    output = (mix_out[:, None, :, None] * filtered.unsqueeze(2)).sum(4)
+    output: Tensor = (mix_out[:, None, :, None] * filtered.unsqueeze(2)).sum(4)
     if bias is not None:
         output = output + bias  # batch, tile, 4, column, channel
     return (
