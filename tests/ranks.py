@@ -27,17 +27,23 @@ class TwoHeads(nn.Module):
     def __init__(self):
         super().__init__()
         self.used, self.unused = nn.Linear(4, 3), nn.Linear(4, 3)
+        self.sometimes = nn.Linear(4, 3)
 
     def forward(self, x):
-        return self.used(x)
+        """Only some rows, and so only some ranks and steps, use the third head."""
+        picked = x[:, :1] > 1
+        return self.used(x) + (picked * self.sometimes(x) if picked.any() else 0)
 
 
-def plain_fit(data=None, seed=0, **options):
+def plain_fit(data=None, seed=0, thaw=False, **options):
     """13 rows in batches of 4: the last has fewer rows than there are ranks."""
     torch.manual_seed(seed)
     model = TwoHeads()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.1)
     options = {"epochs": 2, "batch_size": 4, "valid": columns(5), "device": "cpu", **options}
+    if thaw:
+        model.used.bias.requires_grad_(False)
+        options["callbacks"] = [At(2, lambda state: model.requires_grad_())]
     data = columns(13) if data is None else data
     state = ferry.fit(model, data, loss=cross_entropy, optimizer=optimizer, **options)
     return model.state_dict(), state.history
@@ -49,6 +55,7 @@ def same_steps(ranks=1):
     size = 2 * ranks // dist.world_size()
     return {
         "columns": plain_fit(seed=dist.rank()),
+        "thawed": plain_fit(thaw=True),
         "accumulated": plain_fit(accumulate=3),
         "loader": plain_fit(DataLoader(dataset, size)),
         "stream": plain_fit(DataLoader(Stream(dataset), size)),

@@ -389,6 +389,24 @@ def test_text_is_sorted_in_windows_and_cut_by_elements():
     assert max(elements) * 16 * 4 < 1.2 * 2**23
 
 
+def test_a_dear_model_sorts_text_by_its_prepared_size():
+    words = np.random.default_rng(0).integers(8, 40, 300)
+    texts = [("w " * count).ljust(100 + row) for row, count in enumerate(words)]
+    padded = []
+
+    def tokenize(batch):
+        counts = torch.tensor([len(text.split()) for text in batch])
+        return torch.arange(counts.max()) < counts[:, None]
+
+    def model(mask):
+        padded.append(mask.numel())
+        return (mask[:, :, None] * torch.ones(2**15))[:, :, 0].sum(1)
+
+    texts[0] = "w"
+    assert predict(model, texts, prepare=tokenize).tolist() == [1, *words[1:]]
+    assert sum(padded) < 1.05 * words.sum()
+
+
 def test_predict_iter_is_lazy_and_leaks_no_mode(net):
     def endless():
         while True:

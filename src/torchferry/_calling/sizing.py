@@ -23,6 +23,7 @@ _CPU_BUDGET = 8 * _MIB
 _CPU_CEILING = 1024 * _MIB
 # A GPU needs several batches in flight for its copies to overlap.
 _GPU_INPUT = 32 * _MIB
+_DEAR_ROW = _MIB
 
 
 class Cost(NamedTuple):
@@ -33,6 +34,17 @@ class Cost(NamedTuple):
     length: int = 1
     shortest_touched: float = 0.0
     shortest_length: int = 0
+    shortest_sent: float = 0.0
+
+    def by_prepared_size(self) -> "Cost | None":
+        """The same, with lengths in bytes of prepared input, if it pays to find those out.
+
+        Characters predict tokens poorly, and cost half as much again in padding. Preparing each
+        row alone tells its true size, which is cheap beside a row that takes this much memory.
+        """
+        if self.touched < _DEAR_ROW or not 0 < self.shortest_sent < self.sent:
+            return None
+        return self._replace(length=round(self.sent), shortest_length=round(self.shortest_sent))
 
     def scale(self, length: int) -> float:
         """How many middling rows one of this length is worth.
@@ -57,7 +69,7 @@ def measure(
 
     def per_row(index: Index) -> tuple[float, float]:
         inputs = load(index)
-        sent = sum(leaf.nbytes for leaf in _spec.split(inputs)[0] if _is_dense(leaf))
+        sent = bytes_in(inputs)
         _, allocated = measured(lambda: run(inputs), modules)
         return (allocated and allocated + sent) / PROBE_ROWS, sent / PROBE_ROWS
 
@@ -73,7 +85,12 @@ def measure(
     length, least = max(int(lengths[middle]), 1), int(lengths[shortest])
     if least >= length:
         return Cost(touched, sent, length, touched)
-    return Cost(touched, sent, length, per_row(np.full(PROBE_ROWS, shortest))[0], least)
+    least_touched, least_sent = per_row(np.full(PROBE_ROWS, shortest))
+    return Cost(touched, sent, length, least_touched, least, least_sent)
+
+
+def bytes_in(inputs: Any) -> int:
+    return sum(leaf.nbytes for leaf in _spec.split(inputs)[0] if _is_dense(leaf))
 
 
 def _is_dense(leaf: Any) -> bool:

@@ -1,6 +1,6 @@
 """Cut a block into batches: which rows, in which order, and for which rank."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,8 @@ _WINDOW_BATCHES = 16
 # A batch ends at a row this much shorter than its first, however much budget is left.
 _SHORTEST_FRACTION = 0.75
 
+Lengths = Callable[[Index], Array]
+
 
 class Job(NamedTuple):
     """One batch: rows of a block, and the length that they are padded to."""
@@ -29,12 +31,15 @@ class Job(NamedTuple):
         return count(self.rows) * self.length
 
 
-def jobs(block: Block, span: slice, sizer: Sizer, sort: bool, done: Array | None) -> Iterator[Job]:
-    """The batches of a span of rows, less the rows that are `done`.
+def jobs(
+    block: Block, span: slice, sizer: Sizer, lengths: Lengths | None, done: Array | None
+) -> Iterator[Job]:
+    """The batches of a span of rows, sorted by any `lengths`, less the rows that are `done`.
 
     Batches are cut before done rows are dropped, so a resumed run forms the same ones.
     """
-    for job in _sorted(block, span, sizer, done) if sort else _in_order(block, span, sizer()):
+    cut = _sorted(block, span, sizer, lengths, done) if lengths else _in_order(block, span, sizer())
+    for job in cut:
         if done is None or not (finished := done[job.rows]).any():
             yield job
         elif not finished.all():
@@ -47,13 +52,15 @@ def _in_order(block: Block, span: slice, size: int) -> Iterator[Job]:
         yield Job(block, slice(start, min(start + size, span.stop)))
 
 
-def _sorted(block: Block, span: slice, sizer: Sizer, done: Array | None) -> Iterator[Job]:
+def _sorted(
+    block: Block, span: slice, sizer: Sizer, measure: Lengths, done: Array | None
+) -> Iterator[Job]:
     width = _WINDOW_ROWS * -(-_WINDOW_BATCHES * sizer() // _WINDOW_ROWS)
     for start in range(0, count(span), width):
         window = part(span, start, start + width)
         if done is not None and done[window].all():
             continue
-        lengths = block.source.lengths(window)
+        lengths = measure(window)
         # The longest come first, so that a lack of memory shows at once.
         order = np.argsort(-lengths, kind="stable")
         falling, rows = -lengths[order], positions(window)[order]

@@ -1,5 +1,6 @@
 """One prediction, from data to result."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ from torchferry._inference.options import Options
 from torchferry._inference.plan import Job
 from torchferry._inference.runner import Emit, Runner
 from torchferry._progress import Progress, length_of
+from torchferry._transfer.devices import CPU
 from torchferry.dist._gather import exchange_trees
 from torchferry.dist._group import world_size
 from torchferry.tree import _spec
@@ -30,6 +32,7 @@ class Knowledge:
 
     sizer: Sizer | None = None
     is_checked: bool = False
+    prepares_rows: bool = False  # Whether the sizer's lengths are sizes of prepared rows.
 
 
 class Prediction:
@@ -164,21 +167,26 @@ class Prediction:
             # Even a block that is done may settle the sizes, or a resumed run would pick others.
             yield from plan.jobs(block, span, *self._batching(block), done)
 
-    def _batching(self, block: Block) -> tuple[Sizer, bool]:
-        """How many rows make a batch, and whether rows are sorted by length."""
-        source, chosen = block.source, self._options.batch_size
+    def _batching(self, block: Block) -> tuple[Sizer, plan.Lengths | None]:
+        """How many rows make a batch, and the lengths by which rows are sorted, if they are."""
+        source, chosen, known = block.source, self._options.batch_size, self._knowledge
         if type(source) is LoaderBatch:
             must_cut = chosen is not None and chosen < source.rows and can_split(source)
-            return Sizer(chosen if chosen and must_cut else source.rows), False
+            return Sizer(chosen if chosen and must_cut else source.rows), None
         if size := chosen or block.size:
-            return Sizer(size), False
+            return Sizer(size), None
         if source.rows <= PROBE_ROWS:
-            return self._knowledge.sizer or Sizer(PROBE_ROWS), False
-        if self._knowledge.sizer is None:
-            caller = self._runner.caller
-            cost = self._runner.measure(source)
-            self._knowledge.sizer = sizer_for(cost, caller.modules, caller.device)
-        return self._knowledge.sizer, source.varies
+            return known.sizer or Sizer(PROBE_ROWS), None
+        if known.sizer is None:
+            caller, cost = self._runner.caller, self._runner.measure(source)
+            # A GPU would wait for the extra preparing, and minds padding less.
+            if cost and self._options.prepare and caller.device in (None, CPU):
+                finer = cost.by_prepared_size()
+                cost, known.prepares_rows = finer or cost, finer is not None
+            known.sizer = sizer_for(cost, caller.modules, caller.device)
+        if known.prepares_rows:
+            return known.sizer, functools.partial(self._runner.prepared_sizes, source)
+        return known.sizer, source.lengths if source.varies else None
 
     def _no_rows(self) -> list[Any]:
         """The output's leaves, from a call on some rows or on zeros, and cut to no rows."""

@@ -8,19 +8,21 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchferry import rng
 from torchferry._batches.columns import Rows
 from torchferry._batches.cuda import CudaLink, link_to
 from torchferry._batches.overlap import Behind, ahead
 from torchferry._batches.placing import Placer, copied, unmarked
-from torchferry._batches.rows import Index, count, part, shifted
+from torchferry._batches.rows import Index, count, part, positions, shifted
 from torchferry._calling.caller import Caller
 from torchferry._calling.modes import EvalMode
 from torchferry._calling.probe import traceless
-from torchferry._calling.sizing import PROBE_ROWS, Cost, measure
+from torchferry._calling.sizing import PROBE_ROWS, Cost, bytes_in, measure
 from torchferry._inference.blocks import LoaderBatch, can_split
 from torchferry._inference.layout import Layout, Sample, is_squeezed_output, sample_of
 from torchferry._inference.options import Options
 from torchferry._inference.plan import Job
+from torchferry._transfer.arrays import Array
 from torchferry._transfer.devices import as_device
 from torchferry._transfer.values import is_values
 
@@ -214,6 +216,12 @@ class Runner:
                 return measure(source, load, run, self.caller.modules)
         except Exception:  # If the fault is not the measuring, the first real batch will show it.
             return None
+
+    def prepared_sizes(self, source: Rows, index: Index) -> Array:
+        """The bytes that each of these rows sends to the model when it is prepared alone."""
+        alone = (slice(row, row + 1) for row in positions(index).tolist())
+        with rng.fork():
+            return np.array([bytes_in(self._place(self._read(source, row)[0])) for row in alone])
 
     def look(self, job: Job) -> list[Any]:
         """Learn the output from a few rows whose result is not wanted."""

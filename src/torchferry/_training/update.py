@@ -7,38 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS, Optimizer
 
+from torchferry._training.data_parallel import DataParallel
 from torchferry._training.feed import Piece
 from torchferry._training.parts import Parts
 from torchferry._training.state import State
 from torchferry._training.supervised import Supervised
 from torchferry.dist._group import combine, world_size
-from torchferry.dist._wrap import wrap, wrappers_in
+from torchferry.dist._wrap import wrappers_in
 
 _SMALLEST_SCALE = 2.0**-14
-
-
-class _Objective(nn.Module):
-    """All that is trained, as one module, so that DDP sees the call whatever `call=` does."""
-
-    def __init__(self, supervised: Supervised, parts: Parts) -> None:
-        super().__init__()
-        loose = parts.loose()
-        if not all(isinstance(weight, nn.Parameter) for weight in loose):
-            raise TypeError("The optimizer holds a bare tensor. Make it an nn.Parameter for DDP.")
-        self.parts, self.loose = nn.ModuleList(parts.modules), nn.ParameterList(loose)
-        self._supervised = supervised
-
-    def forward(self, piece: "_Opaque") -> dict[str, Tensor]:
-        return self._supervised(piece.batch)[2]
-
-
-class _Opaque:
-    """Keeps DDP from walking, moving and rebuilding a batch."""
-
-    def __init__(self, batch: Any) -> None:
-        self.batch = batch
 
 
 class Update:
@@ -53,17 +33,20 @@ class Update:
         self._supervised, self._optimizer = supervised, optimizer
         self.loss, self._clip_norm, self._scaler = supervised.loss, clip_norm, scaler
         self._ranks = world_size()
-        self.wrappers = wrappers_in(parts.modules)
-        self._wrapped: nn.Module | None = None
-        if self._ranks > 1 and self.wrappers:
+        self._theirs = wrappers_in(parts.modules)
+        self._ours: DataParallel | None = None
+        if self._ranks > 1 and self._theirs:
             parts.check_wrapped()
         elif self._ranks > 1:
-            self._wrapped = wrap(_Objective(supervised, parts), device=None)
-            self.wrappers = wrappers_in([self._wrapped])
+            self._ours = DataParallel(supervised, parts)
         # `zero_grad` spends more time on its profiler label than on its work.
         self._zeroes_plainly = type(optimizer).zero_grad is Optimizer.zero_grad
         layers = [layer for module in parts.modules for layer in module.modules()]
         self._norms = [layer for layer in layers if getattr(layer, "track_running_stats", False)]
+
+    @property
+    def wrappers(self) -> list[DistributedDataParallel]:
+        return self._theirs if self._ours is None else [self._ours.wrapper]
 
     def __call__(self, pieces: Sequence[Piece], state: State) -> dict[str, float]:
         if not isinstance(self._optimizer, LBFGS):
@@ -90,7 +73,11 @@ class Update:
         else:
             self._optimizer.zero_grad()
         statistics = self._statistics()
+        if self._ours is not None:
+            self._ours.begin_step()
         losses = self._backward(pieces)
+        if self._ours is not None:
+            self._ours.end_step()
         if self._scaler is not None:
             self._scaler.unscale_(self._optimizer)
         gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
@@ -140,11 +127,8 @@ class Update:
         return means
 
     def _backward_one(self, piece: Piece, total: int) -> dict[str, Tensor]:
-        losses: dict[str, Tensor]
-        if self._wrapped is None:
-            losses = self._supervised(piece.moved)[2]
-        else:
-            losses = self._wrapped(_Opaque(piece.moved))
+        batch = piece.moved
+        losses = self._supervised(batch)[2] if self._ours is None else self._ours.losses(batch)
         loss = losses["loss"]
         weight = piece.rows * self._ranks / total  # DDP divides by the number of ranks.
         if weight != 1:
