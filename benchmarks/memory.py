@@ -123,9 +123,7 @@ def main():
             f"| {size} MB | {kind} | {peak:.0f} MB, {peak / size:.2f} of the result | {goal} |",
             flush=True,
         )
-    print(
-        f"\nfit grows by {in_a_new_process(training_growth):.1f} MB from step 10,000 to step 100,000."
-    )
+    print(f"\nfit grows by {in_a_new_process(training_growth):.1f} MB from step 10,000 to 100,000.")
     with tempfile.TemporaryDirectory(dir=".") as folder:
         writing(Path(folder))
 

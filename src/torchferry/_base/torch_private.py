@@ -1,9 +1,12 @@
 """Every private torch symbol that the library uses, each with its reason."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
+from torch.distributions import Distribution
 
 
 def all_modules(root: nn.Module) -> list[nn.Module]:
@@ -38,3 +41,57 @@ def first_weight(
         if child is not None and (found := first_weight(child, dtypes, depth - 1)) is not None:
             return found
     return None
+
+
+# What optimizing needs. The compiler's modules load on first use, which is slow.
+
+
+def inductor(
+    graph: fx.GraphModule, inputs: list[Any], options: dict[str, Any]
+) -> Callable[..., Any]:
+    """Compile one graph. `torch.compile` freezes weights only if a global setting says so."""
+    from torch._inductor import compile as compile_graph
+
+    compiled: Callable[..., Any] = compile_graph(graph, inputs, options)
+    return compiled
+
+
+def compile_errors() -> tuple[type[Exception], ...]:
+    """What a compiled function raises when it could not be compiled, and so has not run."""
+    from torch._dynamo import exc
+
+    return exc.TorchDynamoException, exc.FailOnRecompileLimitHit
+
+
+def version(tensor: Tensor) -> int:
+    """A count that goes up when the tensor is changed in place."""
+    return tensor._version
+
+
+@contextmanager
+def keeping_validation() -> Iterator[None]:
+    """The first `torch.compile` of a process stops all distributions checking their arguments."""
+    validating = Distribution._validate_args
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(validating)
+
+
+def pack_convolution(weight: Tensor, geometry: list[Any], shape: list[int]) -> Tensor:
+    """Lay a weight out for oneDNN. `geometry` is the padding, stride, dilation and groups."""
+    packed: Tensor = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, shape)
+    return packed
+
+
+def pack_linear(weight: Tensor, rows: int) -> Tensor:
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+    return packed
+
+
+def packed_operators() -> tuple[Any, Any]:
+    """The convolution and linear layer that take packed weights, which the compiler can fuse."""
+    return (
+        torch.ops.mkldnn._convolution_pointwise.default,
+        torch.ops.mkldnn._linear_pointwise.default,
+    )

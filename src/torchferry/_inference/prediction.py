@@ -111,7 +111,7 @@ class Prediction:
         return _spec.build(self._layout.spec, leaves, "output")
 
     def plain_rows(self) -> int:
-        """Afterwards: up to how many such rows make one batch of plain tensors, with no checks due."""
+        """Afterwards: how many such rows make one batch of plain tensors, with no check due."""
         forms = [form for form in self._layout.forms if form.kind != "none"]
         if self._runner.has_backed_off or not all(isinstance(f.dtype, torch.dtype) for f in forms):
             return 0

@@ -30,6 +30,11 @@ class _Tie(torch.autograd.Function):
         return gradients[0], *[None] * ctx.count
 
 
+def _tied(loss: Tensor, *weights: Tensor) -> Tensor:
+    tied: Tensor = _Tie.apply(loss, *weights)  # type: ignore[no-untyped-call]
+    return tied
+
+
 class _Objective(nn.Module):
     """All that is trained, as one module, so that DDP sees the call whatever `call=` does.
 
@@ -77,7 +82,7 @@ class DataParallel:
         def chain() -> Tensor:
             loss = torch.zeros((), device=self._weights[0].device)
             for weight in self._weights:
-                loss = _Tie.apply(loss, weight)
+                loss = _tied(loss, weight)
             return loss
 
         self._objective.zero_grad()
@@ -94,7 +99,7 @@ class DataParallel:
         def compute() -> dict[str, Tensor]:
             losses = self._supervised(batch)[2]
             if self._ties:
-                losses["loss"] = _Tie.apply(losses["loss"], *self._weights)
+                losses["loss"] = _tied(losses["loss"], *self._weights)
             return losses
 
         losses: dict[str, Tensor] = self.wrapper(compute)
@@ -120,7 +125,8 @@ class DataParallel:
         def unpack(done: torch.futures.Future[list[Tensor]]) -> Tensor:
             done.value()  # Raises if a rank is gone.
             # DDP reads the result from the start of its storage, where the gradients are.
-            return message[: len(gradients)]
+            shared: Tensor = message[: len(gradients)]
+            return shared
 
         reduced: torch.futures.Future[Tensor]
         reduced = engine.all_reduce(message, async_op=True).get_future().then(unpack)

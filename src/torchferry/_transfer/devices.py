@@ -57,7 +57,7 @@ def as_device(device: Device) -> torch.device | None:
         return None
     if type(device) is str and device == "auto":
         return default_device()
-    if not isinstance(device, _SPELLINGS) or type(device) is bool:
+    if isinstance(device, bool) or not isinstance(device, _SPELLINGS):
         raise TypeError(
             f'device={device!r} is not a device. Give a torch.device, a name, an index or "auto".'
         )

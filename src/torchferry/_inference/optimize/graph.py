@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from torchferry._inference.optimize import bounds, rewrite, torch_private
+from torchferry._base import torch_private
+from torchferry._inference.optimize import bounds, rewrite
 
 FOLD = "folded batch norm"
 PACK = "oneDNN packing"

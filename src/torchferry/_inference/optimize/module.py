@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchferry import tree
-from torchferry._inference.optimize import torch_private
+from torchferry._base import torch_private
 from torchferry._inference.optimize.graph import Traced
 
 CHANNELS_LAST = "channels-last"

@@ -10,7 +10,8 @@ from torch import Tensor, fx
 from torch.nn.functional import batch_norm, linear
 from torch.nn.utils import fuse_conv_bn_weights
 
-from torchferry._inference.optimize import torch_private, winograd
+from torchferry._base import torch_private
+from torchferry._inference.optimize import winograd
 
 _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 # Stands for a size that varies. It only guides the choice of a layout, and any size then runs.

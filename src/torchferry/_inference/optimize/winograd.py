@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchferry._inference.optimize import torch_private
+from torchferry._base import torch_private
 
 # Of the usual choices, these points lose the fewest digits. The sixth is at infinity.
 _POINTS = (0, 1, -1, 0.5, -2)

@@ -1,0 +1,53 @@
+PYTHON ?= python3
+BIN := .venv/bin
+BENCHMARKS ?= moving predicting training embedding memory processes optimized typed_tensors pools array_files
+PYTEST := -m pytest -n 2 --dist loadfile
+# Two test processes share the cores, and idle OpenMP threads would otherwise spin on them.
+TEST_ENV := OMP_WAIT_POLICY=PASSIVE
+
+.PHONY: demo test lint docs bench bench-gpu
+
+demo: .venv/dev.stamp
+	$(BIN)/python examples/digits.py
+
+test: .venv/dev.stamp
+	$(TEST_ENV) $(BIN)/python $(PYTEST)
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check src tests examples benchmarks
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+docs: .venv/dev.stamp
+	$(BIN)/mkdocs build --strict
+
+bench: .venv/bench.stamp
+	@for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit 1; done
+
+bench-gpu: .venv/dev.stamp
+	$(BIN)/python benchmarks/gpu.py
+
+.venv/dev.stamp: requirements/dev.txt pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -r requirements/dev.txt -e .
+	touch $@
+
+.venv/bench.stamp: requirements/bench.txt .venv/dev.stamp
+	$(BIN)/python -m pip install --quiet -r requirements/dev.txt -r requirements/bench.txt
+	touch $@
+
+# The tests on other versions, each in an environment of its own. ARGS go to pytest.
+OTHERS := test-torch2.11 test-torch2.14 test-pandas2 test-python3.10 test-python3.13
+.PHONY: $(OTHERS)
+PINS = torch==2.13.0
+test-torch2.11: PINS = 'torch==2.11.*'
+test-torch2.14: PINS = 'torch==2.14.*'
+test-pandas2: PINS = torch==2.13.0 'pandas==2.*'
+test-python3.10: PYTHON = python3.10
+test-python3.13: PYTHON = python3.13
+
+$(OTHERS): test-%:
+	test -x .venv-$*/bin/python || $(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install --quiet $(PINS) -r requirements/test.in -e '.[plot,hdf5,tensorboard]'
+	$(TEST_ENV) .venv-$*/bin/python $(PYTEST) $(ARGS)

@@ -1,0 +1,97 @@
+"""The package as a whole: its public names, what importing it does, its types and its docs."""
+
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import torchferry as ferry
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def signature(fn):
+    """Names, kinds and defaults. Annotations are spelt differently by each Python."""
+    found = inspect.signature(fn)
+    parameters = [
+        p.replace(annotation=p.empty, default=getattr(p.default, "__name__", p.default))
+        if p.default is not p.empty
+        else p.replace(annotation=p.empty)
+        for p in found.parameters.values()
+    ]
+    return str(found.replace(parameters=parameters, return_annotation=found.empty))
+
+
+def describe(name, value):
+    if inspect.ismodule(value):
+        return [
+            line
+            for n in sorted(value.__all__)
+            for line in describe(f"{name}.{n}", getattr(value, n))
+        ]
+    if not inspect.isclass(value):
+        return [name + signature(value) if callable(value) else name]
+    ours = [cls for cls in value.__mro__ if cls.__module__.startswith("torchferry")]
+    lines = [name]
+    for member in sorted({key for cls in ours for key in vars(cls)}):
+        if not member.startswith("_") or member in ("__init__", "__new__", "__call__"):
+            found = getattr(value, member)
+            lines.append(f"{name}.{member}" + (signature(found) if callable(found) else ""))
+    return lines
+
+
+def test_public_names_and_signatures_stay():
+    """A line may be added to api.txt, or gain a keyword at its end. None may go."""
+    assert describe("ferry", ferry) == (ROOT / "tests/api.txt").read_text().splitlines()
+
+
+def test_importing_loads_no_optional_library_and_changes_nothing():
+    code = """
+import sys, torchferry
+assert "torch" not in sys.modules
+import torch
+def settings():
+    return (torch.get_num_threads(), torch.backends.cudnn.benchmark, torch.get_rng_state().tolist(),
+            set(vars(torch.Tensor)), set(vars(torch.nn.Module)))
+before, loaded = settings(), set(sys.modules)
+for name in torchferry.__all__:
+    getattr(torchferry, name)
+assert settings() == before
+optional = "pandas polars pyarrow scipy PIL matplotlib h5py hdf5plugin tensorboard narwhals"
+optional += " loky threadpoolctl tqdm"
+print(sorted(set(optional.split()) & (set(sys.modules) - loaded)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_types_follow_the_batch(tmp_path):
+    pytest.importorskip("mypy")
+    (tmp_path / "use.py").write_text(
+        "import torchferry as ferry\n"
+        "class Batch: ...\n"
+        "reveal_type(ferry.to_device(Batch()))\n"
+        "reveal_type(ferry.dist.rank())\n"
+        "ferry.io.load_array\n"
+        "ferry.no_such_name\n"
+    )
+    command = [sys.executable, "-m", "mypy", str(tmp_path / "use.py")]
+    lines = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.splitlines()
+    assert 'use.Batch"' in lines[0] and 'int"' in lines[1]
+    assert "no_such_name" in lines[2] and "Found 1 error" in lines[3]
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
+)
+def test_the_code_in_the_docs_runs(page, tmp_path):
+    (tmp_path / "page.py").write_text("\n".join(blocks(page)), encoding="utf-8")
+    run = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
