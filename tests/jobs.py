@@ -1,5 +1,6 @@
 """Work that tests run in processes of their own, in order to kill or starve them."""
 
+import contextlib
 import multiprocessing
 import os
 import random
@@ -127,7 +128,8 @@ def train_until_signal(folder, number, moment):
     def workers_first(state):
         for worker in multiprocessing.active_children():
             os.kill(worker.pid, signal.SIGKILL)
-            os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
+            with contextlib.suppress(ChildProcessError):  # torch may have noticed first.
+                os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
         time.sleep(0.2)
         if moment == "fetch":  # The signal itself comes only once the next fetch has failed.
             signal.signal(signal.SIGALRM, lambda *_: send())

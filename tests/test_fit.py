@@ -315,3 +315,32 @@ def test_optimizer_step():
     assert weight.item() == -4
     assert ferry.optimizer_step(torch.optim.LBFGS([weight]), lambda: (weight - 1) ** 2) == 25
     assert weight.item() == pytest.approx(1)
+
+
+def test_awkward_batches_in_evaluation():
+    def mean_error(output, target):
+        return (output - target).abs().mean()
+
+    squeezed = ferry.evaluate(
+        torch.squeeze, (x[:5, :1], x[:5, 0]), metrics={"e": mean_error}, batch_size=4
+    )
+    assert squeezed == {"e": 0}
+    twice = ferry.evaluate(nn.ReLU(inplace=True), x, prepare=lambda b: (b, b), loss=mean_error)
+    assert twice["loss"] == pytest.approx((-x).relu().mean().item())
+    batches = [
+        {"input": x, "labels": torch.zeros(4)},
+        {"input": x, "labels": torch.tensor([100.0])},
+    ]
+    assert ferry.evaluate(nn.Identity(), iter(batches), loss=lambda _, t: t.mean()) == {"loss": 20}
+    with pytest.raises(TypeError, match="as a dict"):
+        ferry.evaluate(abs, (x, x), loss=lambda o, t: (o.mean(), t.mean()))
+
+
+def test_early_stopping_restores_weights_outside_the_model():
+    scale = nn.Parameter(torch.ones(()))
+    options = {"optimizer": torch.optim.SGD([scale], 0.1), "loss": mse_loss, "epochs": 4}
+    stopping = [callbacks.EarlyStopping(patience=9)]
+    state = ferry.fit(
+        lambda v: v * scale, (x, 2 * x), valid=(x, x), callbacks=stopping, device="cpu", **options
+    )
+    assert mse_loss(x * scale, x).item() == pytest.approx(state.history[0]["valid_loss"])

@@ -124,3 +124,27 @@ def test_ids_are_never_rounded():
         assert ferry.predict(abs, (x, ids), has_label=True, batch_size=2)[1] == ids.to_list()
     with pytest.raises(ValueError, match=r"data\[1\] holds integers .* apart"):
         ferry.predict(abs, (x, pd.DataFrame({"id": [big] * 3, "w": 0.5})), has_label=True)
+
+
+def test_prepare_gets_a_frame_whatever_it_holds(frame):
+    table, pick = frame({"a": [1.5, 2.5, 3.5], "id": [5, 6, 7]}), ferry.prepare_batch("a", "id")
+    result, ids = ferry.predict(torch.neg, table, prepare=pick, has_label=True)
+    assert (result.tolist(), ids.tolist(), ids.dtype) == ([-1.5, -2.5, -3.5], [5, 6, 7], np.int64)
+    assert ferry.predict(torch.neg, table[:0], prepare=pick, has_label=True)[0].shape == (0,)
+
+
+def test_pieces_must_mean_the_same():
+    table = pd.DataFrame({"a": [1.0], "b": [2.0]})
+    one, other = (pd.Series(list(names), dtype="category") for names in ("xy", "yz"))
+    for pieces in ([table, table[["b", "a"]]], [one, other]):
+        with pytest.raises(ValueError, match="other columns or categories"):
+            ferry.predict(abs, iter(pieces))
+    model = torch.nn.Embedding(2, 2)
+    options = {
+        "loss": torch.nn.CrossEntropyLoss(),
+        "optimizer": torch.optim.SGD(model.parameters()),
+    }
+    with pytest.raises(ValueError, match="than in the training data"):
+        ferry.fit(model, (one, [0, 1]), valid=(other, [0, 1]), epochs=1, **options)
+    with pytest.raises(ValueError, match="missing values"):
+        ferry.to_tensor(pd.Series([1, None], dtype="Int64"), dtype="int64")

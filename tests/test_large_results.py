@@ -234,3 +234,9 @@ def test_zero_rows_and_newer_formats(tmp_path):
     (tmp_path / "out/torchferry.json").write_text(json.dumps({"version": 2}))
     with pytest.raises(ValueError, match="Upgrade"):
         ferry.load_predictions(tmp_path / "out")
+
+
+def test_resume_refuses_another_prepare(tmp_path):
+    interrupt(Failing(14), x, tmp_path / "y.npy", prepare=torch.neg)
+    with pytest.raises(ValueError, match="prepared differently"):
+        predict(Failing(), x, out=tmp_path / "y.npy", resume=True, prepare=torch.exp)

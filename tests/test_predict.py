@@ -502,3 +502,12 @@ def test_threads_may_share_a_predictor_of_a_training_model(net):
         for result in pool.map(predictor, [x] * 200):
             close(result, expected(net))
     assert net.training
+
+
+def test_dropout_that_call_switches_on_is_switched_off_again(net):
+    assert (predict(net.eval(), x, call=lambda model, rows: model.train()(rows)) == 0).any()
+    assert not any(module.training for module in net.modules())
+
+
+def test_a_tuple_of_lists_is_several_inputs():
+    assert predict(torch.add, ([1, 2, 3], [10, 20, 30])).tolist() == [11, 22, 33]

@@ -331,3 +331,33 @@ def test_a_stored_checkpoint_of_version_1_resumes(tmp_path):
     wanted, whole = train(tmp_path / "whole", augmented_loader, epochs=3)
     torch.testing.assert_close(model.state_dict(), wanted.state_dict())  # Machines round apart.
     assert state.history == [pytest.approx(row) for row in whole.history]
+
+
+def test_a_head_in_the_loss_thawing_and_a_plateau_all_resume(tmp_path):
+    def run(folder, steps):
+        ferry.rng.seed(0)
+        model, head = jobs.network(), nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3))
+        model[0].requires_grad_(False)
+        optimizer = torch.optim.SGD([*model.parameters(), *head.parameters()], lr=0.5)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+        state = ferry.fit(
+            model,
+            columns(),
+            loss=lambda output, target: nn.functional.cross_entropy(head(output), target),
+            optimizer=optimizer,
+            steps=steps,
+            batch_size=5,
+            valid=columns(),
+            valid_every_steps=3,
+            device="cpu",
+            callbacks=[
+                At(2, lambda state: model.requires_grad_()),
+                ferry.callbacks.Schedule(plateau, every="epoch", monitor="valid_loss"),
+                Checkpoint(folder),
+            ],
+        )
+        return model.state_dict(), head.state_dict(), state.history
+
+    for stop in range(1, 15):
+        resumed = run(tmp_path / "parts", stop)
+    torch.testing.assert_close(resumed, run(tmp_path / "whole", 14), rtol=0, atol=0)

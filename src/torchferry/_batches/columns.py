@@ -6,6 +6,7 @@ import numpy as np
 
 from torchferry._batches.readers import Reader, reader_for
 from torchferry._batches.rows import Index, count, own_copy
+from torchferry._transfer import frames
 from torchferry._transfer.arrays import Array, is_array_like
 from torchferry._transfer.values import is_tree, is_values
 from torchferry.tree import _spec
@@ -46,7 +47,12 @@ class Columns(Rows):
     """
 
     def __init__(self, data: Any, *, keep_frames: bool = False, has_label: bool = False) -> None:
-        self._leaves, self._spec = _spec.split(data, is_column)
+        # Here a tuple of lists is several columns, though elsewhere it would be one matrix.
+        is_several = type(data) is tuple and all(type(item) is list for item in data)
+        self._leaves, self._spec = _spec.split(
+            data, lambda part: is_column(part) and not (is_several and part is data)
+        )
+        self._keep_frames = keep_frames
         self._readers: list[Reader | None] = []
         self.rows = -1
         first = 0
@@ -92,5 +98,28 @@ class Columns(Rows):
         """Equal for data whose rows cost a model the same."""
         return tuple([(type(leaf), getattr(leaf, "shape", ())[1:]) for leaf in self._leaves])
 
+    def encoding(self) -> dict[str, Any]:
+        """What the numbers from frames mean: the order of columns and of categories."""
+        found = {}
+        for number, leaf in enumerate(self._leaves):
+            if frames.is_tabular(leaf):
+                table = frames.wrap(leaf)
+                if not frames.is_frame(table):
+                    found[self._name(number)] = frames.categories(table)
+                elif not self._keep_frames:
+                    pairs = [(s.name, frames.categories(s)) for s in table.iter_columns()]
+                    found[self._name(number)] = pairs
+        return found
+
     def _name(self, number: int) -> str:
         return f"data{_spec.paths(self._spec)[number]}"
+
+
+def check_encoding(found: dict[str, Any], wanted: dict[str, Any], source: str) -> None:
+    """Refuse frames whose numbers would mean something else than those of `source` did."""
+    for name in found.keys() & wanted.keys():
+        if found[name] != wanted[name]:
+            raise ValueError(
+                f"{name} has other columns or categories than in {source}: {found[name]!r:.200} "
+                f"against {wanted[name]!r:.200}. Give both the same, in the same order."
+            )

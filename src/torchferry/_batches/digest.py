@@ -41,7 +41,7 @@ def _describe(leaf: Any) -> tuple[Any, Any]:
             return digest(leaf.tolist()), b""
         return (leaf.shape, leaf.dtype.str), np.ascontiguousarray(leaf).reshape(-1).view(np.uint8)
     if isinstance(leaf, Ragged):
-        return digest((leaf.values, leaf.offsets)), b""
+        return digest((leaf.values, leaf.offsets, leaf.shapes)), b""
     if frames.is_tabular(leaf):
         return digest([series.to_list() for series in frames.series_of(frames.wrap(leaf))]), b""
     if leaf is None or isinstance(leaf, (*NUMBERS, str, bytes, list, tuple, os.PathLike)):

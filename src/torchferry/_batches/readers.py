@@ -27,7 +27,7 @@ class Reader(NamedTuple):
 def reader_for(leaf: Any, *, keep_frames: bool = False, is_label: bool = False) -> Reader | None:
     """The reader of a column, or `None` for a value that all rows share.
 
-    With `keep_frames`, a frame that is no matrix of numbers gives its rows as a frame.
+    With `keep_frames`, a frame gives its rows as a frame, for `prepare` to pick columns from.
     A label is not padded, and no id among labels is rounded to a float.
     """
     if isinstance(leaf, np.ndarray):
@@ -40,7 +40,9 @@ def reader_for(leaf: Any, *, keep_frames: bool = False, is_label: bool = False) 
         return _sequence(leaf)
     if frames.is_tabular(leaf):
         table = frames.wrap(leaf)
-        return _labels(table, keep_frames) if is_label else _tabular(table, keep_frames)
+        if keep_frames and frames.is_frame(table):
+            return _frame(table)
+        return _labels(table) if is_label else _tabular(table)
     if arrays.is_sparse_matrix(leaf):
         matrix = leaf.tocsr()
         return Reader(leaf.shape[0], lambda index: arrays.from_array(matrix[index].toarray()))
@@ -51,8 +53,7 @@ def reader_for(leaf: Any, *, keep_frames: bool = False, is_label: bool = False) 
     return None
 
 
-def frame_reader(table: Any) -> Reader:
-    """Rows as a frame of the caller's own library, for `prepare` to pick columns from."""
+def _frame(table: Any) -> Reader:
     texts = [series for series in frames.series_of(table) if frames.kind_of(series) == "text"]
 
     def lengths(index: Index) -> Array:
@@ -148,14 +149,9 @@ def _stored(source: Any, rows: int) -> Reader:
     return Reader(rows, read)
 
 
-def _tabular(table: Any, keep_frames: bool) -> Reader:
+def _tabular(table: Any) -> Reader:
     if frames.is_frame(table):
-        try:
-            blocks, dtype = frames.to_blocks(table)
-        except Refusal:
-            if keep_frames:
-                return frame_reader(table)
-            raise
+        blocks, dtype = frames.to_blocks(table)
 
         def read(index: Index) -> Tensor:
             rows = [block[index] for block in blocks]
@@ -178,12 +174,12 @@ def _tabular(table: Any, keep_frames: bool) -> Reader:
     return _array(table.to_numpy() if kind == "other" else frames.to_blocks(table)[0][0])
 
 
-def _labels(table: Any, keep_frames: bool) -> Reader:
+def _labels(table: Any) -> Reader:
     """A series that no array holds exactly, such as ids with gaps, is read as a list."""
     is_frame = frames.is_frame(table)
     try:
         if not frames.is_rounded(table):
-            return _tabular(table, keep_frames)
+            return _tabular(table)
     except Refusal:
         if is_frame:
             raise

@@ -11,7 +11,7 @@ from torchferry._base.torch_private import all_modules
 _lock = threading.RLock()
 # Calls on several threads may share a model, so the last one to leave restores its modes.
 _users: dict[int, int] = {}
-_training: dict[int, list[nn.Module]] = {}
+_before: dict[int, tuple[list[nn.Module], list[nn.Module]]] = {}
 
 
 class EvalMode:
@@ -25,8 +25,10 @@ class EvalMode:
             for root in self._roots:
                 key = id(root)
                 if key not in _users:
-                    _training[key] = [module for module in all_modules(root) if module.training]
-                    if _training[key]:
+                    modules = all_modules(root)
+                    training = [module for module in modules if module.training]
+                    _before[key] = modules, training
+                    if training:
                         set_mode(root, False)
                 _users[key] = _users.get(key, 0) + 1
 
@@ -37,7 +39,9 @@ class EvalMode:
                 _users[key] -= 1
                 if not _users[key]:
                     del _users[key]
-                    if training := _training.pop(key):
+                    modules, training = _before.pop(key)
+                    # A `call` may have switched dropout on.
+                    if training or [module for module in modules if module.training]:
                         restore_modes(root, training)
 
 

@@ -9,11 +9,10 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import BatchSampler, SequentialSampler
 
-from torchferry._batches.columns import Columns, Rows, is_column
+from torchferry._batches.columns import Columns, Rows, check_encoding, is_column
 from torchferry._batches.find import count_rows, holds_rows, rows_of
 from torchferry._batches.placing import copied, unmarked
 from torchferry._batches.ragged import Ragged
-from torchferry._batches.readers import frame_reader
 from torchferry._batches.rows import Index, count, own_copy, take
 from torchferry._batches.sources import (
     DatasetRows,
@@ -28,7 +27,7 @@ from torchferry._batches.sources import (
 from torchferry._calling.sizing import PROBE_ROWS
 from torchferry._inference.options import Options
 from torchferry._transfer import frames
-from torchferry._transfer.arrays import Array, is_array_like
+from torchferry._transfer.arrays import is_array_like
 from torchferry._transfer.values import NUMBERS, is_text, is_values
 from torchferry.dist import _shard
 from torchferry.dist._group import rank, world_size
@@ -84,20 +83,6 @@ def can_split(source: Rows) -> bool:
     return not isinstance(source, LoaderBatch) or source.can_split()
 
 
-class _FrameRows(Rows):
-    """A frame from an iterable, such as a Parquet record batch. `prepare` gets frames of it."""
-
-    def __init__(self, frame: Any) -> None:
-        self._reader = frame_reader(frames.wrap(frame))
-        self.rows, self.varies = self._reader.rows, self._reader.lengths is not None
-
-    def take(self, index: Index) -> Any:
-        return self._reader.read(index)
-
-    def lengths(self, index: Index) -> Array:
-        return (self._reader.lengths or super().lengths)(index)
-
-
 def open_blocks(data: Any, options: Options, shared: bool) -> tuple[Iterable[Block], int | None]:
     """The blocks, and the number of rows if it is known. With `shared`, ranks divide the work."""
     rows = open_rows(data, keep_frames=options.prepare is not None, has_label=options.has_label)
@@ -116,6 +101,7 @@ def open_blocks(data: Any, options: Options, shared: bool) -> tuple[Iterable[Blo
             stacklevel=4,
         )
     if shared and _shard.is_indexed(data) and data.batch_sampler is not None:
+        _shard.check_same_rows(DatasetRows(data.dataset))
         order = _shard.shared_order(data)
         return _own_blocks(data, order, options), sum(map(len, order))
     return _stream(data, options, shared), None
@@ -139,9 +125,12 @@ def _stream(data: Any, options: Options, shared: bool) -> Iterator[Block]:
                 "The ranks' streams differ, so their rows have no one order. Give every rank the "
                 "whole stream, or drop distributed=True to let each predict its own."
             )
-    start = 0
+    start, first = 0, None
     for item in items:
         source = _source(item, data, options)
+        if isinstance(source, Columns):
+            first = source.encoding() if first is None else first
+            check_encoding(source.encoding(), first, "the stream's first piece")
         yield Block(start, source, source.rows if isinstance(source, LoaderBatch) else None)
         start += source.rows
 
@@ -166,8 +155,6 @@ def _source(item: Any, loader: Any, options: Options) -> Rows:
     batch = as_batch(item, collated=collates(loader))
     is_batched = hasattr(loader, "batch_size")
     if not is_batched and _is_table(batch, options.has_label):
-        if options.prepare and frames.is_tabular(batch) and frames.is_frame(frames.wrap(batch)):
-            return _FrameRows(batch)
         return Columns(batch, keep_frames=options.prepare is not None, has_label=options.has_label)
     if options.prepare is not None:
         batch = options.prepare(copied(batch))
@@ -186,10 +173,10 @@ def _is_table(batch: Any, has_label: bool) -> bool:
 class Zeros(Rows):
     """Rows of zeros shaped like data that has none, to learn the shape of its empty result."""
 
-    rows = PROBE_ROWS
-
     def __init__(self, source: Rows, has_text: bool) -> None:
         self._empty, self._has_text = source.take(slice(0, 0)), has_text
+        # No rows can be made up for a frame that `prepare` reads, so the call gets none.
+        self.rows = 0 if any(map(frames.is_tabular, _spec.split(self._empty)[0])) else PROBE_ROWS
 
     def take(self, index: Index) -> Any:
         def fill(leaf: Any) -> Any:

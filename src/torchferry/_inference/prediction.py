@@ -156,7 +156,7 @@ class Prediction:
                 self._first = block
             if not source.rows:
                 continue
-            done = None if self._disk is None else self._disk.visit(block)
+            done = None if self._disk is None else self._disk.visit(block, self._options.prepare)
             if self._disk is not None and self._shared and not self._disk.is_open:
                 self._disk.open(self._runner.look(Job(block, slice(0, source.rows))), self._layout)
             span = plan.share(block, number, done) if self._shared else slice(0, source.rows)

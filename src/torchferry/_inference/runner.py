@@ -186,7 +186,7 @@ class Runner:
         return output if labels is None else (output, *labels)
 
     def _needs_another_size(self, output: Any, rows: int) -> bool:
-        if self._sample is not None and self._sample.rows != rows:
+        if not rows or (self._sample is not None and self._sample.rows != rows):
             return False
         return is_squeezed_output(output) if rows == 1 else not self.is_checked
 

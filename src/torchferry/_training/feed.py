@@ -103,8 +103,11 @@ class Feed:
         if type(item) is Share:
             return Piece(item.batch, moved, item.rows, item.total)
         is_pair = self._for_model and type(moved) is tuple and len(moved) == 2
-        if is_pair and type(moved[1]) is Tensor and moved[1].ndim:
-            rows = moved[1].shape[0]  # The target has a row a sample, whatever the inputs are.
+        target = moved[1] if is_pair else None
+        if not is_pair and self._for_model and isinstance(moved, Mapping):
+            target = moved.get("labels")
+        if type(target) is Tensor and target.ndim:
+            rows = target.shape[0]  # The target has a row a sample, whatever the inputs are.
         else:
             fields = as_batch(moved, collated=True) if self._collated else lists_as_fields(moved)
             rows = count_rows(fields) or 1

@@ -20,6 +20,7 @@ from torchferry._calling.caller import (
     read_model,
     read_prepare,
 )
+from torchferry._calling.discovery import find_modules
 from torchferry._training.evaluate import Validation
 from torchferry._training.feed import Feed
 from torchferry._training.hooks import EVALUATION, Hooks, is_ours, turn_of
@@ -28,7 +29,13 @@ from torchferry._training.parts import Parts
 from torchferry._training.ranks import Ranks
 from torchferry._training.recipe import Recipe
 from torchferry._training.state import State
-from torchferry._training.supervised import Loss, Supervised, as_loader, check_loss
+from torchferry._training.supervised import (
+    Loss,
+    Supervised,
+    as_loader,
+    check_loss,
+    check_same_encoding,
+)
 from torchferry._training.update import Update
 from torchferry._transfer.devices import Device, as_device
 from torchferry.dist._group import world_size
@@ -103,14 +110,15 @@ def fit(
     tracked = Metrics(metrics, caller.device, shared)
     if valid is not None:
         held_out = as_loader(valid, batch_size, False, bool(prepare or valid_prepare))
+        check_same_encoding(held_out, loader)
         callbacks.insert(
             0, Validation(supervised, held_out, tracked, valid_prepare, valid_every_steps)
         )
 
     named = {f"model_{number}" if number else "model": m for number, m in enumerate(caller.modules)}
     extras: dict[str, Any] = {"optimizer": optimizer}
-    if isinstance(loss, nn.Module) and loss.state_dict():
-        extras["loss"] = loss
+    heads = [m for m in find_modules(loss) if m.state_dict() and m not in caller.modules]
+    extras |= {f"loss_{number}" if number else "loss": head for number, head in enumerate(heads)}
     if precision == torch.float16:
         if isinstance(optimizer, LBFGS):
             raise ValueError('LBFGS cannot work with loss scaling. Use autocast="bfloat16".')

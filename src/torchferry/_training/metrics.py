@@ -52,7 +52,10 @@ class Metrics:
     def update(self, output: Any, target: Any) -> None:
         if not self.named:
             return
-        output = apply(_widened, output)
+        output, target = apply(_widened, (output, target))
+        are_tensors = isinstance(output, Tensor) and isinstance(target, Tensor)
+        if are_tensors and target.shape[:1] == (1,) != output.shape[:1]:
+            output = output[None]  # The model squeezed a batch of one row.
         for metric in self._objects:
             metric.update(output, target)
         if self._keeps_rows:

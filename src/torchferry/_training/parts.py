@@ -26,6 +26,7 @@ class Parts:
                 )
         self.modules = [part for part in self.named.values() if isinstance(part, nn.Module)]
         self.optimizers = [part for part in self.named.values() if isinstance(part, Optimizer)]
+        self.first_trainable = self.trainable()
         if device is not None:
             for module in self.modules:
                 module.to(device)
@@ -33,13 +34,19 @@ class Parts:
                 if optimizer.state:  # Loading puts each moment where its weight now is.
                     optimizer.load_state_dict(optimizer.state_dict())
 
+    def weights(self) -> list[Tensor]:
+        return [weight for module in self.modules for weight in module.parameters()]
+
+    def trainable(self) -> list[bool]:
+        return [weight.requires_grad for weight in self.weights()]
+
     def optimized(self) -> list[Tensor]:
         groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
         return [weight for group in groups for weight in group["params"]]
 
     def loose(self) -> list[Tensor]:
         """Weights that an optimizer changes and no module holds, such as a learnt temperature."""
-        held = {id(weight) for module in self.modules for weight in module.parameters()}
+        held = set(map(id, self.weights()))
         return [weight for weight in self.optimized() if id(weight) not in held]
 
     def check_wrapped(self) -> None:

@@ -19,6 +19,7 @@ from torchferry._calling.discovery import find_modules
 from torchferry._calling.modes import EvalMode
 from torchferry._training.feed import Feed, Step
 from torchferry._training.hooks import EVALUATION, Hooks
+from torchferry._training.means import recordable
 from torchferry._training.parts import Parts
 from torchferry._training.recipe import Recipe
 from torchferry._training.signals import Interrupted, Signals
@@ -76,20 +77,36 @@ class _Periodic:
         self._every_steps = optional_number("every_steps", every_steps)
         self._last: int | None = None
         self._names: list[str] = []
+        self._undo: dict[str, Any] | None = None
 
     def on_run_start(self, state: State) -> None:
         if not state.steps_done and not state._evaluated:  # This callback may have served before.
-            self._last, self._names = None, []
+            self._last, self._names, self._undo = None, [], None
+
+    def on_batch_start(self, state: State) -> None:
+        """A run that goes on forgets the evaluation that only its earlier end called for."""
+        if self._undo is not None:
+            for name in self._names:
+                state.metrics.pop(name, None)
+                state._evaluated.pop(name, None)
+            self._last, self._names = self._undo["last"], self._undo["names"]
+            state.metrics.update(self._undo["metrics"])
+            state._evaluated.update(dict.fromkeys(self._names, self._last or 0))
+            self._undo = None
 
     def on_batch_end(self, state: State) -> None:
         if self._every_steps and state.steps_done % self._every_steps == 0:
             self._report(state)
 
     def on_epoch_end(self, state: State) -> None:
+        self.on_batch_start(state)
         if self._every_steps is None:
             self._report(state)
 
     def on_run_end(self, state: State) -> None:
+        if self._undo is None and self._last != state.steps_done:
+            metrics = recordable({name: state.metrics.get(name) for name in self._names})
+            self._undo = {"last": self._last, "names": self._names, "metrics": metrics}
         self._report(state)
 
     def _report(self, state: State) -> None:
@@ -107,10 +124,10 @@ class _Periodic:
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
-        return {"last": self._last, "names": self._names}
+        return {"last": self._last, "names": self._names, "undo": self._undo}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._last, self._names = state["last"], state["names"]
+        self._last, self._names, self._undo = state["last"], state["names"], state["undo"]
 
 
 def _modules_of(recipe: Recipe, fn: Any) -> list[nn.Module]:

@@ -67,6 +67,7 @@ def capture(recipe: Recipe) -> dict[str, Any] | None:
         "classes": {name: type(_bare(part)).__name__ for name, part in parts.items()},
         "parts": {name: _bare(p).state_dict() for name, p in parts.items() if _is_common(p)},
         "loose": recipe._parts.loose(),
+        "trainable": [recipe._parts.first_trainable, recipe._parts.trainable()],
         "callbacks": {name: c.state_dict() for name, c in _named_callbacks(recipe).items()},
     }
     encoded = {key: encode(value, key) for key, value in common.items()}
@@ -84,6 +85,10 @@ def restore(recipe: Recipe, saved: Mapping[str, Any], source: str) -> None:
     own = ranks[rank() % len(ranks)]
     for name, part in recipe._parts.named.items():
         _bare(part).load_state_dict((saved if _is_common(part) else own)["parts"][name])
+    # What the run froze or thawed is put back, unless the script now starts from other flags.
+    if saved["trainable"][0] == recipe._parts.first_trainable:
+        for weight, flag in zip(recipe._parts.weights(), saved["trainable"][1], strict=True):
+            weight.requires_grad = flag
     with torch.no_grad():
         for weight, value in zip(recipe._parts.loose(), saved["loose"], strict=True):
             weight.copy_(value)

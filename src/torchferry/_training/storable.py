@@ -29,7 +29,8 @@ def encode(value: Any, where: str) -> Any:
         if all(type(item) is int for item in value):
             return cls(value)
         return cls(encode(item, f"{where}[{number}]") for number, item in enumerate(value))
-    if cls in (dict, OrderedDict, Counter) and all(type(key) in _AS_THEY_ARE for key in value):
+    is_dict = cls in (dict, OrderedDict, Counter) and _TAG not in value
+    if is_dict and all(type(key) in _AS_THEY_ARE for key in value):
         items = cls({key: encode(item, f"{where}[{key!r}]") for key, item in value.items()})
         if cls is OrderedDict:
             vars(items).update(vars(value))  # A module's state carries its layers' versions there.

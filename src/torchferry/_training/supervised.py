@@ -5,9 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from torchferry._batches.columns import Columns, check_encoding
 from torchferry._batches.loader import Batches
 from torchferry._batches.sources import open_rows
 from torchferry._calling.caller import Caller
+from torchferry.tree import leaves
 
 Loss = Callable[[Any, Any], Any] | str
 
@@ -16,6 +18,12 @@ def as_loader(data: Any, batch_size: int, shuffle: bool, has_prepare: bool) -> I
     rows = open_rows(data, keep_frames=has_prepare)
     loader: Iterable[Any] = data if rows is None else Batches(rows, batch_size, shuffle=shuffle)
     return loader
+
+
+def check_same_encoding(valid: Any, train: Any) -> None:
+    ours, theirs = (getattr(loader, "_rows", None) for loader in (valid, train))
+    if isinstance(ours, Columns) and isinstance(theirs, Columns):
+        check_encoding(ours.encoding(), theirs.encoding(), "the training data")
 
 
 def check_loss(loss: Loss | None) -> None:
@@ -38,11 +46,20 @@ class Supervised:
             output = self.caller(inputs)
             return _logits(output), target, _losses(output, "The model")
         inputs, target = _inputs_and_target(batch)
+        if _is_among(target, inputs):  # The model may write into its input.
+            target = target.clone()
         output = _logits(self.caller(inputs))
         if self.loss is None:
             return output, target, {}
         with self.caller.precision():
             return output, target, _losses(self.loss(output, target), "loss")
+
+
+def _is_among(target: Any, inputs: Any) -> bool:
+    if not isinstance(target, Tensor):
+        return False
+    parts = (inputs,) if isinstance(inputs, Tensor) else leaves(inputs)
+    return any(part is target for part in parts)
 
 
 def _inputs_and_target(batch: Any) -> tuple[Any, Any]:
@@ -95,7 +112,9 @@ def _losses(result: Any, source: str) -> dict[str, Tensor]:
     elif isinstance(result, Mapping) and result:
         losses = dict(result)
     else:
-        losses = {"loss": result[0] if isinstance(result, tuple) and result else result}
+        # A model's tuple begins with its loss. Of a loss function's, the rest would be dropped.
+        is_first = isinstance(result, tuple) and result and source != "loss"
+        losses = {"loss": result[0] if is_first else result}
     for name, value in losses.items():
         if not isinstance(value, Tensor) or value.numel() != 1:
             found = (
@@ -105,7 +124,8 @@ def _losses(result: Any, source: str) -> dict[str, Tensor]:
             )
             raise TypeError(
                 f"{source} gave {name!r} {found}, but a loss is a tensor of one number: the mean "
-                "over the batch. A model that computes its own needs the target in the batch."
+                "over the batch. Give several as a dict. A model that computes its own needs "
+                "the target in the batch."
             )
         if value.ndim:
             losses[name] = value.reshape(())

@@ -61,7 +61,14 @@ class Update:
             share = sum(piece.rows for piece in pieces) / sum(piece.total for piece in pieces)
             return combine([seen[-1]["loss"] * share])[0] if self._ranks > 1 else seen[-1]["loss"]
 
-        self._optimizer.step(closure)
+        weights = self._optimizer.param_groups[0]["params"]
+        before = [weight.detach().clone() for weight in weights]
+        try:
+            self._optimizer.step(closure)
+        except FloatingPointError:  # LBFGS moves the weights between its evaluations.
+            for weight, value in zip(weights, before, strict=True):
+                weight.detach().copy_(value)
+            raise
         return seen[0]
 
     def _gradients(self, pieces: Sequence[Piece], state: State) -> dict[str, float]:

@@ -47,6 +47,14 @@ def _holds_python_floats(leaf: Any) -> bool:
     return type(leaf) in (int, float, bool, list)
 
 
+def _loses_gaps(converted: Any, cast: Cast) -> bool:
+    if cast.dtype.is_floating_point or cast.dtype.is_complex or not isinstance(converted, Tensor):
+        return False
+    return (
+        converted.is_floating_point() and not converted.is_sparse and bool(converted.isnan().any())
+    )
+
+
 def to_tensor(data: Any, *, dtype: Any = None, device: Any = None, copy: bool = False) -> Any:
     """Turn arrays, frames, sparse matrices, images and lists of numbers into tensors.
 
@@ -64,6 +72,10 @@ def to_tensor(data: Any, *, dtype: Any = None, device: Any = None, copy: bool = 
         converted = as_tensor(leaf, copy)
         if converted is not leaf and cast is None and _holds_python_floats(leaf):
             cast = Cast(torch.get_default_dtype(), floating_only=True)
+        if cast is not None and converted is not leaf and _loses_gaps(converted, cast):
+            raise Refusal(
+                ValueError, f"has missing values, which {cast.dtype} cannot hold. Fill them."
+            )
         if cast is None and device is None:
             return converted
         return mover(as_device(device), cast)(converted)

@@ -78,6 +78,14 @@ def kind_of(series: Any) -> str:
     return "other"
 
 
+def categories(series: Any) -> list[Any] | None:
+    """The categories of a pandas category or a Polars enum, in the order of their codes."""
+    if kind_of(series) != "category":
+        return None
+    found: Any = getattr(getattr(series.to_native(), "dtype", None), "categories", None)
+    return found.to_list() if hasattr(found, "to_list") else None
+
+
 def to_blocks(table: Any) -> tuple[list[Array], np.dtype[Any]]:
     """Each column as an array, which may share its memory, and one dtype for them all."""
     columns = series_of(table)

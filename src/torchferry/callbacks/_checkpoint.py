@@ -1,5 +1,6 @@
 """Save a run, and continue it."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -54,8 +55,15 @@ class Checkpoint:
         if found is not None and found[1]["steps_done"] >= state.steps_done:
             snapshot.restore(state._recipe, decode(found[1]), str(found[0]))
             self._saved_at = _moment(state)
-            if self._watch:
-                self._watch[1].value = from_main(self._best_on_disk)
+        if self._watch:
+            self._watch[1].value = from_main(self._best_on_disk)
+            if found is None and self._watch[1].value is not None:
+                warnings.warn(
+                    f"{self.folder / files.BEST} is from an earlier run, and will be replaced only "
+                    f"by a state that beats its {self._watch[1].value}.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
 
     def _best_on_disk(self) -> float | None:
         """`best.pt` may be newer than the checkpoint that the run goes on from."""

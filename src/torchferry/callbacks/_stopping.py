@@ -35,11 +35,13 @@ class EarlyStopping:
         self._restore = restore
         self._misses = 0
         self._weights: list[dict[str, Any]] = []
+        self._loose: list[Tensor] = []
 
     def on_run_start(self, state: State) -> None:
         self._monitor.check(state)
         if not state.steps_done:  # This callback may have served before.
-            self.load_state_dict({"best": None, "misses": 0, "last_step": None, "weights": []})
+            self._best.value = self._monitor.last_step = None
+            self._misses, self._weights, self._loose = 0, [], []
         if self._misses >= self._patience:
             state.stop()
 
@@ -57,11 +59,13 @@ class EarlyStopping:
         self._monitor.last_step = last_step
         if (
             self._restore
-            and self._weights
+            and (self._weights or self._loose)
             and (final is None or not self._best.is_beaten_by(final))
         ):
             for module, weights in zip(state._recipe._parts.modules, self._weights, strict=True):
                 unwrap(module).load_state_dict(weights)
+            for weight, best in zip(state._recipe._parts.loose(), self._loose, strict=True):
+                weight.detach().copy_(best)
 
     def _judge(self, state: State, value: float | None) -> None:
         if value is None:
@@ -71,6 +75,9 @@ class EarlyStopping:
             if self._restore:
                 modules = state._recipe._parts.modules
                 self._weights = [_on_host(unwrap(module).state_dict()) for module in modules]
+                self._loose = [
+                    w.detach().to("cpu", copy=True) for w in state._recipe._parts.loose()
+                ]
         else:
             self._misses += 1
             if self._misses >= self._patience:
@@ -82,11 +89,13 @@ class EarlyStopping:
             "misses": self._misses,
             "last_step": self._monitor.last_step,
             "weights": self._weights,
+            "loose": self._loose,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._best.value, self._misses = state["best"], state["misses"]
         self._monitor.last_step, self._weights = state["last_step"], state["weights"]
+        self._loose = state["loose"]
 
 
 def _on_host(weights: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Collect results on disk, so that a killed run can be continued."""
 
+import json
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -13,7 +14,8 @@ from torchferry._base.files import PathLike, sync
 from torchferry._base.torch_private import all_tensors
 from torchferry._batches.digest import digest
 from torchferry._batches.rows import Index
-from torchferry._inference.blocks import Block, can_split
+from torchferry._calling.caller import Prepare
+from torchferry._inference.blocks import Block, LoaderBatch, can_split
 from torchferry._inference.layout import Layout
 from torchferry._inference.stored import schema
 from torchferry._inference.stored.journal import Journal, Ranges, read_journals
@@ -89,11 +91,11 @@ class DiskSink:
             "Restore what it was made with, or pass resume=False to start again."
         )
 
-    def visit(self, block: Block) -> Array | None:
+    def visit(self, block: Block, prepare: Prepare | None) -> Array | None:
         """Check that a block is the data it was before, and tell which of its rows are done."""
         start, stop = block.start, block.start + block.source.rows
         self._rows = max(self._rows, stop)
-        self._compare_samples(block)
+        self._compare_samples(block, None if type(block.source) is LoaderBatch else prepare)
         first = np.searchsorted(self._done[:, 1], start, side="right")
         spans = self._done[first : np.searchsorted(self._done[:, 0], stop)]
         if not len(spans):
@@ -103,7 +105,7 @@ class DiskSink:
             done[low:high] = True
         return done
 
-    def _compare_samples(self, block: Block) -> None:
+    def _compare_samples(self, block: Block, prepare: Prepare | None) -> None:
         source, start, stop = block.source, block.start, block.start + block.source.rows
         rows = {0, *(2**power for power in range(_STREAM_STRIDE.bit_length()))}
         if self._total is None:
@@ -116,11 +118,14 @@ class DiskSink:
         with rng.fork():
             for row in wanted:
                 one = slice(row - start, row - start + 1)
-                found = digest(source.take(one if can_split(source) else slice(0, source.rows)))
+                sample = source.take(one if can_split(source) else slice(0, source.rows))
+                found = digest(sample if prepare is None else [digest(sample), prepare(sample)])
                 if row not in self._samples:
                     self._new_samples[row] = found
                 elif self._samples[row] != found:
-                    raise self._refusal(f"row {row} of the data differs")
+                    raise self._refusal(
+                        f"row {row} of the data differs, or is prepared differently"
+                    )
 
     @property
     def is_open(self) -> bool:
@@ -137,7 +142,7 @@ class DiskSink:
             )
         if self._run is None:
             self._once(lambda: self._begin(tree))
-        elif self._run["tree"] != tree:
+        elif json.dumps(self._run["tree"]) != json.dumps(tree):
             raise self._refusal("the output has other keys, shapes or dtypes")
         writer = int.from_bytes(os.urandom(6), "big")
         handles = []

@@ -111,7 +111,7 @@ class Workspace:
         sync(self.folder.parent)
 
     def publish(self, tree: dict[str, Any], rows: int) -> None:
-        """Give the whole result its final name, in one step."""
+        """Give the whole result its final name. An earlier folder of that name is moved first."""
         self._check_out()
         if self.is_file:
             os.replace(self.result / f"{tree['name']}.npy", self.out)
