@@ -95,4 +95,8 @@ class Placer:
 
 def copied(batch: Any) -> Any:
     """The batch in memory of its own, so that a model that writes into it reaches nobody's data."""
-    return apply(lambda leaf: map_inside(own_copy(leaf), own_copy), batch, is_values)
+    return apply(_copy, batch, is_values)
+
+
+def _copy(leaf: Any) -> Any:
+    return leaf.clone() if type(leaf) is Tensor else map_inside(own_copy(leaf), own_copy)

@@ -38,11 +38,11 @@ def _address(tensor: Tensor) -> int | None:
 
 
 class _Meter(TorchFunctionMode):
-    """Adds up the memory that operations allocate, but for what they make of weights alone."""
+    """Notes the memory that operations allocate, but for what they make of weights alone."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.bytes = 0
+        self.sizes: list[int] = []
         self._of_weights: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def __torch_function__(
@@ -56,15 +56,16 @@ class _Meter(TorchFunctionMode):
         else:
             old = {_address(tensor) for tensor in inputs} - {None}
             new = [tensor for tensor in outputs if _address(tensor) not in old]
-            self.bytes += sum(tensor.numel() * tensor.element_size() for tensor in new)
+            self.sizes += [tensor.numel() * tensor.element_size() for tensor in new]
         return result
 
 
-def measured(fn: Callable[[], Any], modules: Sequence[nn.Module]) -> tuple[Any, int]:
-    """The result of `fn` and the bytes that it allocated, or 0 if they cannot be seen."""
+def allocations(fn: Callable[[], Any], modules: Sequence[nn.Module]) -> list[int]:
+    """Call `fn`, and return the bytes of each tensor that it made, if they can be seen."""
     inner = (module for root in modules for module in all_modules(root))
     if any(isinstance(module, torch.jit.ScriptModule) for module in inner):
-        return fn(), 0
+        fn()
+        return []
     with _Meter() as meter:
-        result = fn()
-    return result, meter.bytes
+        fn()
+    return meter.sizes

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchferry._base.torch_private import all_tensors
 from torchferry._batches.columns import Rows
 from torchferry._batches.rows import Index
-from torchferry._calling.probe import measured
+from torchferry._calling.probe import allocations
 from torchferry.tree import _spec
 
 UNMEASURED_ROWS = 64
@@ -20,6 +20,8 @@ _MIB = 2**20
 # Below this, the cost of a call shows. Far above, activations leave the cache and the allocator
 # returns them to the system between batches.
 _CPU_BUDGET = 8 * _MIB
+# A deep model's sum is large, yet its matrix products are slow until one tensor is about this big.
+_CPU_TENSOR = 4 * _MIB
 _CPU_CEILING = 1024 * _MIB
 # A GPU needs several batches in flight for its copies to overlap.
 _GPU_INPUT = 32 * _MIB
@@ -31,6 +33,7 @@ class Cost(NamedTuple):
 
     touched: float
     sent: float
+    largest: float  # Of one tensor.
     length: int = 1
     shortest_touched: float = 0.0
     shortest_length: int = 0
@@ -67,26 +70,32 @@ def measure(
 ) -> Cost | None:
     """Probe `run(load(index))` on two rows. `None` means that the model cannot be measured."""
 
-    def per_row(index: Index) -> tuple[float, float]:
+    def per_row(index: Index) -> Cost | None:
         inputs = load(index)
         sent = bytes_in(inputs)
-        _, allocated = measured(lambda: run(inputs), modules)
-        return (allocated and allocated + sent) / PROBE_ROWS, sent / PROBE_ROWS
+        sizes = allocations(lambda: run(inputs), modules)
+        if not any(sizes):
+            return None
+        return Cost(*(size / PROBE_ROWS for size in (sum(sizes) + sent, sent, max(sent, *sizes))))
 
     if not rows.varies:
-        touched, sent = per_row(slice(0, PROBE_ROWS))
-        return Cost(touched, sent) if touched else None
+        return per_row(slice(0, PROBE_ROWS))
     lengths = rows.lengths(slice(0, min(rows.rows, 4096)))
     order = np.argsort(lengths, kind="stable")
     middle, shortest = order[len(order) // 2], order[0]
-    touched, sent = per_row(np.full(PROBE_ROWS, middle))
-    if not touched:
+    cost = per_row(np.full(PROBE_ROWS, middle))
+    if cost is None:
         return None
     length, least = max(int(lengths[middle]), 1), int(lengths[shortest])
     if least >= length:
-        return Cost(touched, sent, length, touched)
-    least_touched, least_sent = per_row(np.full(PROBE_ROWS, shortest))
-    return Cost(touched, sent, length, least_touched, least, least_sent)
+        return cost._replace(length=length, shortest_touched=cost.touched)
+    short = per_row(np.full(PROBE_ROWS, shortest)) or Cost(0, 0, 0)
+    return cost._replace(
+        length=length,
+        shortest_touched=short.touched,
+        shortest_length=least,
+        shortest_sent=short.sent,
+    )
 
 
 def bytes_in(inputs: Any) -> int:
@@ -122,4 +131,5 @@ def sizer_for(
     # Each batch reads all the weights, so it should do at least that much other work.
     tensors = (tensor for module in modules for tensor in all_tensors(module))
     weights = sum(t.numel() * t.element_size() for t in tensors if not nn.parameter.is_lazy(t))
-    return Sizer(min(max(_CPU_BUDGET, weights), _CPU_CEILING) / cost.touched, cost)
+    rows = max(max(_CPU_BUDGET, weights) / cost.touched, _CPU_TENSOR / cost.largest)
+    return Sizer(min(rows, _CPU_CEILING / cost.touched), cost)

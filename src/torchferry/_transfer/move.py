@@ -62,17 +62,17 @@ def mover(
     device: torch.device | None, cast: Cast | None, non_blocking: bool = False, strict: bool = False
 ) -> Callable[[Any], Any]:
     """The function that moves one leaf. All that can be decided without a leaf is decided here."""
-    to_host = device == CPU
+    only_to_host = cast is None and device == CPU
     # A copy to the host must be complete when we return, and MPS can corrupt one that is not.
     non_blocking = non_blocking and device is not None and device.type not in ("cpu", "mps")
 
     def move(leaf: Any) -> Any:
         if type(leaf) is not Tensor and not isinstance(leaf, Tensor):
             return _move_object(leaf, device, move, strict)
+        if only_to_host:
+            return leaf if leaf.is_cpu else leaf.cpu()
         if cast is not None:
             return move_and_cast(leaf, device, cast.target(leaf.dtype), non_blocking)
-        if to_host:
-            return leaf if leaf.is_cpu else leaf.cpu()
         if non_blocking:
             return leaf.to(device, non_blocking=True)
         return leaf if device is None else leaf.to(device)

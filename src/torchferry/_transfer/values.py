@@ -12,21 +12,24 @@ from torchferry.tree._walk import MAX_DEPTH, IsLeaf
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
 _STARTS_A_COLUMN = (*NUMBERS, str, list, tuple)
-_may_start_a_column: dict[type, bool] = {}
+_starts_no_column: set[type] = set()
 
 
 def is_values(data: Any) -> bool:
     """Whether this is a plain list or tuple of only strings, or of only numbers at one depth."""
     cls = type(data)
-    if cls is not list and cls is not tuple:
+    if cls is not tuple and cls is not list:
         return False
     if not data:
         return cls is list
     # A failing isinstance is slow, and nearly every batch fails here, on its first item.
     first = type(data[0])
-    if first not in _may_start_a_column:
-        _may_start_a_column[first] = issubclass(first, _STARTS_A_COLUMN)
-    return _may_start_a_column[first] and (is_text(data) or _only_numbers(data))
+    if first in _starts_no_column:
+        return False
+    if not issubclass(first, _STARTS_A_COLUMN):
+        _starts_no_column.add(first)
+        return False
+    return is_text(data) or _only_numbers(data)
 
 
 def is_text(data: Any) -> bool:
