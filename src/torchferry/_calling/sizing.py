@@ -22,6 +22,7 @@ _MIB = 2**20
 _CPU_BUDGET = 8 * _MIB
 # A deep model's sum is large, yet its matrix products are slow until one tensor is about this big.
 _CPU_TENSOR = 4 * _MIB
+_ROWS_FOR_PRODUCTS = 1024  # With this many rows they are quick, however small the tensors.
 _CPU_CEILING = 1024 * _MIB
 # A GPU needs several batches in flight for its copies to overlap.
 _GPU_INPUT = 32 * _MIB
@@ -131,5 +132,6 @@ def sizer_for(
     # Each batch reads all the weights, so it should do at least that much other work.
     tensors = (tensor for module in modules for tensor in all_tensors(module))
     weights = sum(t.numel() * t.element_size() for t in tensors if not nn.parameter.is_lazy(t))
-    rows = max(max(_CPU_BUDGET, weights) / cost.touched, _CPU_TENSOR / cost.largest)
+    for_products = min(_CPU_TENSOR / cost.largest, _ROWS_FOR_PRODUCTS)
+    rows = max(max(_CPU_BUDGET, weights) / cost.touched, for_products)
     return Sizer(min(rows, _CPU_CEILING / cost.touched), cost)
