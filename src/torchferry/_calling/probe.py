@@ -66,6 +66,7 @@ def allocations(fn: Callable[[], Any], modules: Sequence[nn.Module]) -> list[int
     if any(isinstance(module, torch.jit.ScriptModule) for module in inner):
         fn()
         return []
-    with _Meter() as meter:
+    meter = _Meter()
+    with meter:
         fn()
     return meter.sizes

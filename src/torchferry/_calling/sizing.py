@@ -77,7 +77,8 @@ def measure(
         sizes = allocations(lambda: run(inputs), modules)
         if not any(sizes):
             return None
-        return Cost(*(size / PROBE_ROWS for size in (sum(sizes) + sent, sent, max(sent, *sizes))))
+        touched, largest = sum(sizes) + sent, max(sent, *sizes)
+        return Cost(touched / PROBE_ROWS, sent / PROBE_ROWS, largest / PROBE_ROWS)
 
     if not rows.varies:
         return per_row(slice(0, PROBE_ROWS))
