@@ -141,7 +141,9 @@ def train_until_signal(folder, number, moment):
         send()
         return batch
 
-    callbacks = {"step": [At(3, send)], "evaluation": []}.get(moment, [At(3, workers_first)])
+    callbacks = {"step": [At(3, send)], "evaluation": []}.get(
+        moment, [At(3, workers_first), At(5, send)]
+    )
     options = {"valid_prepare": evaluating} if moment == "evaluation" else {}
     train(
         folder,
