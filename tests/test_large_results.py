@@ -70,7 +70,7 @@ def check_everything(result):
         assert found["boxes"][:, 0].tolist() == row
 
 
-@pytest.mark.parametrize("budget", [None, 6, 14])
+@pytest.mark.parametrize("budget", [None, 10, 18])
 def test_a_tree_of_every_kind_of_leaf(tmp_path, budget):
     out, data = tmp_path / "out", (Ragged(ROWS), Ragged(ROWS).mask())
     if budget:
@@ -102,12 +102,12 @@ def test_an_unfinished_result_of_version_1_resumes(tmp_path):
 
 def test_resume_computes_only_what_is_left(tmp_path):
     out = tmp_path / "y.npy"
-    interrupt(Failing(14), x, out)
+    interrupt(Failing(18), x, out)
     with pytest.raises(FileNotFoundError, match="resume=True"):
         ferry.load_predictions(out)
     model = Failing()
     np.testing.assert_array_equal(predict(model, x, out=out, resume=True, batch_size=5), 2 * x)
-    assert model.seen == 8 + 2  # Two rows check the first axis.
+    assert model.seen == 8 + 4  # Two rows check the first axis, and two the values.
 
 
 def test_resume_of_parquet_batches_of_another_size(tmp_path):
@@ -132,7 +132,7 @@ def test_resume_of_parquet_batches_of_another_size(tmp_path):
 
 def test_resume_refuses_other_work_and_keeps_the_old(tmp_path):
     out, net = tmp_path / "y.npy", nn.Linear(2, 1)
-    model = Failing(14, net)
+    model = Failing(18, net)
     interrupt(model, x, out)
     for other, data, reason in [
         (nn.Linear(2, 1), x, "weights"),
@@ -149,12 +149,12 @@ def test_resume_refuses_other_work_and_keeps_the_old(tmp_path):
 
 
 def test_without_resume_it_starts_again(tmp_path):
-    interrupt(Failing(14), x, tmp_path / "y.npy")
+    interrupt(Failing(18), x, tmp_path / "y.npy")
     np.testing.assert_array_equal(predict(lambda v: -v, x, out=tmp_path / "y.npy"), -x)
 
 
 def test_a_torn_journal_costs_only_time(tmp_path):
-    interrupt(Failing(14), x, tmp_path / "y.npy")
+    interrupt(Failing(18), x, tmp_path / "y.npy")
     (journal,) = tmp_path.rglob("*.journal")
     journal.write_bytes(journal.read_bytes().replace(b"12]", b"20]"))
     np.testing.assert_array_equal(predict(Failing(), x, out=tmp_path / "y.npy", resume=True), 2 * x)
@@ -165,7 +165,7 @@ def test_a_full_disk_is_an_error_and_can_be_resumed(tmp_path):
     model = Failing()
     result = predict(model, np.arange(1000.0), batch_size=100, out=tmp_path / "y.npy", resume=True)
     np.testing.assert_array_equal(result, 2 * np.arange(1000.0))
-    assert model.seen == 500 + 2
+    assert model.seen == 500 + 4
 
 
 def test_a_second_run_is_refused_until_the_first_is_killed(tmp_path):
@@ -237,6 +237,38 @@ def test_zero_rows_and_newer_formats(tmp_path):
 
 
 def test_resume_refuses_another_prepare(tmp_path):
-    interrupt(Failing(14), x, tmp_path / "y.npy", prepare=torch.neg)
+    interrupt(Failing(18), x, tmp_path / "y.npy", prepare=torch.neg)
     with pytest.raises(ValueError, match="prepared differently"):
         predict(Failing(), x, out=tmp_path / "y.npy", resume=True, prepare=torch.exp)
+
+
+@pytest.mark.parametrize("wrap", [lambda v: v, lambda v: {"a": Ragged(v), "b": None}])
+def test_resume_refuses_other_code_but_not_other_rounding(tmp_path, wrap):
+    out = tmp_path / "out"
+    interrupt(Failing(18, lambda v: wrap(v / 3)), x, out)
+    with pytest.raises(ValueError, match="other values"):
+        predict(lambda v: wrap(v / 4), x, out=out, resume=True)
+    model = Failing(fn=lambda v: wrap((v / 3).bfloat16().double()))
+    result = ferry.first_leaf(predict(model, x, out=out, resume=True, batch_size=4))
+    np.testing.assert_allclose(result.tolist(), x / 3, rtol=0.01)
+    assert model.seen < len(x)
+
+
+@pytest.mark.parametrize("draw", [torch.rand, np.random.default_rng(0).random])
+def test_a_random_model_can_be_resumed(tmp_path, draw):
+    def noisy(rows):
+        return rows[:, 0] + torch.as_tensor(draw(len(rows)))
+
+    interrupt(Failing(18, noisy), x, tmp_path / "y.npy")
+    model = Failing(fn=noisy)
+    result = predict(model, x, out=tmp_path / "y.npy", resume=True, batch_size=4)
+    np.testing.assert_array_equal(np.floor(result), x[:, 0])
+    assert model.seen < len(x)
+
+
+@pytest.mark.parametrize("ids", [[None, "b", "c"], ["a", "b", None], [2**60 + 1, None, 3]])
+def test_ids_with_gaps_are_named_as_the_fault(tmp_path, ids):
+    with pytest.raises(ValueError, match=r"data\[1\] has missing values"):
+        predict(
+            torch.neg, (x[:3], pa.array(ids)), has_label=True, out=tmp_path / "out", batch_size=2
+        )

@@ -121,7 +121,7 @@ def predict_iter(
 
 
 class _Arguments(tuple[Any, ...]):
-    """Lists of numbers as several inputs. In a plain tuple they would be one matrix."""
+    """Several inputs. Numbers, or tuples of them, would be one column in a plain tuple."""
 
 
 def _call_with_both(model: Any, inputs: Any) -> Any:

@@ -11,6 +11,7 @@ import torch
 from torchferry._base.files import PathLike
 from torchferry._batches.columns import Columns
 from torchferry._batches.rows import Index, count, positions
+from torchferry._calling.probe import traceless
 from torchferry._calling.sizing import PROBE_ROWS, Sizer, sizer_for
 from torchferry._inference import plan
 from torchferry._inference.blocks import Block, LoaderBatch, Zeros, can_split, open_blocks
@@ -20,6 +21,7 @@ from torchferry._inference.options import Options
 from torchferry._inference.plan import Job
 from torchferry._inference.runner import Emit, Runner
 from torchferry._progress import Progress, length_of
+from torchferry._transfer.arrays import Array
 from torchferry._transfer.devices import CPU
 from torchferry.dist._gather import exchange_trees
 from torchferry.dist._group import world_size
@@ -156,9 +158,7 @@ class Prediction:
                 self._first = block
             if not source.rows:
                 continue
-            done = None if self._disk is None else self._disk.visit(block, self._options.prepare)
-            if self._disk is not None and self._shared and not self._disk.is_open:
-                self._disk.open(self._runner.look(Job(block, slice(0, source.rows))), self._layout)
+            done = None if self._disk is None else self._visit(block)
             span = plan.share(block, number, done) if self._shared else slice(0, source.rows)
             if self._shared and source.rows == self._total:
                 display.total = count(span)
@@ -166,6 +166,18 @@ class Prediction:
                 display.skip(int(done[span].sum()))
             # Even a block that is done may settle the sizes, or a resumed run would pick others.
             yield from plan.jobs(block, span, *self._batching(block), done)
+
+    def _visit(self, block: Block) -> Array | None:
+        """Check a block against the result on disk, and tell which of its rows are done."""
+        source = block.source
+        done: Array | None = self._disk.visit(block, self._options.prepare)
+        if block.start == 0 and can_split(source):
+            rows = min(source.rows, PROBE_ROWS)
+            with traceless():
+                self._disk.check_model(lambda: self._runner.try_rows(source, slice(0, rows)), rows)
+        if self._shared and not self._disk.is_open:
+            self._disk.open(self._runner.look(Job(block, slice(0, source.rows))), self._layout)
+        return done
 
     def _batching(self, block: Block) -> tuple[Sizer, plan.Lengths | None]:
         """How many rows make a batch, and the lengths by which rows are sorted, if they are."""

@@ -192,10 +192,15 @@ class Runner:
 
     def _probe(self, source: Rows, index: Index, rows: int) -> Sample | None:
         first = index.start if isinstance(index, slice) else index[0]
+        with traceless():
+            output = self.try_rows(source, np.full(rows, first))
+        return None if output is None else sample_of(output, rows)
+
+    def try_rows(self, source: Rows, index: Index) -> Any:
+        """The unchecked output for some rows, or `None` if the call fails."""
         try:
-            with traceless():
-                inputs, labels = self._read(source, np.full(rows, first))
-                return sample_of(self._call(self._place(inputs), labels), rows)
+            inputs, labels = self._read(source, index)
+            return self._call(self._place(inputs), labels)
         except Exception:  # The model may take one size only. The real batches are still checked.
             return None
 

@@ -74,6 +74,7 @@ def _leaf_node(leaf: Any, path: tuple[Any, ...], names: Names) -> Node:
         }
     if is_text(leaf):
         return {"kind": "text", "name": names.claim(path)}
+    _check_no_gaps(leaf)
     if not isinstance(leaf[0], Mapping):
         raise Refusal(
             TypeError,
@@ -86,6 +87,11 @@ def _leaf_node(leaf: Any, path: tuple[Any, ...], names: Names) -> Node:
         for field, inner in zip(fields, _spec.paths(spec), strict=True)
     ]
     return {"kind": "records", "record": _tree_node(spec, iter(nodes))}
+
+
+def _check_no_gaps(rows: list[Any]) -> None:
+    if any(row is None for row in rows):
+        raise Refusal(ValueError, "has missing values, which cannot be stored. Fill them in first.")
 
 
 def _field_node(field: Any, name: str) -> Node:
@@ -176,6 +182,7 @@ def _column(node: Node, fields: tuple[Any, ...]) -> Ragged:
 
 def _text(rows: list[Any]) -> Ragged:
     if not is_text(rows):
+        _check_no_gaps(rows)
         raise Refusal(TypeError, "mixes text with other values. Make every row a string.")
     data = [row.encode("utf-8", "surrogatepass") for row in rows]
     values = np.frombuffer(b"".join(data), np.uint8)

@@ -17,7 +17,7 @@ from torchferry._batches.rows import Index
 from torchferry._calling.caller import Prepare
 from torchferry._inference.blocks import Block, LoaderBatch, can_split
 from torchferry._inference.layout import Layout
-from torchferry._inference.stored import schema
+from torchferry._inference.stored import schema, witness
 from torchferry._inference.stored.journal import Journal, Ranges, read_journals
 from torchferry._inference.stored.npy import NpyFile
 from torchferry._inference.stored.ragged_file import RaggedFile
@@ -52,6 +52,7 @@ class DiskSink:
         self._files: dict[str, NpyFile | RaggedFile] = {}
         self._journal: Journal | None = None
         self._new_samples: dict[int, str] = {}
+        self._witness: witness.Witness = []
         self._stack = ExitStack()
 
     def _once(self, fn: Callable[[], T]) -> T:
@@ -127,6 +128,15 @@ class DiskSink:
                         f"row {row} of the data differs, or is prepared differently"
                     )
 
+    def check_model(self, run: Callable[[], Any], rows: int) -> None:
+        """Note what `run` gives for the first rows, or check that it still gives the same."""
+        if self._run is None:
+            found = witness.observe(run, rows)
+            # A model may have a generator of its own, and then never repeats itself.
+            self._witness = found if found and found == witness.observe(run, rows) else []
+        elif (old := self._run.get("witness")) and witness.differ(old, witness.observe(run, rows)):
+            raise self._refusal("the model or call now gives other values for the first rows")
+
     @property
     def is_open(self) -> bool:
         return self._journal is not None
@@ -164,7 +174,8 @@ class DiskSink:
 
     def _begin(self, tree: schema.Node) -> None:
         self._place.clear()
-        self._place.begin({"weights": self._weights(), "rows": self._total, "tree": tree})
+        run = {"weights": self._weights(), "rows": self._total, "tree": tree}
+        self._place.begin(run | {"witness": self._witness})
 
     def put(self, index: Index, leaves: list[Any], layout: Layout) -> None:
         if self._journal is None:
