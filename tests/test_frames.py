@@ -148,3 +148,12 @@ def test_pieces_must_mean_the_same():
         ferry.fit(model, (one, [0, 1]), valid=(other, [0, 1]), epochs=1, **options)
     with pytest.raises(ValueError, match="missing values"):
         ferry.to_tensor(pd.Series([1, None], dtype="Int64"), dtype="int64")
+
+
+@pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_large_integers_are_not_rounded_unasked(make):
+    frame = make({"id": [2**53 + 1, 2], "x": [0.5, 1.0]})
+    with pytest.raises(ValueError, match=r"data\['a'\] holds integers beyond"):
+        ferry.to_tensor({"a": frame})
+    assert ferry.to_tensor(frame, dtype="float64").tolist() == [[2.0**53, 0.5], [2, 1]]
+    assert ferry.to_tensor(frame["id"]).tolist() == [2**53 + 1, 2]

@@ -108,9 +108,8 @@ def from_sparse_matrix(matrix: Any) -> Tensor:
     entries = matrix.tocoo()
     indices = np.array(getattr(entries, "coords", None) or (entries.row, entries.col), np.int64)
     values = from_array(entries.data, copy=True)
-    return torch.sparse_coo_tensor(
-        torch.from_numpy(indices), values, entries.shape, check_invariants=True
-    ).coalesce()
+    with torch.sparse.check_sparse_tensor_invariants():  # torch 2.11 warns of the keyword alone.
+        return torch.sparse_coo_tensor(torch.from_numpy(indices), values, entries.shape).coalesce()
 
 
 def from_image(image: Any) -> Tensor:

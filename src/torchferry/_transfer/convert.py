@@ -55,6 +55,16 @@ def _loses_gaps(converted: Any, cast: Cast) -> bool:
     )
 
 
+def _check_exact(leaf: Any) -> None:
+    is_tabular = not isinstance(leaf, np.ndarray) and frames.is_tabular(leaf)
+    if is_tabular and frames.is_rounded(frames.wrap(leaf)):
+        raise Refusal(
+            ValueError,
+            "holds integers beyond 2**53 among floats or gaps, which would round them. "
+            "Pass those apart and without gaps, or accept that with a floating dtype=.",
+        )
+
+
 def to_tensor(data: Any, *, dtype: Any = None, device: Any = None, copy: bool = False) -> Any:
     """Turn arrays, frames, sparse matrices, images and lists of numbers into tensors.
 
@@ -76,6 +86,8 @@ def to_tensor(data: Any, *, dtype: Any = None, device: Any = None, copy: bool = 
             raise Refusal(
                 ValueError, f"has missing values, which {cast.dtype} cannot hold. Fill them."
             )
+        if converted is not leaf and not (cast and cast.dtype.is_floating_point):
+            _check_exact(leaf)
         if cast is None and device is None:
             return converted
         return mover(as_device(device), cast)(converted)

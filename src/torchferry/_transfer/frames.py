@@ -173,7 +173,10 @@ def _numbers(series: Any) -> Array:
     elif series.null_count() and not series.dtype.is_float():
         # float32 holds every bool, 8-bit and 16-bit integer.
         is_small = series.dtype in (nw.Boolean, nw.Int8, nw.UInt8, nw.Int16, nw.UInt16)
-        array = series.cast(nw.Float32 if is_small else nw.Float64).to_numpy()
+        # Arrow refuses to cast what would be rounded, but converts to floats by itself.
+        if is_small or not series.implementation.is_pyarrow():
+            series = series.cast(nw.Float32 if is_small else nw.Float64)
+        array = series.to_numpy()
     else:
         array = series.to_numpy()
     if not is_numeric(array.dtype):
