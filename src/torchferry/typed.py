@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from torchferry import tree
+from torchferry._base.torch_private import attribute_getters, run_plainly
 from torchferry._transfer.convert import tensor, to_tensor
 
 if TYPE_CHECKING:
@@ -38,12 +39,10 @@ __all__ = [
 _T = TypeVar("_T", bound="TensorBase")
 _Meta = dict[str, Any]
 
-# Parameter's hook runs an operation as if no argument were a subclass, and does so in C.
-_run_plainly: Callable[..., Any] = nn.Parameter.__torch_function__
 # How many leading arguments lend their type to the result, where it is not all of them.
 _TYPING_ARGUMENTS: dict[Any, int] = {
     # These hand out gradients, or tensors that exist already.
-    **dict.fromkeys([*torch.overrides.get_default_nowrap_functions(), torch.autograd.grad], 0),
+    **dict.fromkeys([*attribute_getters(), torch.autograd.grad], 0),
     # These take only positions, a shape or a dtype from the other arguments.
     **dict.fromkeys([Tensor.__getitem__, Tensor.index_select, torch.index_select], 1),
     **dict.fromkeys([Tensor.gather, torch.gather, Tensor.to, Tensor.type_as], 1),
@@ -67,7 +66,7 @@ def _shortcut(operator: Callable[..., Any]) -> Any:
         if is_dynamo_compiling() or not (kind in _SIMPLE_OPERANDS or kind is type(self)):
             return operator(self, other)
         args = (self, other)
-        result = _run_plainly(operator, (), args, {})
+        result = run_plainly(operator, (), args, {})
         if type(result) is Tensor:
             _pass_on(args[:lenders], result)
         return result
@@ -122,7 +121,7 @@ class TensorBase(Tensor):
         if len(types) > 1 and not all(t is Tensor or issubclass(t, TensorBase) for t in types):
             # Another library's subclass has rules of its own, and gets to apply them.
             return func(*plain(args), **plain(kwargs or {}))
-        result = _run_plainly(func, types, args, kwargs or {})
+        result = run_plainly(func, types, args, kwargs or {})
 
         if kwargs:
             if kwargs.get("out") is not None:

@@ -43,6 +43,17 @@ def first_weight(
     return None
 
 
+# What typed tensors need.
+
+# Parameter's hook runs an operation as if no argument were a subclass, and does so in C.
+run_plainly: Callable[..., Any] = nn.Parameter.__torch_function__
+
+
+def attribute_getters() -> set[Callable[..., Any]]:
+    """What reads `.grad` and `._base`. torch's own subclasses leave their results alone too."""
+    return torch.overrides.get_default_nowrap_functions()
+
+
 # What optimizing needs. The compiler's modules load on first use, which is slow.
 
 

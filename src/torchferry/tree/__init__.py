@@ -12,13 +12,9 @@ from typing import Any
 
 from torchferry.tree import _spec, _walk
 from torchferry.tree._nodes import register
-from torchferry.tree._paths import Path
-from torchferry.tree._spec import Spec
 from torchferry.tree._walk import IsLeaf
 
 __all__ = [
-    "Path",
-    "Spec",
     "broadcast",
     "flatten",
     "leaves",
@@ -43,7 +39,7 @@ def map(fn: Callable[..., Any], data: Any, *rest: Any, is_leaf: IsLeaf = None) -
 
 
 def map_with_path(fn: Callable[..., Any], data: Any, *rest: Any, is_leaf: IsLeaf = None) -> Any:
-    """Like `map`, but `fn` first gets the leaf's `Path`, a tuple of keys.
+    """Like `map`, but `fn` first gets the leaf's path: a tuple of keys, which prints as code.
 
     >>> map_with_path(lambda path, leaf: f"data{path}", {"x": [0]})
     {'x': ["data['x'][0]"]}
@@ -62,19 +58,19 @@ def leaves(data: Any, *, is_leaf: IsLeaf = None) -> list[Any]:
     return _spec.split(data, is_leaf)[0]
 
 
-def flatten(data: Any, *, is_leaf: IsLeaf = None) -> tuple[list[Any], Spec]:
-    """The leaves, and the structure that `unflatten` puts them back into."""
+def flatten(data: Any, *, is_leaf: IsLeaf = None) -> tuple[list[Any], _spec.Spec]:
+    """The leaves, and an opaque spec of the structure that `unflatten` puts them back into."""
     return _spec.split(data, is_leaf)
 
 
-def unflatten(spec: Spec, leaves: Iterable[Any]) -> Any:
+def unflatten(spec: _spec.Spec, leaves: Iterable[Any]) -> Any:
     """Build a tree from a structure and its leaves.
 
     >>> _, spec = flatten({"x": (1, 2)})
     >>> unflatten(spec, "ab")
     {'x': ('a', 'b')}
     """
-    if not isinstance(spec, Spec):
+    if not isinstance(spec, _spec.Spec):
         raise TypeError(f"The spec from flatten comes first, not a {type(spec).__name__}.")
     values = list(leaves)
     if len(values) != spec.count:
@@ -106,7 +102,7 @@ def zip(trees: Iterable[Any], *, is_leaf: IsLeaf = None) -> Any:
     return _spec.build(spec, [list(group) for group in groups])
 
 
-def _matched(data: Any, rest: Iterable[Any], is_leaf: IsLeaf) -> tuple[Iterable[Any], Spec]:
+def _matched(data: Any, rest: Iterable[Any], is_leaf: IsLeaf) -> tuple[Iterable[Any], _spec.Spec]:
     first, spec = _spec.split(data, is_leaf)
     others = [
         _spec.align(spec, other, is_leaf, names=("trees[0]", f"trees[{number}]"))
