@@ -15,7 +15,14 @@ from jobs import At, augmented_loader, columns, train
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+)
 
 import torchferry as ferry
 from torchferry import Ragged, dist
@@ -123,6 +130,21 @@ def check_evaluation():
         for data in (columns(rows), *loaders):
             found = ferry.evaluate(wrapped, data, loss=cross_entropy, metrics=metrics)
             assert found == pytest.approx(wanted, abs=1e-6)
+    whole = TensorDataset(*columns(12))
+    mine = [*range(dist.rank(), 12, dist.world_size())]
+    wanted = ferry.evaluate(model, whole, loss=cross_entropy, metrics=metrics, distributed=False)
+    for split_by_hand in (
+        DataLoader(Subset(whole, mine), 2),
+        DataLoader(TensorDataset(*whole[mine]), 2),
+        DataLoader(whole, 2, sampler=SubsetRandomSampler(mine)),
+    ):
+        found = ferry.evaluate(model, split_by_hand, loss=cross_entropy, metrics=metrics)
+        assert found == pytest.approx(wanted, abs=1e-6)
+    with pytest.raises(ValueError, match="different data"):
+        ferry.evaluate(model, Subset(whole, mine), loss=cross_entropy)
+    on_this_machine = TensorDataset(*columns(12))
+    on_this_machine.files = [f"/disk{dist.rank()}/{row}.png" for row in range(12)]
+    assert ferry.evaluate(model, DataLoader(on_this_machine, 2), metrics=metrics)["rows"] == 12
     assert sorted(
         dist.gather([int(n) for n in dist.shard(DataLoader(range(5), shuffle=True))])
     ) == [*range(5)]

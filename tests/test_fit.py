@@ -6,7 +6,7 @@ import torch
 import torchmetrics
 from awkward import assert_same_weights
 from jobs import At, augmented_loader, columns, network
-from sklearn.metrics import f1_score
+from sklearn.metrics import confusion_matrix, f1_score
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 from torch.utils.data import DataLoader, TensorDataset
@@ -344,3 +344,96 @@ def test_early_stopping_restores_weights_outside_the_model():
         lambda v: v * scale, (x, 2 * x), valid=(x, x), callbacks=stopping, device="cpu", **options
     )
     assert mse_loss(x * scale, x).item() == pytest.approx(state.history[0]["valid_loss"])
+
+
+def test_sparse_gradients_are_clipped_like_dense_ones():
+    sparse, dense = twins(lambda: nn.Embedding(5, 3))
+    sparse.sparse = True
+    for model in (sparse, dense):
+        fit(model, (y % 2, y), clip_norm=0.01, shuffle=False, lr=10)
+    torch.testing.assert_close(sparse.weight, dense.weight)
+
+
+def test_drop_last_spares_batch_norm_a_batch_of_one_row():
+    model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
+    with pytest.raises(ValueError, match="more than 1 value") as caught:
+        fit(model, batch_size=19)
+    assert "drop_last=True" in caught.value.__notes__[0]
+    metrics = {"rows": lambda output, target: len(target)}
+    state = fit(model, batch_size=19, drop_last=True, valid=(x, y), metrics=metrics)
+    assert (state.steps_done, state.metrics["valid_rows"]) == (1, 20)
+
+
+@pytest.mark.parametrize(
+    ("model", "inputs", "hint"),
+    [
+        (nn.Linear(4, 3), np.ones((3, 4), int), "astype"),
+        (nn.Conv2d(1, 1, 1), np.ones((3, 1, 2, 2), np.uint8), "pixels"),
+    ],
+)
+def test_integer_features_get_a_note(model, inputs, hint):
+    with pytest.raises(RuntimeError) as caught:
+        ferry.predict(model, inputs)
+    assert [hint in note for note in caught.value.__notes__] == [True]
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int16, torch.int32])
+def test_narrow_integer_labels_train_like_int64(dtype):
+    narrow, wide = twins()
+    fit(narrow, (x, y.to(dtype)), shuffle=False)
+    fit(wide, shuffle=False)
+    assert_same_weights(narrow, wide)
+
+
+def test_a_summed_loss_warns():
+    with pytest.warns(UserWarning, match='reduction="sum"') as caught:
+        fit(nn.Linear(4, 3), loss=nn.CrossEntropyLoss(reduction="sum"))
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("prepare", [None, lambda batch: {"input": batch[0], "labels": batch[1]}])
+def test_metrics_get_targets_that_a_16_bit_model_would_round(prepare):
+    model, data = (
+        nn.Linear(1, 1).bfloat16(),
+        (np.ones((3, 1)), np.array([[1001.0], [3.0], [257.0]])),
+    )
+    options = {"metrics": {"sum": lambda _, t: t.sum()}, "loss": mse_loss, "prepare": prepare}
+    scores = ferry.evaluate(model, data, batch_size=2, **options)
+    alone = ferry.evaluate(model, data, batch_size=2, loss=mse_loss)
+    assert scores == {"loss": alone["loss"], "sum": 1261}
+    assert fit(model, data, valid=data, **options).metrics["valid_sum"] == 1261
+
+
+def test_a_metric_may_not_hide_a_part_of_the_loss():
+    with pytest.raises(ValueError, match="hide another value called 'ce'"):
+        ferry.evaluate(
+            nn.Linear(4, 3),
+            (x, y),
+            loss=lambda output, target: {"ce": cross_entropy(output, target)},
+            metrics={"ce": lambda output, target: 0.0},
+        )
+
+
+def test_a_confusion_matrix_reaches_the_history_and_is_not_plotted(tmp_path):
+    model, metrics = (
+        nn.Linear(4, 3),
+        {"m": torchmetrics.ConfusionMatrix("multiclass", num_classes=3)},
+    )
+    state = fit(model, valid=(x, y), metrics=metrics, callbacks=[callbacks.Checkpoint(tmp_path)])
+    wanted = confusion_matrix(y, model(x).argmax(1), labels=range(3))
+    assert state.history[0]["valid_m"] == wanted.tolist()
+    assert [ax.get_title() for ax in ferry.plot.history(state.history).axes] == ["loss"]
+
+
+def test_lists_of_numbers_in_a_datasets_items_are_rows():
+    class Items(torch.utils.data.Dataset):
+        def __len__(self):
+            return len(x)
+
+        def __getitem__(self, row):
+            return {"input": x[row].tolist(), "labels": int(y[row])}
+
+    ours, theirs = twins()
+    fit(ours, Items(), shuffle=False)
+    fit(theirs, shuffle=False)
+    assert_same_weights(ours, theirs)

@@ -511,3 +511,11 @@ def test_dropout_that_call_switches_on_is_switched_off_again(net):
 
 def test_a_tuple_of_lists_is_several_inputs():
     assert predict(torch.add, ([1, 2, 3], [10, 20, 30])).tolist() == [11, 22, 33]
+
+
+def test_a_predictor_reads_each_argument_as_one_input():
+    scaled = ferry.Predictor(lambda a, b, by=1: (a - b) * by)
+    assert scaled((5, 7, 9), [1, 2, 3]).tolist() == [4, 5, 6]
+    assert scaled([5, 7, 9], [1, 2, 3], by=[1, 0, 2]).tolist() == [4, 0, 12]
+    with pytest.raises(TypeError, match="no rows"):
+        scaled(5, 1)

@@ -364,3 +364,23 @@ def test_a_head_in_the_loss_thawing_and_a_plateau_all_resume(tmp_path):
     for stop in range(1, 15):
         resumed = run(tmp_path / "parts", stop)
     torch.testing.assert_close(resumed, run(tmp_path / "whole", 14), rtol=0, atol=0)
+
+
+def test_a_run_shorter_than_an_epoch_keeps_its_best_loss(tmp_path):
+    _, state = train(tmp_path / "a", steps=2, callbacks=[Checkpoint(tmp_path / "b", best="loss")])
+    assert torch.load(tmp_path / "b/best.pt")["best"] == ("loss", state.metrics["loss"])
+
+
+@pytest.mark.parametrize(
+    "fold",
+    [
+        lambda rows: tuple(column[rows] for column in columns()),
+        lambda rows: torch.utils.data.Subset(Augmented(), rows),
+        lambda rows: DataLoader(Augmented(), 4, sampler=torch.utils.data.SubsetRandomSampler(rows)),
+    ],
+)
+def test_another_folds_data_in_the_same_folder_warns(tmp_path, fold):
+    for _ in range(2):
+        train(tmp_path, lambda: fold([*range(10)]), epochs=1)
+    with pytest.warns(RuntimeWarning, match="other data"):
+        train(tmp_path, lambda: fold([*range(10, 20)]), epochs=1)

@@ -37,7 +37,7 @@ def _describe(leaf: Any) -> tuple[Any, Any]:
     elif arrays.is_image(leaf):
         leaf = np.asarray(leaf)
     if isinstance(leaf, np.ndarray):
-        if leaf.dtype.kind in "OT":
+        if leaf.dtype.hasobject:
             return digest(leaf.tolist()), b""
         return (leaf.shape, leaf.dtype.str), np.ascontiguousarray(leaf).reshape(-1).view(np.uint8)
     if isinstance(leaf, Ragged):

@@ -15,6 +15,7 @@ from torchferry._batches.ragged import Ragged
 from torchferry._batches.rows import Index, count, positions
 from torchferry._transfer import arrays, frames
 from torchferry._transfer.values import is_text, is_tree, is_values
+from torchferry.tree import leaves
 from torchferry.tree._walk import apply
 
 _SHUFFLING_SAMPLERS = (
@@ -68,7 +69,7 @@ class DatasetRows(Rows):
     """A map-style Dataset, read in this process and collated as a DataLoader would."""
 
     def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
+        self.dataset = dataset
         self.rows = len(dataset)
         self._tensors, self._subset = _tensors_of(dataset)
 
@@ -78,9 +79,26 @@ class DatasetRows(Rows):
         if not count(index):
             return None
         numbers = positions(index).tolist()
-        fetch_many = getattr(self._dataset, "__getitems__", None)
-        samples = fetch_many(numbers) if fetch_many else [self._dataset[i] for i in numbers]
-        return as_batch(default_collate(samples), collated=True)
+        fetch_many = getattr(self.dataset, "__getitems__", None)
+        samples = fetch_many(numbers) if fetch_many else [self.dataset[i] for i in numbers]
+        return as_batch(default_collate(_with_lists_as_arrays(samples)), collated=True)
+
+
+def _is_number_list(part: Any) -> bool:
+    return type(part) is list and is_values(part) and not is_text(part)
+
+
+def _with_lists_as_arrays(samples: Any) -> Any:
+    """A field that is a list of numbers is one row. Left as it is, collation would transpose it."""
+    first = samples[0] if type(samples) is list else None
+    fields = () if _is_number_list(first) else leaves(first, is_leaf=_is_number_list)
+    if not any(map(_is_number_list, fields)):
+        return samples
+
+    def convert(leaf: Any) -> Any:
+        return arrays.from_numbers(leaf) if _is_number_list(leaf) else leaf
+
+    return [apply(convert, sample, _is_number_list, "sample") for sample in samples]
 
 
 def _tensors_of(dataset: Any) -> tuple[Columns | None, Any]:

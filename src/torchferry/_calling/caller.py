@@ -11,6 +11,7 @@ from torchferry._base.options import check_callable
 from torchferry._base.torch_private import all_tensors, first_weight
 from torchferry._batches.fields import Preparer
 from torchferry._calling.discovery import find_modules
+from torchferry._calling.hints import annotate
 from torchferry._transfer.dtypes import as_dtype
 
 Call = Callable[[Any, Any], Any]
@@ -82,10 +83,14 @@ class Caller:
         self.device = device or home
 
     def __call__(self, inputs: Any) -> Any:
-        if self._autocast is None:
-            return self._call(self.model, inputs)
-        with self.precision():
-            return self._call(self.model, inputs)
+        try:
+            if self._autocast is None:
+                return self._call(self.model, inputs)
+            with self.precision():
+                return self._call(self.model, inputs)
+        except (RuntimeError, ValueError) as error:
+            annotate(error)
+            raise
 
     def precision(self) -> AbstractContextManager[Any]:
         """Autocast is per thread and must not outlive a batch, so it is entered for each."""

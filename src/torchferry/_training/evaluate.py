@@ -3,8 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
+
 from torchferry._base.options import check_callable, optional_number
 from torchferry._batches.columns import Rows
+from torchferry._batches.fields import Marked
 from torchferry._batches.loader import Batches
 from torchferry._batches.placing import Placer
 from torchferry._batches.rows import Index
@@ -23,7 +26,7 @@ from torchferry._calling.sizing import PROBE_ROWS, UNMEASURED_ROWS, measure, siz
 from torchferry._training.feed import Feed, Step
 from torchferry._training.metrics import Metrics
 from torchferry._training.periodic import Evaluate, observing, run_pass
-from torchferry._training.supervised import Loss, Supervised, check_loss
+from torchferry._training.supervised import Loss, Supervised, check_loss, target_of
 from torchferry._transfer.devices import Device, as_device
 from torchferry.dist._group import from_main, world_size
 
@@ -71,9 +74,13 @@ def evaluate(
             size = UNMEASURED_ROWS if step else _batch_size(rows, supervised, prepare, place)
             batch_size = from_main(lambda: size) if shared else size
         loader = data if rows is None else Batches(rows, batch_size or 1)
+        if step is None:
+            step = scoring = _Scoring(supervised, tracked)
+            prepare = scoring.preparing(prepare)
+        else:
+            step = _custom(step, caller, tracked)
         feed = Feed(loader, prepare, place, for_model=True, shared=shared, in_step=False)
-        chosen = _scoring(supervised, tracked) if step is None else _custom(step, caller, tracked)
-        return run_pass(chosen, feed, [tracked], progress)
+        return run_pass(step, feed, [tracked], progress)
 
 
 def _batch_size(rows: Rows, supervised: Supervised, prepare: Prepare | None, place: Placer) -> int:
@@ -94,13 +101,30 @@ def _batch_size(rows: Rows, supervised: Supervised, prepare: Prepare | None, pla
     return sizer_for(cost, caller.modules, caller.device)(longest)
 
 
-def _scoring(supervised: Supervised, tracked: Metrics) -> Step:
-    def step(batch: Any) -> dict[str, Any]:
-        output, target, losses = supervised(batch)
-        tracked.update(output, target)
-        return losses
+class _Scoring:
+    """The step that computes the losses and feeds the metrics."""
 
-    return step
+    def __init__(self, supervised: Supervised, tracked: Metrics) -> None:
+        self._supervised, self._tracked = supervised, tracked
+        # The loss needs targets in the weights' dtype, but in 16 bits a target of 1001 is 1000.
+        floats = supervised.caller.floats
+        self._sends_target_twice = bool(tracked.named and floats and floats.itemsize < 4)
+
+    def preparing(self, prepare: Prepare | None) -> Prepare | None:
+        """The `prepare` that goes with this step."""
+
+        def with_exact_target(batch: Any) -> Any:
+            batch = batch if prepare is None else prepare(batch)
+            target = Placer(None, torch.float32)(target_of(batch, self._supervised.loss))
+            return batch, Marked(target, move=True)
+
+        return with_exact_target if self._sends_target_twice else prepare
+
+    def __call__(self, batch: Any) -> dict[str, Any]:
+        batch, exact = batch if self._sends_target_twice else (batch, None)
+        output, target, losses = self._supervised(batch)
+        self._tracked.update(output, target if exact is None else exact)
+        return losses
 
 
 def _custom(step: Step, caller: Caller, tracked: Metrics) -> Step:
@@ -128,13 +152,13 @@ class Validation(Evaluate):
         prepare: Prepare | None,
         every_steps: int | None,
     ) -> None:
-        step = _scoring(supervised, tracked)
+        self._scoring = _Scoring(supervised, tracked)
         super().__init__(
-            step, loader, every_steps=every_steps, callbacks=[tracked], prepare=prepare
+            self._scoring, loader, every_steps=every_steps, callbacks=[tracked], prepare=prepare
         )
 
     def _open_feed(self, training: Feed) -> Feed:
-        prepare, place = self._prepare or training.prepare, training.place
+        prepare, place = self._scoring.preparing(self._prepare or training.prepare), training.place
         return Feed(
             self._loader, prepare, place, for_model=True, shared=training.shared, in_step=False
         )

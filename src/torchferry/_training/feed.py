@@ -1,5 +1,6 @@
 """Turn a loader into steps: shard it, prepare and move its batches, and group them."""
 
+import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from torchferry._batches.cursor import Cursor, Cycle
 from torchferry._batches.find import count_rows, lists_as_fields
+from torchferry._batches.identity import identity
 from torchferry._batches.loader import Batches
 from torchferry._batches.pipeline import placed
 from torchferry._batches.placing import Placer, Send, copied
@@ -114,13 +116,24 @@ class Feed:
         return Piece(item, moved, rows, rows)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.cursor.state_dict() | {"length": length_of(self.loader)}
+        return self.cursor.state_dict() | {"length": length_of(self.loader), "data": self._identity}
+
+    @functools.cached_property
+    def _identity(self) -> str | None:
+        return identity(self.loader)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["is_open"] and state["length"] != length_of(self.loader):
             warnings.warn(
                 f"An epoch had {state['length']} batches when this run was saved and now has "
                 f"{length_of(self.loader)}, so the rest of this one will skip or repeat rows.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        elif state.get("data") not in (None, self._identity) and self._identity is not None:
+            warnings.warn(
+                "This run was saved with other data, and goes on from where it was. "
+                "To train afresh, give Checkpoint a new folder.",
                 RuntimeWarning,
                 stacklevel=2,
             )

@@ -27,7 +27,7 @@ from torchferry._training.hooks import EVALUATION, Hooks, is_ours, turn_of
 from torchferry._training.metrics import Metrics
 from torchferry._training.parts import Parts
 from torchferry._training.ranks import Ranks
-from torchferry._training.recipe import Recipe
+from torchferry._training.recipe import Recipe, read_limits
 from torchferry._training.state import State
 from torchferry._training.supervised import (
     Loss,
@@ -59,6 +59,7 @@ def fit(
     accumulate: int = 1,
     clip_norm: float | None = None,
     autocast: Any = None,
+    drop_last: bool = False,
     valid_prepare: Prepare | None = None,
     valid_every_steps: int | None = None,
     callbacks: Iterable[Any] = (),
@@ -89,27 +90,28 @@ def fit(
         accumulate: Batches in one update, weighted by their rows.
         clip_norm: The largest norm of all gradients together.
         autocast: `"bfloat16"`, or `"float16"`, which also scales the loss.
+        drop_last: Leave out each epoch's short last batch. For columns and Datasets.
         valid_prepare: `prepare` for `valid`, if its layout differs.
         valid_every_steps: Evaluate this often, and not each epoch.
         callbacks: Objects with `on_*` methods, such as those in `ferry.callbacks`.
         progress: `None` shows progress once the work has taken a second.
     """
-    _check_options(loss, optimizer, clip_norm, epochs, steps)
+    epochs, steps = read_limits(epochs, steps)
+    check_loss(loss)
+    _check_options(loss, optimizer, clip_norm)
     if valid is None and (metrics or valid_prepare or valid_every_steps):
         raise ValueError("metrics and valid_* are about validation data, so they need valid=.")
-    batch_size, group = (
-        whole_number("batch_size", batch_size),
-        whole_number("accumulate", accumulate),
-    )
+    batch_size = whole_number("batch_size", batch_size)
+    group = whole_number("accumulate", accumulate)
     callbacks, shared = Hooks(callbacks).callbacks, world_size() > 1
     precision, target = read_autocast(autocast), as_device(device)
-    loader = as_loader(data, batch_size, shuffle, prepare is not None)
+    loader = as_loader(data, batch_size, prepare is not None, shuffle=shuffle, drop_last=drop_last)
 
     caller = Caller(read_model(model, call), call, target, precision)
     supervised = Supervised(caller, loss)
     tracked = Metrics(metrics, caller.device, shared)
     if valid is not None:
-        held_out = as_loader(valid, batch_size, False, bool(prepare or valid_prepare))
+        held_out = as_loader(valid, batch_size, bool(prepare or valid_prepare))
         check_same_encoding(held_out, loader)
         callbacks.insert(
             0, Validation(supervised, held_out, tracked, valid_prepare, valid_every_steps)
@@ -127,20 +129,14 @@ def fit(
     place = Placer(caller.device, caller.floats)
     feed = Feed(loader, read_prepare(prepare), place, for_model=True, group=group, shared=shared)
     update = Update(supervised, parts, optimizer, clip_norm, extras.get("scaler"))
+    recipe = _Fit(update, feed, parts, Hooks(callbacks), tracked, progress)
     with torch.enable_grad(), closing(feed):
-        return _Fit(update, feed, parts, Hooks(callbacks), tracked, progress).run(
-            epochs, steps=steps
-        )
+        return recipe.run(epochs, steps=steps)
 
 
-def _check_options(
-    loss: Loss, optimizer: Any, clip_norm: float | None, epochs: int | None, steps: int | None
-) -> None:
-    if epochs is None and steps is None:
-        raise ValueError("Say how long to train: give epochs=, steps= or both.")
+def _check_options(loss: Loss, optimizer: Any, clip_norm: float | None) -> None:
     if loss is None:
         raise TypeError('loss is None. Give a function of (output, target), or "model".')
-    check_loss(loss)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(
             f"optimizer must be a torch optimizer, such as torch.optim.AdamW(model.parameters()), "

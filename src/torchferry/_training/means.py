@@ -27,9 +27,12 @@ def numbers(values: Mapping[str, Any]) -> dict[str, float]:
 
 
 def recordable(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """The numbers, and the lists that a metric for each class gives."""
-    lists = {name: value for name, value in metrics.items() if type(value) is list}
-    return numbers(metrics) | {k: v for k, v in lists.items() if all(map(is_number, v))}
+    """The numbers, and the lists that a metric for each class or a confusion matrix gives."""
+    return numbers(metrics) | {name: value for name, value in metrics.items() if _is_table(value)}
+
+
+def _is_table(value: Any) -> bool:
+    return type(value) is list and all(is_number(item) or _is_table(item) for item in value)
 
 
 class Means:

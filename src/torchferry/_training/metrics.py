@@ -74,7 +74,13 @@ class Metrics:
                 plain = (
                     item.tolist() if isinstance(item, Tensor | np.ndarray | np.generic) else item
                 )
-                state.metrics[name if key is None else f"{name}_{key}"] = plain
+                full_name = name if key is None else f"{name}_{key}"
+                if full_name in state.metrics:
+                    raise ValueError(
+                        f"metrics[{name!r}] would hide another value called {full_name!r}, from "
+                        "the loss, the step or a metric. Give one of them another name."
+                    )
+                state.metrics[full_name] = plain
 
     def _computed(self, metric: Any) -> Any:
         """torchmetrics gathers its states itself, but gloo cannot if a rank has had no rows."""

@@ -240,10 +240,7 @@ class Recipe:
         self._hooks.emit("on_run_end", self.state)
 
     def _set_limits(self, epochs: int | None, steps: int | None) -> None:
-        if epochs is None and steps is None:
-            raise ValueError("Say how long to train: give epochs=, steps= or both.")
-        epochs = optional_number("epochs", epochs, least=0)
-        steps = optional_number("steps", steps, least=0)
+        epochs, steps = read_limits(epochs, steps)
         loader = self._feed.loader
         if steps is None and isinstance(loader, Cycle):
             raise ValueError("A cycle never ends an epoch, so give steps=.")
@@ -305,6 +302,12 @@ class Recipe:
 
     def _check_savable(self) -> None:
         """Raise if the run is in a state that no checkpoint should hold."""
+
+
+def read_limits(epochs: int | None, steps: int | None) -> tuple[int | None, int | None]:
+    if epochs is None and steps is None:
+        raise ValueError("Say how long to train: give epochs=, steps= or both.")
+    return optional_number("epochs", epochs, least=0), optional_number("steps", steps, least=0)
 
 
 def _method(model: Any, name: str) -> Callable[..., Any]:

@@ -1,8 +1,11 @@
 """From a batch of inputs and targets to an output and its losses."""
 
+import functools
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from torchferry._batches.columns import Columns, check_encoding
@@ -13,10 +16,13 @@ from torchferry.tree import leaves
 
 Loss = Callable[[Any, Any], Any] | str
 
+# Labels from a frame often have these dtypes, which torch's losses refuse.
+_NARROW_INTEGERS = (torch.int8, torch.int16, torch.int32)
 
-def as_loader(data: Any, batch_size: int, shuffle: bool, has_prepare: bool) -> Iterable[Any]:
+
+def as_loader(data: Any, batch_size: int, has_prepare: bool, **order: Any) -> Iterable[Any]:
     rows = open_rows(data, keep_frames=has_prepare)
-    loader: Iterable[Any] = data if rows is None else Batches(rows, batch_size, shuffle=shuffle)
+    loader: Iterable[Any] = data if rows is None else Batches(rows, batch_size, **order)
     return loader
 
 
@@ -31,6 +37,13 @@ def check_loss(loss: Loss | None) -> None:
         raise TypeError(f"loss is the class {loss.__name__}. Pass an instance of it.")
     if loss is not None and loss != "model" and not callable(loss):
         raise TypeError(f'loss must be a function of (output, target) or "model", not {loss!r}.')
+    options = loss.keywords if isinstance(loss, functools.partial) else {}
+    if getattr(loss, "reduction", options.get("reduction")) == "sum":
+        warnings.warn(
+            'The loss has reduction="sum" but is taken for a mean over the batch, so reported '
+            'losses, and updates that join batches, depend on the batch size. Use "mean".',
+            stacklevel=3,
+        )
 
 
 class Supervised:
@@ -46,13 +59,19 @@ class Supervised:
             output = self.caller(inputs)
             return _logits(output), target, _losses(output, "The model")
         inputs, target = _inputs_and_target(batch)
-        if _is_among(target, inputs):  # The model may write into its input.
+        if type(target) is Tensor and target.dtype in _NARROW_INTEGERS:
+            target = target.long()
+        elif _is_among(target, inputs):  # The model may write into its input.
             target = target.clone()
         output = _logits(self.caller(inputs))
         if self.loss is None:
             return output, target, {}
         with self.caller.precision():
             return output, target, _losses(self.loss(output, target), "loss")
+
+
+def target_of(batch: Any, loss: Loss | None) -> Any:
+    return (_with_target(batch) if isinstance(loss, str) else _inputs_and_target(batch))[1]
 
 
 def _is_among(target: Any, inputs: Any) -> bool:

@@ -94,7 +94,7 @@ class Update:
                 "parameters, and leave some of them trainable."
             )
         values, checksum = _read(losses, gradients, self._scaler)
-        is_sound = math.isfinite(checksum) or all(_is_finite(grad) for grad in gradients)
+        is_sound = math.isfinite(checksum) or all(_entries(g).isfinite().all() for g in gradients)
         scale = values.pop(None, 0.0)
         if self._scaler is not None:
             self._scaler.update()
@@ -109,7 +109,8 @@ class Update:
                 "learning rate."
             )
         if is_sound and self._clip_norm is not None:
-            nn.utils.clip_grad_norm_(weights, self._clip_norm)
+            norm = nn.utils.get_total_norm([_entries(gradient) for gradient in gradients])
+            nn.utils.clip_grads_with_norm_(weights, self._clip_norm, norm)
         return values
 
     def _statistics(self) -> list[tuple[Tensor, Tensor]]:
@@ -144,9 +145,8 @@ class Update:
         return losses
 
 
-def _is_finite(gradient: Tensor) -> bool:
-    values = gradient.coalesce().values() if gradient.is_sparse else gradient
-    return bool(values.isfinite().all())
+def _entries(gradient: Tensor) -> Tensor:
+    return gradient.coalesce().values() if gradient.is_sparse else gradient
 
 
 def _read(
@@ -163,7 +163,7 @@ def _read(
     if loss.is_cpu:
         checksum = abs(sum([gradient.sum().item() for gradient in gradients]))
         return {name: value.item() for name, value in wanted.items()}, checksum
-    dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in gradients]
+    dense = map(_entries, gradients)
     largest = nn.utils.get_total_norm([grad for grad in dense if grad.numel()], math.inf)
     parts = [value.detach().to(loss.device, torch.float32) for value in (*wanted.values(), largest)]
     *values, checksum = torch.stack(parts).tolist()

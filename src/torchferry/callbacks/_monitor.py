@@ -11,7 +11,7 @@ from torchferry.dist._group import from_main
 
 
 class Monitor:
-    """A metric from evaluation is new whenever that runs. Any other is new at each epoch's end."""
+    """An evaluated metric is new whenever that runs. Any other, when an epoch or the run ends."""
 
     def __init__(self, name: str) -> None:
         if not isinstance(name, str):
@@ -46,7 +46,7 @@ class Monitor:
             is_new = accept_old or state._evaluated[self.name] == step
             step = state._evaluated[self.name]
         else:
-            is_new = is_epoch_end
+            is_new = is_epoch_end or is_run_end
         if self.name not in state.metrics:
             has_evaluated = self.name.startswith("valid_") and step in state._evaluated.values()
             if (is_epoch_end or has_evaluated or (is_run_end and step)) and _all_have_run(state):

@@ -10,7 +10,7 @@ from torchferry.callbacks._monitor import Monitor
 
 
 class Schedule:
-    """Step `scheduler` after `every` "step" or "epoch", but not after a skipped update.
+    """Step `scheduler` after `every` "step" or "epoch". An update that was skipped is no step.
 
     `monitor` names the metric that a plateau scheduler is given. With `every="step"` it is then
     stepped whenever that metric has a new value.

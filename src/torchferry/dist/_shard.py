@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 
 from torchferry import rng
-from torchferry._batches.columns import Columns, Rows
+from torchferry._batches.columns import Rows
 from torchferry._batches.digest import digest
 from torchferry._batches.find import count_rows
+from torchferry._batches.identity import identity
 from torchferry._batches.loader import Batches
 from torchferry._batches.rows import count, part
 from torchferry._batches.sources import as_batch, check_loader, collates, sampler_of, sliced
@@ -91,10 +91,7 @@ def shard(loader: Iterable[Any]) -> Iterable[Any]:
 
 
 def check_same_rows(rows: Rows) -> None:
-    sample = None
-    if isinstance(rows, Columns):  # A Dataset may augment at random, so only its length counts.
-        sample = digest(rows.take(np.linspace(0, rows.rows - 1, min(rows.rows, 8), dtype=np.int64)))
-    if len(set(exchange((rows.rows, sample)))) > 1:
+    if len(set(exchange(identity(rows)))) > 1:
         raise ValueError(
             "The ranks were given different data. Give each the whole of it, and seed whatever "
             "makes or splits it: torchferry shares out the rows itself."
@@ -155,7 +152,7 @@ def reordered(loader: DataLoader[Any], order: list[Any]) -> Iterable[Any]:
 def _own_batches(loader: Any, *, padded: bool) -> Iterator[Any]:
     if not is_indexed(loader):
         return _dealt(loader)
-    has_own_rows = len(set(exchange(length_of(loader.dataset)))) > 1
+    has_own_rows = len(set(exchange(identity(loader)))) > 1
     is_stock = isinstance(sampler_of(loader), torch.utils.data.DistributedSampler)
     if has_own_rows or (_knows_ranks(loader) and (padded or not is_stock)):
         return iter(reordered(loader, list(_order_of(loader))))

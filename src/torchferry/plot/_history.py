@@ -20,7 +20,8 @@ def history(
 ) -> "Figure | SubFigure":
     """Draw each metric of `State.history` against the epoch, and return the figure.
 
-    `name` and `valid_name` share a panel. `figure` is a figure or subfigure to draw in.
+    `name` and `valid_name` share a panel. Lists, such as a score for each class, are left out.
+    `figure` is a figure or subfigure to draw in.
 
     >>> figure = history([{"loss": 0.9}, {"loss": 0.4, "valid_loss": 0.6, "valid_f1": 0.8}])
     >>> [ax.get_title() for ax in figure.axes]
@@ -56,6 +57,8 @@ def _curves(history: Any) -> dict[str, dict[str, dict[int, float]]]:
                 "Pass state.history."
             )
         for key, value in row.items():
+            if type(value) is list:
+                continue
             name = str(key).removeprefix("valid_")
             curve = panels.setdefault(name, {}).setdefault(
                 "train" if name == str(key) else "valid", {}
