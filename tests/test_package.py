@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import torchferry as ferry
 
@@ -38,7 +39,9 @@ def describe(name, value):
     ours = [cls for cls in value.__mro__ if cls.__module__.startswith("torchferry")]
     lines = [name]
     for member in sorted({key for cls in ours for key in vars(cls)}):
-        if not member.startswith("_") or member in ("__init__", "__new__", "__call__"):
+        is_public = not member.startswith("_") or member in ("__init__", "__new__", "__call__")
+        wraps_torchs = issubclass(value, torch.Tensor) and not member.startswith("_")
+        if is_public and not (wraps_torchs and hasattr(torch.Tensor, member)):
             found = getattr(value, member)
             lines.append(f"{name}.{member}" + (signature(found) if callable(found) else ""))
     return lines

@@ -53,3 +53,23 @@ def test_silence_and_laziness(capsys):
     assert capsys.readouterr().err == ""
     with pytest.raises(TypeError, match="progress"):
         ferry.progress_bar([], progress="yes")
+
+
+def test_a_notebook_gets_a_bar(tmp_path, monkeypatch):
+    from jupyter_client.manager import start_new_kernel
+
+    for variable in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    manager, client = start_new_kernel(cwd=str(tmp_path))
+    messages = []
+    try:
+        reply = client.execute_interactive(
+            LOOP.format(count=15), output_hook=messages.append, timeout=60
+        )
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    assert reply["content"]["status"] == "ok"
+    # It is text on a stream, or a widget where ipywidgets is installed.
+    shown = [str(m["content"]) for m in messages if m["msg_type"] in ("stream", "comm_msg")]
+    assert any("outer: 100%" in text for text in shown)

@@ -382,3 +382,45 @@ def test_predict_and_fit_feed_a_compiled_model_plain_tensors(as_loader):
 
     scores = ferry.predict(compiled, DataLoader(images, 6) if as_loader else images, tensors=True)
     assert_typed(scores, Tensor, None, reference(x))
+
+
+METHODS = {
+    "view": (-1,),
+    "reshape": ((3, 2),),
+    "flatten": (),
+    "permute": (1, 0),
+    "transpose": (0, 1),
+    "squeeze": (),
+    "unsqueeze": (0,),
+    "sum": (1,),
+    "mean": (),
+    "argmax": (0,),
+    "clone": (),
+    "float": (),
+    "long": (),
+    "__getitem__": (0,),
+    "__mul__": (2,),
+}
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_quick_methods_agree_with_torchs_dispatch(name):
+    image = TensorImage(torch.rand(2, 3, dtype=torch.float64, requires_grad=True), source="a")
+    found = getattr(image, name)(*METHODS[name])
+    wanted = getattr(torch.Tensor, name)(image, *METHODS[name])
+    assert (type(found), found.meta) == (type(wanted), wanted.meta) == (TensorImage, image.meta)
+    assert found.meta is not image.meta
+    assert torch.equal(found, wanted) and found.requires_grad == wanted.requires_grad
+
+
+def test_a_subclass_with_its_own_rule_sees_quick_methods_too():
+    seen = []
+
+    class Watched(TensorImage):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            seen.append(func.__name__)
+            return super().__torch_function__(func, types, args, kwargs)
+
+    assert type(Watched(torch.ones(2, 2)).view(-1)[:2].sum(dim=0)) is Watched
+    assert seen == ["view", "__getitem__", "sum"]

@@ -57,10 +57,27 @@ def _register(cls: type) -> None:
     torch.serialization.add_safe_globals([cls])  # Or `torch.load` would refuse its files.
 
 
-def _shortcut(operator: Callable[..., Any]) -> Any:
-    """Let a common operator skip `__torch_function__`, whose dispatch outweighs a tiny op."""
+# Common methods skip `__torch_function__`, whose dispatch alone outweighs a tiny operation.
+
+
+def _of_one_tensor(operator: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(operator)
+    def method(self: "TensorBase", *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return operator(self, *args, **kwargs)
+        result = run_plainly(operator, (), (self, *args), kwargs)
+        if type(result) is Tensor:
+            result.__class__ = type(self)
+            result.meta = self.meta.copy()  # type: ignore[attr-defined]
+        return result
+
+    return method
+
+
+def _of_two_operands(operator: Callable[..., Any]) -> Callable[..., Any]:
     lenders = _TYPING_ARGUMENTS.get(operator)
 
+    @functools.wraps(operator)
     def method(self: Tensor, other: Any) -> Any:
         kind = type(other)
         if is_dynamo_compiling() or not (kind in _SIMPLE_OPERANDS or kind is type(self)):
@@ -72,6 +89,17 @@ def _shortcut(operator: Callable[..., Any]) -> Any:
         return result
 
     return method
+
+
+_SHORTCUTS = {
+    name: shortcut(getattr(Tensor, name))
+    for shortcut, names in [
+        (_of_one_tensor, "view reshape flatten permute transpose squeeze unsqueeze"),
+        (_of_one_tensor, "sum mean argmax clone float long"),
+        (_of_two_operands, "__getitem__ __add__ __sub__ __mul__ __truediv__"),
+    ]
+    for name in names.split()
+}
 
 
 class TensorBase(Tensor):
@@ -102,6 +130,10 @@ class TensorBase(Tensor):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         _register(cls)
+        if "__torch_function__" in vars(cls):  # A rule of its own must see every operation.
+            for name, shortcut in _SHORTCUTS.items():
+                if getattr(cls, name) is shortcut:
+                    setattr(cls, name, getattr(Tensor, name))
 
     @functools.cached_property
     def meta(self) -> _Meta:
@@ -137,12 +169,6 @@ class TensorBase(Tensor):
                 if type(output) is Tensor:
                     _pass_on(args, output)
         return result
-
-    __getitem__ = _shortcut(Tensor.__getitem__)
-    __add__ = _shortcut(Tensor.__add__)
-    __sub__ = _shortcut(Tensor.__sub__)
-    __mul__ = _shortcut(Tensor.__mul__)
-    __truediv__ = _shortcut(Tensor.__truediv__)
 
     def __repr__(self) -> str:  # type: ignore[override]
         text: str = Tensor.__repr__(self)  # type: ignore[no-untyped-call]
@@ -317,5 +343,7 @@ def _same(a: Any, b: Any) -> bool:
     return isinstance(equal, bool | np.bool_) and bool(equal)
 
 
+for _name, _shortcut in _SHORTCUTS.items():
+    setattr(TensorBase, _name, _shortcut)
 _register(TensorBase)
 torch.serialization.add_safe_globals([_rebuild])
