@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from jobs import columns, train
+from jobs import augmented_loader, columns, train
 from torch import nn
 
 import torchferry as ferry
@@ -63,7 +63,7 @@ def test_the_narrowest_dtype_travels(dtype, wire):
     from torchferry._batches.cuda import CudaLink
 
     device = torch.device("cuda", 0)
-    sent = CudaLink(device)._send(ferry.to_tensor(np.ones(4, dtype)), device, torch.float32)
+    sent = CudaLink(device)._send(ferry.to_tensor(np.ones(4, dtype)), torch.float32)
     assert (sent.tensor.dtype, sent.tensor.is_cuda) == (wire, True)
 
 
@@ -124,3 +124,29 @@ def test_fit_waits_for_the_device_once_an_update(autocast):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 10
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_fit_resumes_exactly_with_random_augmentation(tmp_path, workers):
+    options = {"make_data": lambda: augmented_loader(workers), "device": "cuda"}
+    wanted, _ = train(tmp_path / "whole", steps=8, **options)
+    train(tmp_path / "parts", steps=2, **options)
+    found, _ = train(tmp_path / "parts", steps=8, **options)
+    torch.testing.assert_close(found.state_dict(), wanted.state_dict())
+
+
+def test_a_reused_buffer_on_the_device_is_not_overtaken():
+    buffer = torch.empty(1, device="cuda")
+    batches = ferry.prefetch((buffer.fill_(number) for number in range(5)), "cuda")
+    assert [batch.item() for batch in batches] == [*range(5)]
+
+
+def test_results_before_a_loaders_error_are_yielded():
+    def failing():
+        yield from torch.ones(6, 2)
+        raise KeyError
+
+    results = []
+    with pytest.raises(KeyError):
+        results.extend(ferry.predict_iter(torch.neg, failing(), device="cuda"))
+    assert len(results) == 6

@@ -268,6 +268,7 @@ def test_an_encoder_that_zeroes_padding_is_not_traced():
         assert ferry.optimize_for_inference(model, torch.randn(2, 5, 8)).steps == ()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="it cannot trace the fused layer")
 def test_sequence_length_may_vary(graphs):
     model = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     fast = quick(model, {"src": torch.randn(2, 5, 8)})

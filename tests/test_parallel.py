@@ -140,6 +140,7 @@ def test_a_forgotten_pool_finishes_its_work_and_leaves():
     results = parallel.Pool(1).map(lambda _: os.getpid(), iter(range(9)), buffersize=2)
     (pid,) = set(results)
     wait_until(lambda: is_gone(pid))
+    wait_until(lambda: pid not in [child.pid for child in multiprocessing.active_children()])
 
 
 def test_submit_copies_its_arguments_at_once(pool):

@@ -519,3 +519,40 @@ def test_a_predictor_reads_each_argument_as_one_input():
     assert scaled([5, 7, 9], [1, 2, 3], by=[1, 0, 2]).tolist() == [4, 0, 12]
     with pytest.raises(TypeError, match="no rows"):
         scaled(5, 1)
+
+
+def test_probes_on_two_threads_leave_the_compiler_on():
+    graphs = []
+    compiled = torch.compile(torch.sin, backend=lambda graph, _: graphs.append(graph) or graph)
+    first_in, second_in, first_out = (threading.Event() for _ in range(3))
+
+    def first(rows):
+        first_in.set()
+        assert second_in.wait(30)
+        return rows
+
+    def second(rows):
+        second_in.set()
+        assert first_out.wait(30)
+        return rows
+
+    with ThreadPoolExecutor(2) as pool:
+        early = pool.submit(ferry.predict, first, np.ones(5))
+        assert first_in.wait(30)
+        late = pool.submit(ferry.predict, second, np.ones(5))
+        early.result()
+        first_out.set()
+        late.result()
+    compiled(torch.ones(1))
+    assert len(graphs) == 1
+
+
+def test_a_gpu_batch_is_bounded_in_rows_and_in_output():
+    from torchferry._calling.sizing import gpu_sizer, measure
+
+    def size(model, rows):
+        data = ferry.Batches(rows)._rows
+        return gpu_sizer(measure(data, data.take, model, [model]), free=80 * 2**30)()
+
+    assert size(nn.Linear(2, 2), torch.ones(9, 2)) == 65_535
+    assert size(nn.Embedding(9, 1024), torch.ones(9, 64).long()) * 64 * 1024 * 4 == 256 * 2**20

@@ -17,6 +17,8 @@ from torch.nn.functional import softplus
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchferry as ferry
+from torchferry._batches.cursor import Cursor, leaves_no_trace
+from torchferry._batches.digest import digest
 from torchferry.callbacks import EMA, Checkpoint
 
 
@@ -384,3 +386,17 @@ def test_another_folds_data_in_the_same_folder_warns(tmp_path, fold):
         train(tmp_path, lambda: fold([*range(10)]), epochs=1)
     with pytest.warns(RuntimeWarning, match="other data"):
         train(tmp_path, lambda: fold([*range(10, 20)]), epochs=1)
+
+
+@pytest.mark.parametrize("data", [name for name in DATA if name != "cycle"])
+def test_a_gpu_reads_ahead_only_where_that_draws_nothing(data):
+    loader = DATA[data]()
+    if data in ("columns", "dataset"):
+        loader = ferry.Batches(loader, 4, shuffle=True)
+    cursor = Cursor(loader)
+    next(cursor.batches())
+    before = digest((ferry.rng.state(), cursor.state_dict()))
+    list(cursor.batches())
+    is_traceless = digest((ferry.rng.state(), cursor.state_dict())) == before
+    # What is inside a prefetch is not looked at, so it is taken to draw.
+    assert leaves_no_trace(loader) == (is_traceless and data != "prefetched")

@@ -10,6 +10,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from torchferry._base.torch_private import compiled_original
+
 __all__ = [
     "NORM_TYPES",
     "Module",
@@ -78,11 +80,8 @@ def unwrap(model: nn.Module) -> nn.Module:
     """
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
-    # A compiled module has no public class, but its one child has the name seen in state dicts.
-    if isinstance(model, nn.Module):
-        children = dict(model.named_children())
-        if list(children) == ["_orig_mod"]:
-            return unwrap(children["_orig_mod"])
+    if isinstance(model, nn.Module) and (original := compiled_original(model)) is not None:
+        return unwrap(original)
     return model
 
 

@@ -31,16 +31,15 @@ def seed(n: int) -> None:
 def state() -> dict[str, Any]:
     """The state of every generator, as values that `torch.load(weights_only=True)` accepts.
 
-    Of the GPUs, the current one is included, once it is in use.
+    The GPUs are included once one of them is in use.
     """
     numpy_state: dict[str, Any] = np.random.get_state(legacy=False)
     inner = {key: np.asarray(value).tolist() for key, value in numpy_state["state"].items()}
-    device = _accelerator()
     return {
         "python": random.getstate(),
         "numpy": numpy_state | {"state": inner},
         "torch": torch.get_rng_state(),
-        "devices": {device: torch.get_device_module(device).get_rng_state()} if device else {},
+        "devices": {name: torch.get_device_module(name).get_rng_state(name) for name in _devices()},
     }
 
 
@@ -51,10 +50,12 @@ def restore(state: Mapping[str, Any]) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"].cpu())
-    for device, saved in state.get("devices", {}).items():
-        module = torch.get_device_module(device)
-        if module.is_available():
-            module.set_rng_state(saved.cpu())
+    for name, saved in state.get("devices", {}).items():
+        module = torch.get_device_module(name)
+        if module.is_available() and (torch.device(name).index or 0) < module.device_count():
+            if hasattr(module, "init"):
+                module.init()  # Or a seed that is waiting for the device would overwrite this.
+            module.set_rng_state(saved.cpu(), name)
 
 
 @contextmanager
@@ -73,11 +74,16 @@ def fork() -> Iterator[None]:
         restore(saved)
 
 
-def _accelerator() -> str | None:
-    """The kind of accelerator in use. Asking an idle GPU for its state would start it."""
+def _devices() -> list[str]:
+    """The accelerators, if they are in use: asking an idle one for its state would start it.
+
+    The current one comes last and has no index, since a resumed process may be given another.
+    """
     device = torch.accelerator.current_accelerator()
     if device is None:
-        return None
+        return []
     module = torch.get_device_module(device)
-    in_use = getattr(module, "is_initialized", module.is_available)()
-    return device.type if in_use else None
+    if not getattr(module, "is_initialized", module.is_available)():
+        return []
+    others = set(range(module.device_count())) - {torch.accelerator.current_device_index()}
+    return [*(f"{device.type}:{index}" for index in sorted(others)), device.type]

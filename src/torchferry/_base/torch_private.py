@@ -1,5 +1,6 @@
 """Every private torch symbol that the library uses, each with its reason."""
 
+import sys
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch.distributions import Distribution
+from torch.nn.parallel import DistributedDataParallel
 
 
 def all_modules(root: nn.Module) -> list[nn.Module]:
@@ -43,6 +45,39 @@ def first_weight(
     return None
 
 
+def compiled_original(module: nn.Module) -> nn.Module | None:
+    """What `torch.compile` wrapped. There is no public class, but state dicts show this name."""
+    children = dict(module.named_children())
+    return children["_orig_mod"] if list(children) == ["_orig_mod"] else None
+
+
+def compiler_is_loaded() -> bool:
+    """Whether anything can have been compiled. Every public way to ask imports the compiler."""
+    return "torch._dynamo" in sys.modules
+
+
+def pads_with_zeros(layer: nn.Module) -> bool:
+    """Whether this is an `nn.TransformerEncoder` that takes its nested path when not traced."""
+    return bool(getattr(layer, "use_nested_tensor", False))
+
+
+# What evaluating under DDP needs. It has no public way to send its buffers, or to hold them back.
+
+
+def shared_buffers(wrapper: DistributedDataParallel) -> list[Tensor]:
+    """The buffers that DDP would send in its next forward pass."""
+    return list(wrapper.modules_buffers) if wrapper.will_sync_module_buffers() else []
+
+
+@contextmanager
+def sending_no_buffers(wrapper: DistributedDataParallel) -> Iterator[None]:
+    before, wrapper.require_forward_param_sync = wrapper.require_forward_param_sync, False
+    try:
+        yield
+    finally:
+        wrapper.require_forward_param_sync = before
+
+
 # What typed tensors need.
 
 # Parameter's hook runs an operation as if no argument were a subclass, and does so in C.
@@ -65,6 +100,12 @@ def inductor(
 
     compiled: Callable[..., Any] = compile_graph(graph, inputs, options)
     return compiled
+
+
+def example_of(node: fx.Node) -> Tensor:
+    """The fake tensor that Dynamo traced a node with, the only record of its shape and device."""
+    example: Tensor = node.meta["example_value"]
+    return example
 
 
 def compile_errors() -> tuple[type[Exception], ...]:

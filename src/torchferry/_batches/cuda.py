@@ -1,7 +1,7 @@
 """Copies to and from a CUDA device, on side streams. `overlap` decides when they happen."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,11 +13,15 @@ from torchferry._transfer.values import is_values
 from torchferry.tree._walk import apply
 
 
-class _Sent:
-    """A tensor on its way, and the dtype that it takes on arrival."""
+class _Sent(NamedTuple):
+    """A tensor on its way, and the dtype that it takes on arrival.
 
-    def __init__(self, tensor: Tensor, dtype: torch.dtype, on_side_stream: bool) -> None:
-        self.tensor, self.dtype, self.on_side_stream = tensor, dtype, on_side_stream
+    Until then `stand_in` holds its place, since a container may look at the tensors put into it.
+    """
+
+    stand_in: Tensor
+    tensor: Tensor
+    dtype: torch.dtype
 
 
 class CudaLink:
@@ -29,33 +33,41 @@ class CudaLink:
 
     def upload(self, place: Callable[[Any, Send], Any], batch: Any) -> Callable[[], Any]:
         """Start to send a batch, from any thread. The consumer calls the result to receive it."""
+        under_way: dict[int, _Sent] = {}
+
+        def send(tensor: Tensor, device: torch.device | None, dtype: torch.dtype) -> Tensor:
+            sent = self._send(tensor, dtype)
+            under_way[id(sent.stand_in)] = sent
+            return sent.stand_in
+
+        def swap(leaf: Any) -> Any:
+            return self._receive(under_way[id(leaf)]) if id(leaf) in under_way else leaf
+
         with torch.cuda.device(self._device):
-            sent = place(batch, self._send)
+            waiting = place(batch, send)
             arrived = self._up.record_event()
 
         def receive() -> Any:
             torch.cuda.current_stream(self._device).wait_event(arrived)
-            return apply(self._receive, sent, is_values)
+            return apply(swap, waiting, is_values)
 
         return receive
 
-    def _send(self, tensor: Tensor, device: torch.device | None, dtype: torch.dtype) -> _Sent:
+    def _send(self, tensor: Tensor, dtype: torch.dtype) -> _Sent:
         is_ordinary = type(tensor) is Tensor and tensor.layout is torch.strided
         if not is_ordinary or not tensor.is_cpu or tensor.requires_grad or tensor.is_quantized:
-            return _Sent(tensor, dtype, on_side_stream=False)
+            return _Sent(tensor.detach(), tensor, dtype)  # It is moved on arrival.
         wire = dtype if dtype.itemsize <= tensor.dtype.itemsize else tensor.dtype
         # Even a pinned source is copied, because its owner may overwrite it while it travels.
         pinned = torch.empty_like(tensor, dtype=wire, pin_memory=True).copy_(tensor)
         with torch.cuda.stream(self._up):
-            return _Sent(pinned.to(device, non_blocking=True), dtype, on_side_stream=True)
+            return _Sent(pinned, pinned.to(self._device, non_blocking=True), dtype)
 
-    def _receive(self, leaf: Any) -> Any:
-        if not isinstance(leaf, _Sent):
-            return leaf
-        if leaf.on_side_stream:
+    def _receive(self, sent: _Sent) -> Tensor:
+        if sent.tensor.device != sent.stand_in.device:
             # Or the side stream could be handed this memory again while the model still reads it.
-            leaf.tensor.record_stream(torch.cuda.current_stream(self._device))
-        return move_and_cast(leaf.tensor, self._device, leaf.dtype)
+            sent.tensor.record_stream(torch.cuda.current_stream(self._device))
+        return move_and_cast(sent.tensor, self._device, sent.dtype)
 
     def download(self, results: Any) -> Callable[[], Any]:
         """Start to fetch results. Calling the result waits for them, and gives pinned tensors."""
@@ -83,6 +95,10 @@ class CudaLink:
         return pinned
 
 
+def overlaps(device: torch.device | None) -> bool:
+    """Whether copies can overlap compute on this device."""
+    return device is not None and device.type == "cuda"
+
+
 def link_to(device: torch.device | None) -> CudaLink | None:
-    """The link to a device on which copies can overlap compute."""
-    return CudaLink(device) if device is not None and device.type == "cuda" else None
+    return CudaLink(device) if device is not None and overlaps(device) else None

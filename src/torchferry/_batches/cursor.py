@@ -9,8 +9,10 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from torchferry import rng
 from torchferry._batches import generators
+from torchferry._batches.columns import Columns
 from torchferry._batches.digest import digest
-from torchferry._batches.sources import STOCK_SAMPLERS, sampler_of, sliced
+from torchferry._batches.loader import Batches
+from torchferry._batches.sources import STOCK_SAMPLERS, is_sliceable, sampler_of, sliced
 
 T = TypeVar("T")
 _END: Any = object()
@@ -161,6 +163,20 @@ class Cursor:
         if isinstance(inner, DataLoader) and not isinstance(inner.dataset, IterableDataset):
             return type(sampler_of(inner)) in STOCK_SAMPLERS
         return isinstance(inner, list | tuple | range)
+
+
+def leaves_no_trace(loader: Any) -> bool:
+    """Whether reading batches early is known to change no generator of this process.
+
+    Otherwise a checkpoint would hold generators that are further on than its place in the data.
+    """
+    if isinstance(loader, Batches):
+        return isinstance(loader._rows, Columns)
+    if type(loader) is not DataLoader or isinstance(loader.dataset, IterableDataset):
+        return type(loader) in (list, tuple)
+    sampler = sampler_of(loader)
+    is_settled = type(sampler) in STOCK_SAMPLERS and getattr(sampler, "generator", None) is None
+    return is_settled and (loader.num_workers > 0 or is_sliceable(loader))
 
 
 def _warn(reason: str) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from torchferry._base.options import whole_number
-from torchferry._batches.cuda import link_to
+from torchferry._batches.cuda import link_to, overlaps
 from torchferry._batches.overlap import ahead
-from torchferry._batches.placing import Placer
-from torchferry._batches.sources import check_loader, sliced
+from torchferry._batches.placing import Placer, copied
+from torchferry._batches.sources import check_loader, is_fresh, sliced
 from torchferry._transfer.devices import Device, as_device
 
 
@@ -34,7 +34,10 @@ class Prefetcher:
 
     def __iter__(self) -> Iterator[Any]:
         place = Placer(self._device, for_model=False)
-        pairs = placed(sliced(self.loader), place, self._device, self._depth)
+        batches = sliced(self.loader)
+        if overlaps(self._device) and not is_fresh(self.loader):
+            batches = map(copied, batches)  # Reading ahead may overwrite a buffer that it reuses.
+        pairs = placed(batches, place, self._device, self._depth)
         return (moved for _, moved in pairs)
 
     def __len__(self) -> int:

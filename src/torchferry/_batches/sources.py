@@ -165,6 +165,11 @@ def collates(loader: Any) -> bool:
     return isinstance(loader, DataLoader) and loader.collate_fn is default_collate
 
 
+def is_fresh(loader: Any) -> bool:
+    """Whether each batch is known to be in memory of its own, which nothing else will write to."""
+    return hasattr(loader, "_ferry_iter") or collates(loader)
+
+
 def as_batch(batch: Any, *, collated: bool) -> Any:
     """Make a tuple of a list that is a loader's whole batch, or that default collation made."""
     if collated:

@@ -1,9 +1,9 @@
 """Small extra calls, which measure a model or check its output and leave no trace."""
 
-import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,14 +11,35 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from torchferry import rng
-from torchferry._base.torch_private import all_modules
+from torchferry._base.torch_private import all_modules, compiler_is_loaded
+
+
+class _Eager:
+    """torch has one stance for all threads, so the last of them to leave puts it back."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._stance = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._stance.close()
+
+
+_eager = _Eager()
 
 
 @contextmanager
 def traceless() -> Iterator[None]:
     """Draw no random numbers for good, and compile nothing for a size that will not come again."""
-    may_compile = "torch._dynamo" in sys.modules  # Importing it would take a second.
-    with rng.fork(), torch.compiler.set_stance("force_eager") if may_compile else nullcontext():
+    with rng.fork(), _eager if compiler_is_loaded() else nullcontext():
         yield
 
 
@@ -60,13 +81,11 @@ class _Meter(TorchFunctionMode):
         return result
 
 
-def allocations(fn: Callable[[], Any], modules: Sequence[nn.Module]) -> list[int]:
-    """Call `fn`, and return the bytes of each tensor that it made, if they can be seen."""
+def allocations(fn: Callable[[], Any], modules: Sequence[nn.Module]) -> tuple[Any, list[int]]:
+    """The result of `fn`, and the bytes of each tensor that it made, if they can be seen."""
     inner = (module for root in modules for module in all_modules(root))
     if any(isinstance(module, torch.jit.ScriptModule) for module in inner):
-        fn()
-        return []
+        return fn(), []
     meter = _Meter()
     with meter:
-        fn()
-    return meter.sizes
+        return fn(), meter.sizes

@@ -1,5 +1,6 @@
 """Choose batch sizes from memory alone, so that the same call always gives the same bits."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,8 +25,9 @@ _CPU_BUDGET = 8 * _MIB
 _CPU_TENSOR = 4 * _MIB
 _ROWS_FOR_PRODUCTS = 1024  # With this many rows they are quick, however small the tensors.
 _CPU_CEILING = 1024 * _MIB
-# A GPU needs several batches in flight for its copies to overlap.
-_GPU_INPUT = 32 * _MIB
+# A GPU needs several batches in flight for its copies to overlap, each in pinned memory.
+_GPU_COPY = 32 * _MIB
+_GPU_ROWS = 65_535  # Attention and other kernels put rows on a grid axis that takes no more.
 _DEAR_ROW = _MIB
 
 
@@ -35,6 +37,7 @@ class Cost(NamedTuple):
     touched: float
     sent: float
     largest: float  # Of one tensor.
+    returned: float = 0.0
     length: int = 1
     shortest_touched: float = 0.0
     shortest_length: int = 0
@@ -74,11 +77,12 @@ def measure(
     def per_row(index: Index) -> Cost | None:
         inputs = load(index)
         sent = bytes_in(inputs)
-        sizes = allocations(lambda: run(inputs), modules)
+        output, sizes = allocations(lambda: run(inputs), modules)
         if not any(sizes):
             return None
         touched, largest = sum(sizes) + sent, max(sent, *sizes)
-        return Cost(touched / PROBE_ROWS, sent / PROBE_ROWS, largest / PROBE_ROWS)
+        returned = bytes_in(output) / PROBE_ROWS
+        return Cost(touched / PROBE_ROWS, sent / PROBE_ROWS, largest / PROBE_ROWS, returned)
 
     if not rows.varies:
         return per_row(slice(0, PROBE_ROWS))
@@ -113,11 +117,19 @@ class Sizer(NamedTuple):
 
     rows: float
     cost: Cost | None = None
+    most: float = math.inf
 
     def __call__(self, length: int | None = None) -> int:
-        if length is None or self.cost is None:
-            return max(round(self.rows), 1)
-        return max(round(self.rows / self.cost.scale(length)), 1)
+        scale = 1 if length is None or self.cost is None else self.cost.scale(length)
+        return max(round(min(self.rows / scale, self.most)), 1)
+
+
+def gpu_sizer(cost: Cost, free: int) -> Sizer:
+    # The probe adds up memory that is never all alive at once, so this leaves much room.
+    for_memory = free / 4 / cost.touched
+    # A small batch would slow a model more than a large output costs, so outputs get more room.
+    for_copies = _GPU_COPY / max(cost.sent, cost.returned / 8, 1)
+    return Sizer(min(for_memory, for_copies), cost, _GPU_ROWS)
 
 
 def sizer_for(
@@ -128,8 +140,7 @@ def sizer_for(
     if device is not None and device.type == "cuda":
         free = torch.cuda.mem_get_info(device)[0]
         free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        # The probe adds up memory that is never all alive at once, so this leaves much room.
-        return Sizer(min(free / 4 / cost.touched, _GPU_INPUT / max(cost.sent, 1)), cost)
+        return gpu_sizer(cost, free)
     # Each batch reads all the weights, so it should do at least that much other work.
     tensors = (tensor for module in modules for tensor in all_tensors(module))
     weights = sum(t.numel() * t.element_size() for t in tensors if not nn.parameter.is_lazy(t))

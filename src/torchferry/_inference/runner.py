@@ -78,7 +78,7 @@ class Runner:
 
         def work(job: Job) -> list[tuple[Index, list[Any]]]:
             results: list[tuple[Index, list[Any]]] = []
-            self._attempt(job, lambda index, leaves: results.append((index, copied(leaves))))
+            self._attempt(job, lambda index, leaves: results.append((index, leaves)), copied)
             return results
 
         def finish() -> None:
@@ -104,26 +104,37 @@ class Runner:
             torch.set_num_threads(cores)
 
     def _overlapped(self, jobs: Iterable[Job], emit: Emit, link: CudaLink) -> Iterator[None]:
-        results: Behind[tuple[Index, Callable[[], list[Any]]]]
+        results: Behind[tuple[Index, Any]]
         results = Behind(lambda result: emit(result[0], result[1]()), _IN_FLIGHT)
 
-        def download(index: Index, leaves: list[Any]) -> None:
-            results.add((index, link.download(leaves)))
+        def queue(index: Index, download: Any) -> None:
+            results.add((index, download))
 
         pieces = (piece for job in jobs for piece in self._within_limit(job))
         hosts = ((job, *self._read(job.block.source, job.rows)) for job in pieces)
         uploads = ahead(hosts, lambda host: link.upload(self._place, host[1]), _IN_FLIGHT)
-        for (job, _, labels), upload in uploads:
-            self._attempt(job, download, (upload, labels))
+        try:
+            for (job, _, labels), upload in uploads:
+                self._attempt(job, queue, link.download, (upload, labels))
+                yield
+        except Exception:
+            results.drain()  # What was computed before an error still counts.
             yield
+            raise
         results.drain()
         yield
 
-    def _attempt(self, job: Job, emit: Emit, sent: tuple[Future[Any], Any] | None = None) -> None:
-        """Run a job. When memory runs out, halve it and all that follow."""
+    def _attempt(
+        self,
+        job: Job,
+        emit: Emit,
+        keep: Callable[[list[Any]], Any] = list,
+        sent: tuple[Future[Any], Any] | None = None,
+    ) -> None:
+        """Emit `keep` of a job's leaves. When memory runs out, halve it and all that follow."""
         for piece in self._within_limit(job):
             try:
-                leaves = self._compute(piece, sent if piece is job else None)
+                leaves = keep(self._compute(piece, sent if piece is job else None))
             except (RuntimeError, MemoryError) as error:
                 can_halve = count(piece.rows) > 1 and can_split(piece.block.source)
                 if not (can_halve and is_out_of_memory(error)):
@@ -135,7 +146,7 @@ class Runner:
             # Only now that the traceback is gone is the failed call's memory free.
             half = -(-count(piece.rows) // 2) * piece.length
             self._limit = min(half, self._limit or half)
-            self._attempt(piece, emit)
+            self._attempt(piece, emit, keep)
 
     def _within_limit(self, job: Job) -> Iterator[Job]:
         if self._limit is None or job.elements <= self._limit or not can_split(job.block.source):
@@ -213,8 +224,10 @@ class Runner:
             inputs, labels = self._read(source, index)
             return self._place(inputs)
 
-        def run(inputs: Any) -> None:
-            self._sample = sample_of(self._call(inputs, labels), PROBE_ROWS)
+        def run(inputs: Any) -> Any:
+            output = self._call(inputs, labels)
+            self._sample = sample_of(output, PROBE_ROWS)
+            return output
 
         try:
             with traceless():

@@ -8,17 +8,22 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from torchferry._batches.cursor import Cursor, Cycle
+from torchferry._batches.cuda import overlaps
+from torchferry._batches.cursor import Cursor, leaves_no_trace
 from torchferry._batches.find import count_rows, lists_as_fields
 from torchferry._batches.identity import identity
 from torchferry._batches.loader import Batches
 from torchferry._batches.pipeline import placed
 from torchferry._batches.placing import Placer, Send, copied
-from torchferry._batches.sources import as_batch, check_loader, collates
+from torchferry._batches.sources import as_batch, check_loader, collates, is_fresh
 from torchferry._calling.caller import Prepare
 from torchferry._progress import length_of
 from torchferry._transfer.move import move_and_cast
 from torchferry.dist._shard import Shard, Share, is_indexed
+
+Step = Callable[[Any], Any]
+
+_DEPTH = 2
 
 
 class Piece(NamedTuple):
@@ -52,7 +57,10 @@ class Feed:
         self.loader, self.prepare, self.place = loader, prepare, place
         self.group, self.shared = group, shared
         self._for_model, self._collated = for_model, collates(loader)
-        self._is_fresh = isinstance(loader, Batches) or self._collated
+        self._is_fresh = is_fresh(loader)
+        # A pass that evaluates is never resumed, so it may read ahead of anything.
+        may_read_ahead = not in_step or (prepare is None and leaves_no_trace(loader))
+        self._depth = _DEPTH if may_read_ahead and overlaps(place.device) else 0
         self.cursor = Cursor(Shard(loader, in_step=in_step) if shared else loader)
         self._steps: Iterator[list[Piece]] | None = None
         is_exact = isinstance(loader, Batches | list | tuple) or is_indexed(loader)
@@ -84,10 +92,11 @@ class Feed:
         self.cursor.close()
 
     def _open(self) -> Iterator[list[Piece]]:
-        hosts = ((item, self._prepared(item)) for item in self.cursor.batches())
-        # A cycle keeps its own place, which reading ahead would move on.
-        depth = 0 if isinstance(self.loader, Cycle) else 2
-        pairs = placed(hosts, self._place, self.place.device, depth)
+        items = self.cursor.batches()
+        if self._depth and not self._is_fresh:
+            items = map(copied, items)  # Reading ahead may overwrite a buffer that it reuses.
+        hosts = ((item, self._prepared(item)) for item in items)
+        pairs = placed(hosts, self._place, self.place.device, self._depth)
         pieces = (self._piece(item, moved) for (item, _), moved in pairs)
         while window := list(itertools.islice(pieces, self.group)):
             yield window
@@ -95,7 +104,8 @@ class Feed:
     def _prepared(self, item: Any) -> Any:
         batch = item.batch if type(item) is Share else item
         if self._for_model and type(self.loader) is not Batches:
-            batch = as_batch(batch if self._is_fresh else copied(batch), collated=self._collated)
+            is_ours = self._is_fresh or self._depth
+            batch = as_batch(batch if is_ours else copied(batch), collated=self._collated)
         return batch if self.prepare is None else self.prepare(batch)
 
     def _place(self, host: tuple[Any, Any], send: Send = move_and_cast) -> Any:
@@ -139,6 +149,3 @@ class Feed:
             )
         self._steps = None
         self.cursor.load_state_dict(state)
-
-
-Step = Callable[[Any], Any]

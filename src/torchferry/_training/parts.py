@@ -80,6 +80,10 @@ def _rest_frozen(module: nn.Module) -> None:
     flags = [weight.requires_grad for weight in module.parameters()]
     if flags and not any(flags):
         set_mode(module, False)
+        for layer in module.modules():
+            # cuDNN passes gradients back through a recurrent layer only in train mode.
+            if isinstance(layer, nn.RNNBase) and not layer.dropout:
+                layer.train(next(layer.parameters()).is_cuda)
     else:
         for child in module.children():
             _rest_frozen(child)

@@ -165,6 +165,7 @@ def _read(
         return {name: value.item() for name, value in wanted.items()}, checksum
     dense = map(_entries, gradients)
     largest = nn.utils.get_total_norm([grad for grad in dense if grad.numel()], math.inf)
-    parts = [value.detach().to(loss.device, torch.float32) for value in (*wanted.values(), largest)]
+    exact = torch.float32 if loss.is_mps else torch.float64
+    parts = [value.detach().to(loss.device, exact) for value in (*wanted.values(), largest)]
     *values, checksum = torch.stack(parts).tolist()
     return dict(zip(wanted, values, strict=True)), checksum

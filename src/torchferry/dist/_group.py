@@ -10,7 +10,7 @@ import torch
 import torch.distributed as engine
 from torch.distributed.rendezvous import rendezvous
 
-from torchferry._transfer.devices import default_device
+from torchferry._transfer.devices import CPU, default_device
 
 T = TypeVar("T")
 
@@ -48,13 +48,14 @@ def init(*, timeout: float | None = None) -> None:
     """Join the processes that `torchrun` started, or adopt a group that exists. Alone, do nothing.
 
     Whatever needs the group calls this, so call it yourself only to set `timeout`: the seconds
-    that a rank waits for the others. It uses gloo on the CPU and NCCL on GPUs.
+    that a rank waits for the others. It uses gloo, with NCCL for GPU tensors if each rank has a GPU.
     """
     if timeout is not None and not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
     if _is_running() or world_size() == 1:
         return
-    device = default_device()
+    has_devices = torch.accelerator.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    device = default_device() if has_devices else CPU
     if device.type == "cuda":
         torch.cuda.set_device(device)
     limit = timedelta(seconds=timeout) if timeout else engine.default_pg_timeout

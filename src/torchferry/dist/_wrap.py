@@ -1,13 +1,14 @@
 """Data-parallel modules."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from torchferry._base.torch_private import sending_no_buffers, shared_buffers
 from torchferry._transfer.devices import Device, as_device
 from torchferry.dist._group import init, world_size
 
@@ -47,19 +48,14 @@ def apart(modules: Iterable[nn.Module]) -> Iterator[None]:
     wrappers = wrappers_in(modules)
     share_buffers(wrappers)
     # DDP would send its buffers in the next forward pass, which not every rank may make.
-    before = [wrapper.require_forward_param_sync for wrapper in wrappers]
-    for wrapper in wrappers:
-        wrapper.require_forward_param_sync = False
-    try:
+    with ExitStack() as stack:
+        for wrapper in wrappers:
+            stack.enter_context(sending_no_buffers(wrapper))
         yield
-    finally:
-        for wrapper, flag in zip(wrappers, before, strict=True):
-            wrapper.require_forward_param_sync = flag
 
 
 def share_buffers(wrappers: Iterable[DistributedDataParallel]) -> None:
     """Give all ranks rank 0's running statistics, as DDP does before each forward pass."""
     for wrapper in wrappers:
-        if wrapper.will_sync_module_buffers():
-            for buffer in wrapper.modules_buffers:
-                torch.distributed.broadcast(buffer, group=wrapper.process_group, group_src=0)
+        for buffer in shared_buffers(wrapper):
+            torch.distributed.broadcast(buffer, group=wrapper.process_group, group_src=0)

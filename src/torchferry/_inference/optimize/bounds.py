@@ -4,11 +4,14 @@ import torch
 from torch import Tensor, fx
 from torch.nn.functional import embedding
 
+from torchferry._base import torch_private
+
 
 def guard_embeddings(module: fx.GraphModule) -> None:
     """Pass the indices of each embedding on the CPU through the check."""
     for node in list(module.graph.nodes):
-        if node.target is embedding and len(node.args) > 1 and node.meta["example_value"].is_cpu:
+        is_lookup = node.target is embedding and len(node.args) > 1
+        if is_lookup and torch_private.example_of(node).is_cpu:
             with module.graph.inserting_before(node):
                 rows = module.graph.call_method("size", (node.args[1], 0))
                 check = torch.ops.torchferry.check_indices.default

@@ -1,5 +1,6 @@
 """The module that `optimize_for_inference` returns."""
 
+import threading
 import warnings
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from torchferry import tree
 from torchferry._base import torch_private
-from torchferry._inference.optimize.graph import Traced
+from torchferry._inference.optimize.graph import CUDA_GRAPHS, Traced
 
 CHANNELS_LAST = "channels-last"
 
@@ -25,9 +26,10 @@ class Optimized(nn.Module):
     def _trace(self) -> None:
         needed = any(step != CHANNELS_LAST for step in self.steps)
         self._traced = Traced(self.module, self.steps) if needed else None
+        self._thread = threading.get_ident()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._traced is None or torch.compiler.is_compiling() or _wants_gradients(args, kwargs):
+        if not self._may_trace() or _wants_gradients(args, kwargs):
             return self._restore_layout(self.module(*args, **kwargs))
         try:
             return self._run(*args, **kwargs)
@@ -44,6 +46,12 @@ class Optimized(nn.Module):
             stacklevel=2,
         )
         return output
+
+    def _may_trace(self) -> bool:
+        if self._traced is None or torch.compiler.is_compiling():
+            return False
+        # A CUDA graph has one set of buffers, in which two threads would mix their rows.
+        return CUDA_GRAPHS not in self.steps or threading.get_ident() == self._thread
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         """Run every step, with nothing to fall back on."""

@@ -45,7 +45,7 @@ def fold_batch_norms(frozen: fx.GraphModule) -> None:
             continue
         values: list[Any] = [part and getattr(frozen, part.target) for part in parts]
         weight = values[0]
-        if conv.meta["example_value"].dim() != weight.dim():
+        if torch_private.example_of(conv).dim() != weight.dim():
             continue  # With no batch axis, the norm's channels are not the convolution's.
         precise = torch.promote_types(weight.dtype, torch.float32)
         values = [None if value is None else value.to(precise) for value in values]
@@ -92,7 +92,7 @@ def use_winograd(frozen: fx.GraphModule) -> None:
         source, weight, bias, stride, padding, dilation, groups = node.args
         value = getattr(frozen, weight.target)
         is_plain = stride == dilation == (1, 1) and groups == 1
-        has_fixed_height = isinstance(source.meta["example_value"].shape[2], int)
+        has_fixed_height = isinstance(torch_private.example_of(source).shape[2], int)
         if is_plain and has_fixed_height and winograd.suits(value):
             constants = [
                 _add_constant(frozen, f"{node.name}_winograd_{index}", constant, node)
@@ -115,7 +115,7 @@ def finish(frozen: fx.GraphModule) -> None:
 
 
 def _typical_shape(node: fx.Node) -> list[int]:
-    sizes = node.meta["example_value"].shape
+    sizes = torch_private.example_of(node).shape
     return [size if isinstance(size, int) else _TYPICAL_SIZE for size in sizes]
 
 
@@ -128,7 +128,7 @@ def _is_packable(node: fx.Node) -> bool:
         axes = (4,)
     else:
         return False
-    output = node.meta["example_value"]
+    output = torch_private.example_of(node)
     is_plain = output.is_cpu and output.dtype == torch.float32 and output.dim() in axes
     return is_plain and _is_constant(node.args[1])
 

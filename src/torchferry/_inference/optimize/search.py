@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torchferry import models, rng
+from torchferry._base.torch_private import pads_with_zeros
 from torchferry._calling.caller import Caller
 from torchferry._calling.modes import EvalMode, set_mode
 from torchferry._inference.optimize import winograd
@@ -83,7 +84,9 @@ def _search(
             continue
         try:
             candidate = _extend(base, step)
-            trial.check(candidate._run)
+            # A CUDA graph is warmed up by its first call and recorded by its second.
+            for _ in range(3 if step == CUDA_GRAPHS else 1):
+                trial.check(candidate._run)
             ratio = trial.time_ratio(candidate._run, best._run)
         except Exception as error:
             failures.setdefault(describe(error), []).append(step)
@@ -124,7 +127,7 @@ def _extend(base: Optimized, step: str) -> Optimized:
         module = _copy(module)
         nn.utils.convert_conv2d_weight_memory_format(module, torch.channels_last)
         nn.utils.convert_conv3d_weight_memory_format(module, torch.channels_last_3d)
-    elif any(getattr(layer, "use_nested_tensor", False) for layer in module.modules()):
+    elif any(map(pads_with_zeros, module.modules())):
         # An example without padding would not show the difference.
         raise NotImplementedError(
             "nn.TransformerEncoder zeroes padded positions only when it is not traced. "
@@ -157,6 +160,9 @@ def _copy(model: nn.Module) -> nn.Module:
     set_mode(twin, False)
     for parameter in twin.parameters():
         parameter.requires_grad_(False)
+    for layer in twin.modules():
+        if isinstance(layer, nn.RNNBase):
+            layer.flatten_parameters()  # Or cuDNN would join the copied weights at every call.
     return twin
 
 

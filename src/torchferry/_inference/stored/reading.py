@@ -10,6 +10,7 @@ import numpy as np
 
 from torchferry._base.files import PathLike
 from torchferry._batches.ragged import Ragged, assemble
+from torchferry._inference.stored.npy import HEADER_BYTES
 from torchferry._inference.stored.schema import MANIFEST, VERSION, Node, leaf_nodes, rebuilt
 from torchferry._transfer.arrays import from_array, is_numeric
 
@@ -71,7 +72,10 @@ def read_leaves(folder: Path, manifest: dict[str, Any], tensors: bool) -> list[A
 
 def mapped(path: Path, tensors: bool = False) -> Any:
     # A tensor cannot be read-only, so its map is private: a write changes memory, not the file.
-    array = np.load(path, mmap_mode="c" if tensors else "r", allow_pickle=False)
+    mode: Any = "c" if tensors else "r"
+    if path.stat().st_size == HEADER_BYTES:  # Before 2.2, NumPy cannot map such an empty array.
+        mode = None
+    array = np.load(path, mmap_mode=mode, allow_pickle=False)
     return from_array(array) if tensors and is_numeric(array.dtype) else array
 
 
