@@ -1,12 +1,13 @@
 import copy
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torchmetrics
 from awkward import assert_same_weights
 from jobs import At, augmented_loader, columns, network
-from sklearn.metrics import confusion_matrix, f1_score
+from sklearn.metrics import confusion_matrix, f1_score, r2_score
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 from torch.utils.data import DataLoader, TensorDataset
@@ -437,3 +438,48 @@ def test_lists_of_numbers_in_a_datasets_items_are_rows():
     fit(ours, Items(), shuffle=False)
     fit(theirs, shuffle=False)
     assert_same_weights(ours, theirs)
+
+
+def test_other_categories_in_valid_warn_under_prepare():
+    train, valid = (
+        pd.DataFrame({"c": pd.Categorical(c), "y": [0, 1]}) for c in (["a", "b"], ["b", "c"])
+    )
+    with pytest.warns(RuntimeWarning, match=r"data\['c'\] has other columns or categories"):
+        fit(nn.Embedding(2, 2), train, valid=valid, prepare=ferry.prepare_batch("c", "y"))
+
+
+def test_a_metric_that_wants_the_truth_first_gets_it_first():
+    output, target = np.array([1.0, 2.0, 4.0]), np.array([0.0, 5.0, 9.0])
+    scores = ferry.evaluate(lambda v: v, (output, target), metrics={"r2": r2_score})
+    assert scores["r2"] == pytest.approx(r2_score(target, output))
+
+
+def test_a_pretrained_backbone_left_in_eval_mode_warns():
+    from transformers import BertConfig, BertModel
+
+    sizes = {"hidden_size": 4, "num_attention_heads": 1, "intermediate_size": 4}
+    backbone = BertModel(BertConfig(vocab_size=3, num_hidden_layers=1, **sizes)).eval()
+    model = nn.ModuleList([backbone, nn.Linear(4, 3)])
+    options = {"data": (y[:, None], y), "call": lambda m, ids: m[1](m[0](ids).pooler_output)}
+    with pytest.warns(RuntimeWarning, match="'0' is being trained in eval mode"):
+        fit(model, **options)
+    backbone.requires_grad_(False)
+    fit(model, **options)
+    assert not backbone.training
+
+
+def test_a_score_for_each_class_is_logged_and_plotted(tmp_path):
+    metrics = {"dice": lambda output, target: torch.tensor([0.25, 0.5])}
+    logger = callbacks.CSVLogger(tmp_path / "log.csv")
+    state = fit(nn.Linear(4, 3), valid=(x, y), metrics=metrics, callbacks=[logger])
+    assert pd.read_csv(logger.path).loc[0, ["valid_dice_0", "valid_dice_1"]].tolist() == [0.25, 0.5]
+    lines = ferry.plot.history(state.history).axes[1].lines
+    assert [(line.get_label(), *line.get_ydata()) for line in lines] == [
+        ("valid 0", 0.25),
+        ("valid 1", 0.5),
+    ]
+
+
+def test_the_fix_for_a_mapping_names_its_keys():
+    with pytest.raises(ValueError, match=r"prepare_batch\('image', 'mask'\)"):
+        fit(nn.Linear(4, 3), {"image": x, "mask": y})

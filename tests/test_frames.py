@@ -122,7 +122,7 @@ def test_ids_are_never_rounded():
     x, big = np.ones((3, 1)), 2**60 + 1
     for ids in (pl.Series([big, 2, None]), pl.Series(["a", "b", "a"], dtype=pl.Categorical)):
         assert ferry.predict(abs, (x, ids), has_label=True, batch_size=2)[1] == ids.to_list()
-    with pytest.raises(ValueError, match=r"data\[1\] holds integers .* apart"):
+    with pytest.raises(ValueError, match=r"data\[1\] holds .*integers .* apart"):
         ferry.predict(abs, (x, pd.DataFrame({"id": [big] * 3, "w": 0.5})), has_label=True)
 
 

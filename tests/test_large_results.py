@@ -44,7 +44,7 @@ def interrupt(model, data, out, **options):
 def test_a_file_holds_what_memory_would(tmp_path_factory, array):
     out = tmp_path_factory.mktemp("out") / "y.npy"
     result = predict(lambda rows: rows, iter([array[:2], array[2:]]), out=out)
-    assert isinstance(result, np.memmap)
+    assert isinstance(result, np.memmap) or not array.size
     np.testing.assert_array_equal(np.load(out), array)
     assert os.listdir(out.parent) == ["y.npy"]
 
@@ -269,6 +269,12 @@ def test_a_random_model_can_be_resumed(tmp_path, draw):
 @pytest.mark.parametrize("ids", [[None, "b", "c"], ["a", "b", None], [2**60 + 1, None, 3]])
 def test_ids_with_gaps_are_named_as_the_fault(tmp_path, ids):
     with pytest.raises(ValueError, match=r"data\[1\] has missing values"):
-        predict(
-            torch.neg, (x[:3], pa.array(ids)), has_label=True, out=tmp_path / "out", batch_size=2
-        )
+        predict(Failing(0), (x[:3], pa.array(ids)), has_label=True, out=tmp_path / "out")
+    with pytest.raises(ValueError, match="output has missing values"):
+        predict(lambda v: [None, "b"], iter([x[:2]]), out=tmp_path / "out")
+
+
+def test_another_formats_name_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="does not write"):
+        predict(Failing(0), x, out=tmp_path / "scores.csv")
+    assert not os.listdir(tmp_path)

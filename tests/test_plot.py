@@ -230,7 +230,7 @@ def test_bad_histories_raise():
     with pytest.raises(TypeError, match=r"state\.history"):
         plot.history({"loss": [1.0]})
     with pytest.raises(TypeError, match=r"history\[0\]\['loss'\]"):
-        plot.history([{"loss": [1.0, 2.0]}])
+        plot.history([{"loss": "low"}])
 
 
 def test_pictures_share_a_figure_without_pyplot():
@@ -262,3 +262,15 @@ def test_history_draws_what_fit_returns():
     drawn = {line.get_label(): line.get_ydata().tolist() for line in ax.lines}
     assert drawn["train"] == [row["loss"] for row in state.history]
     assert drawn["valid"] == [row["valid_loss"] for row in state.history]
+
+
+def test_a_float_mask_is_filled_and_a_second_outlined_wherever_the_image_stands():
+    picture, truth = torch.rand(1, 3, 6, 6), torch.zeros(1, 1, 6, 6)
+    truth[..., 1:4, 1:4] = 1
+    (ax,) = plot.batch({"truth": truth, "image": picture, "found": truth.long().roll(1, 3)}).axes
+    under, filled, outlined = (layer.get_array() for layer in ax.images)
+    np.testing.assert_allclose(under[..., :3], picture[0].permute(1, 2, 0), atol=1e-6)
+    np.testing.assert_array_equal(filled[..., 3], truth[0, 0])
+    ring = truth[0, 0].roll(1, 1)
+    ring[2, 3] = 0
+    np.testing.assert_array_equal(outlined[..., 3], ring)

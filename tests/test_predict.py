@@ -6,6 +6,9 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import torch
 from awkward import CONTAINERS, Frozen, Spy, arrays
@@ -556,3 +559,52 @@ def test_a_gpu_batch_is_bounded_in_rows_and_in_output():
 
     assert size(nn.Linear(2, 2), torch.ones(9, 2)) == 65_535
     assert size(nn.Embedding(9, 1024), torch.ones(9, 64).long()) * 64 * 1024 * 4 == 256 * 2**20
+
+
+CATEGORY_IDS = {
+    "numbers": (lambda ids: pd.Series(ids, dtype="category"), [1007, 2**60 + 1, 1005]),
+    "text": (lambda ids: pd.Series(ids, dtype="category"), ["c", "a", "b"]),
+    "enum": (lambda ids: pl.Series(ids, dtype=pl.Enum(["a", "b", "c"])), ["c", "a", "b"]),
+    "arrow": (lambda ids: pa.array(ids).dictionary_encode(), ["c", "a", "b"]),
+}
+
+
+@pytest.mark.parametrize("prepare", [None, ferry.prepare_batch(0, 1)])
+@pytest.mark.parametrize("kind", CATEGORY_IDS)
+def test_categories_are_codes_to_the_model_and_values_among_labels(kind, prepare, tmp_path):
+    make, ids = CATEGORY_IDS[kind]
+    data = (pd.Series(["y", "x", "z"], dtype="category"), make(ids))
+    for out in (None, tmp_path / "out"):
+        codes, found = ferry.predict(
+            torch.neg, data, has_label=True, prepare=prepare, batch_size=2, out=out
+        )
+        assert (codes.tolist(), list(found)) == ([-1, 0, -2], ids)
+
+
+def test_category_ids_in_a_frame_keep_their_values_or_are_refused():
+    frame = pd.DataFrame({"x": [1.0, 2.0, 3.0], "id": pd.Categorical([7, 3, 5])})
+    picked = ferry.predict(torch.neg, frame, prepare=ferry.prepare_batch("x", "id"), has_label=True)
+    assert picked[1].tolist() == [7, 3, 5]
+    with pytest.raises(ValueError, match=r"data\[1\] holds categories"):
+        ferry.predict(torch.neg, (frame["x"], frame[["id"]]), has_label=True)
+
+
+def test_has_label_takes_the_labels_of_a_mapping():
+    data = {"labels": pd.Series(["c", "a", "b"], dtype="category"), "a": [5, 6, 7], "b": [1, 1, 2]}
+    for source in (data, iter([data])):
+        output, labels = ferry.predict(lambda a, b: a - b, source, has_label=True)
+        assert (output.tolist(), labels) == ([4, 5, 5], ["c", "a", "b"])
+
+
+def test_a_predictor_notices_other_categories():
+    predictor = ferry.Predictor(torch.neg)
+    for _ in range(2):
+        predictor(pd.Series(["a", "b"], dtype="category"))
+    with pytest.warns(RuntimeWarning, match="than in the first call"):
+        predictor(pd.Series(["b", "c"], dtype="category"))
+
+
+def test_forgotten_has_label_gets_a_note():
+    with pytest.raises(TypeError) as caught:
+        ferry.predict(nn.Linear(2, 1), (np.ones((3, 2)), [0, 1, 0]))
+    assert "has_label=True" in caught.value.__notes__[0]

@@ -158,7 +158,8 @@ def test_evaluation_has_a_state_of_its_own():
 def test_nan_is_never_the_best(tmp_path):
     saving = Checkpoint(tmp_path, best="valid_loss")
     model, recipe = counting([math.nan, 2, 1, 5, math.nan, 0], EarlyStopping(patience=2), saving)
-    assert (recipe.run(9).epoch, model.count.item()) == (5, 3)
+    with pytest.warns(RuntimeWarning, match="is NaN"):
+        assert (recipe.run(9).epoch, model.count.item()) == (5, 3)
     assert torch.load(tmp_path / "best.pt", weights_only=True)["parts"]["model"]["count"] == 3
 
     model, recipe = counting(

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import torchferry as ferry
 from torchferry._batches.cursor import Cursor, leaves_no_trace
 from torchferry._batches.digest import digest
-from torchferry.callbacks import EMA, Checkpoint
+from torchferry.callbacks import EMA, Checkpoint, Schedule
 
 
 class OwnNoise(Augmented):
@@ -400,3 +400,24 @@ def test_a_gpu_reads_ahead_only_where_that_draws_nothing(data):
     is_traceless = digest((ferry.rng.state(), cursor.state_dict())) == before
     # What is inside a prefetch is not looked at, so it is taken to draw.
     assert leaves_no_trace(loader) == (is_traceless and data != "prefetched")
+
+
+def test_a_resume_says_so_and_warns_of_another_learning_rate(tmp_path, capsys):
+    def run(rate, **options):
+        model = nn.Linear(4, 3)
+        optimizer = torch.optim.SGD(model.parameters(), rate)
+        halving = Schedule(torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5), every="epoch")
+        options |= {"loss": nn.CrossEntropyLoss(), "callbacks": [halving, Checkpoint(tmp_path)]}
+        ferry.fit(model, columns(), optimizer=optimizer, epochs=2, **options)
+        return capsys.readouterr().err
+
+    assert "Resuming" not in run(0.1)
+    assert "step-000000002.pt, with 2 epoch(s) done" in run(0.1)
+    assert run(0.1, progress=False) == ""
+    with pytest.warns(RuntimeWarning, match=r"rates of \[0.2\].*began at \[0.1\]"):
+        run(0.2)
+
+
+def test_a_files_name_is_refused_as_the_folder(tmp_path):
+    with pytest.raises(ValueError, match="takes a folder"):
+        Checkpoint(tmp_path / "model.pt")

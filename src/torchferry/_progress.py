@@ -35,7 +35,7 @@ class Progress:
         self.total, self.label, self.unit, self.details = total, label, unit, details
         self.done = self._initial = done
         self._forced = show is True
-        self._silent = show is False or os.environ.get("RANK", "0") != "0"
+        self._silent = _is_silent(show)
         self._bar: Any = None
         self._logged: int | None = None
         self._start = time.monotonic()
@@ -126,6 +126,16 @@ class Progress:
 
 
 _open: list[Progress] = []
+
+
+def announce(text: str, show: bool | None) -> None:
+    """Write one line where progress would be shown."""
+    if not _is_silent(show):
+        print(_printable(text), file=sys.stderr)
+
+
+def _is_silent(show: bool | None) -> bool:
+    return show is False or os.environ.get("RANK", "0") != "0"
 
 
 def _printable(text: str) -> str:

@@ -1,5 +1,7 @@
 """A tree of columns, read a few rows at a time."""
 
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -39,11 +41,19 @@ def _has_axes(item: Any) -> bool:
     return (is_array_like(item) and bool(item.shape)) or hasattr(item, "_ferry_map")
 
 
+def _labels_in(spec: _spec.Spec) -> list[bool]:
+    """For each leaf, whether it is a label: under "labels", or else not in the first item."""
+    paths = _spec.paths(spec)
+    if "labels" in spec.keys:
+        return [path[0] == "labels" for path in paths]
+    return [bool(path) and path[0] != spec.keys[0] for path in paths]
+
+
 class Columns(Rows):
     """Columns with the same number of rows. Scalars, strings and `None` go whole to each batch.
 
-    With `has_label`, only the first item's lengths count: long file names cost the model nothing.
-    `Ragged` labels are then not padded.
+    With `has_label`, only the inputs' lengths count: long file names cost the model nothing.
+    Labels keep their values, and `Ragged` ones are not padded.
     """
 
     def __init__(self, data: Any, *, keep_frames: bool = False, has_label: bool = False) -> None:
@@ -56,11 +66,16 @@ class Columns(Rows):
         self._readers: list[Reader | None] = []
         self.rows = -1
         first = 0
-        fields = self._spec.children
-        inputs = fields[0].count if has_label and fields else len(self._leaves)
+        self._is_label = _labels_in(self._spec) if has_label else [False] * len(self._leaves)
         for number, leaf in enumerate(self._leaves):
             try:
-                reader = reader_for(leaf, keep_frames=keep_frames, is_label=number >= inputs)
+                reader = reader_for(
+                    leaf,
+                    keep_frames=keep_frames,
+                    # Only `prepare` knows whether these are inputs, which become codes, or ids.
+                    keep_categories=keep_frames and has_label,
+                    is_label=self._is_label[number],
+                )
             except Refusal as refusal:
                 raise refusal.error(self._name(number)) from None
             self._readers.append(reader)
@@ -69,15 +84,16 @@ class Columns(Rows):
             elif reader is not None and reader.rows != self.rows:
                 raise ValueError(
                     f"{self._name(number)} has {reader.rows} rows but {self._name(first)} has "
-                    f"{self.rows}. Give values that all rows share to the model with "
-                    "functools.partial."
+                    f"{self.rows}. Columns must line up row by row. If one is a value that all "
+                    "rows share, give it to the model with functools.partial."
                 )
         if self.rows < 0:
             raise TypeError(
                 f"data is a {type(data).__name__} that holds no rows. Give an array, a tensor, a "
                 "frame, a list of strings, a tuple or mapping of those, a Dataset or a loader."
             )
-        self._measures = [r.lengths for r in self._readers[:inputs] if r and r.lengths]
+        pairs = zip(self._readers, self._is_label, strict=True)
+        self._measures = [r.lengths for r, is_label in pairs if r and r.lengths and not is_label]
         self.varies = bool(self._measures)
 
     def take(self, index: Index) -> Any:
@@ -100,26 +116,50 @@ class Columns(Rows):
 
     def encoding(self) -> dict[str, Any]:
         """What the numbers from frames mean: the order of columns and of categories."""
-        found = {}
-        for number, leaf in enumerate(self._leaves):
-            if frames.is_tabular(leaf):
-                table = frames.wrap(leaf)
-                if not frames.is_frame(table):
-                    found[self._name(number)] = frames.categories(table)
-                elif not self._keep_frames:
-                    pairs = [(s.name, frames.categories(s)) for s in table.iter_columns()]
-                    found[self._name(number)] = pairs
+        found: dict[str, Any] = {}
+        for number, table in self._tables(labels=False):
+            if not frames.is_frame(table):
+                found[self._name(number)] = frames.categories(table)
+            elif self._keep_frames:  # `prepare` picks columns by name.
+                for series in table.iter_columns():
+                    found[f"{self._name(number)}[{series.name!r}]"] = frames.categories(series)
+            else:
+                pairs = [(s.name, frames.categories(s)) for s in table.iter_columns()]
+                found[self._name(number)] = pairs
         return found
+
+    def check_encoding(self, wanted: dict[str, Any], source: str, *, lenient: bool = False) -> None:
+        """Refuse frames whose numbers would mean something else than those of `source` did.
+
+        A column of a frame that `prepare` reads only warns, since that may encode it by value.
+        """
+        found = self.encoding()
+        converted = {self._name(number) for number, _ in self._tables(labels=False)}
+        for name in found.keys() & wanted.keys():
+            if found[name] != wanted[name]:
+                message = (
+                    f"{name} has other columns or categories than in {source}: "
+                    f"{found[name]!r:.200} against {wanted[name]!r:.200}. "
+                    "Give both the same, in the same order."
+                )
+                if name in converted and not lenient:
+                    raise ValueError(message)
+                warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+    def check_labels_are_whole(self) -> None:
+        """Refuse gaps that a file cannot hold now, and not once the rows before them are done."""
+        for number, table in () if self._keep_frames else self._tables(labels=True):
+            has_gaps = not frames.is_frame(table) and table.null_count()
+            if has_gaps and (frames.kind_of(table) == "text" or not frames.is_exact(table)):
+                raise ValueError(
+                    f"{self._name(number)} has missing values, which cannot be stored. "
+                    f"Fill them in first, starting with row {table.is_null().to_numpy().argmax()}."
+                )
+
+    def _tables(self, *, labels: bool) -> Iterator[tuple[int, Any]]:
+        for number, leaf in enumerate(self._leaves):
+            if self._is_label[number] == labels and frames.is_tabular(leaf):
+                yield number, frames.wrap(leaf)
 
     def _name(self, number: int) -> str:
         return f"data{_spec.paths(self._spec)[number]}"
-
-
-def check_encoding(found: dict[str, Any], wanted: dict[str, Any], source: str) -> None:
-    """Refuse frames whose numbers would mean something else than those of `source` did."""
-    for name in found.keys() & wanted.keys():
-        if found[name] != wanted[name]:
-            raise ValueError(
-                f"{name} has other columns or categories than in {source}: {found[name]!r:.200} "
-                f"against {wanted[name]!r:.200}. Give both the same, in the same order."
-            )

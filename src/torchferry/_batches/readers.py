@@ -1,6 +1,7 @@
 """How each kind of column gives its rows: as a tensor of their own, or as a list for text."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,11 +25,13 @@ class Reader(NamedTuple):
     lengths: Callable[[Index], Array] | None = None
 
 
-def reader_for(leaf: Any, *, keep_frames: bool = False, is_label: bool = False) -> Reader | None:
+def reader_for(
+    leaf: Any, *, keep_frames: bool = False, keep_categories: bool = False, is_label: bool = False
+) -> Reader | None:
     """The reader of a column, or `None` for a value that all rows share.
 
     With `keep_frames`, a frame gives its rows as a frame, for `prepare` to pick columns from.
-    A label is not padded, and no id among labels is rounded to a float.
+    With `keep_categories`, so does a series of categories. A label is not padded.
     """
     if isinstance(leaf, np.ndarray):
         return _array(leaf) if leaf.ndim else None
@@ -40,7 +43,8 @@ def reader_for(leaf: Any, *, keep_frames: bool = False, is_label: bool = False) 
         return _sequence(leaf)
     if frames.is_tabular(leaf):
         table = frames.wrap(leaf)
-        if keep_frames and frames.is_frame(table):
+        is_category = not frames.is_frame(table) and frames.kind_of(table) == "category"
+        if (keep_frames and frames.is_frame(table)) or (keep_categories and is_category):
             return _frame(table)
         return _labels(table) if is_label else _tabular(table)
     if arrays.is_sparse_matrix(leaf):
@@ -175,21 +179,15 @@ def _tabular(table: Any) -> Reader:
 
 
 def _labels(table: Any) -> Reader:
-    """A series that no array holds exactly, such as ids with gaps, is read as a list."""
-    is_frame = frames.is_frame(table)
-    try:
-        if not frames.is_rounded(table):
+    """Rows are handed on as they are, so that ids are neither rounded nor turned into codes."""
+    if frames.is_frame(table):
+        frames.check_exact_matrix(table)
+        return _tabular(table)
+    with suppress(Refusal):
+        if frames.is_exact(table):
             return _tabular(table)
-    except Refusal:
-        if is_frame:
-            raise
-    if is_frame:
-        raise Refusal(
-            ValueError,
-            "holds integers that one matrix of floats would round. "
-            "Pass its columns apart: {name: df[name] for name in df.columns}.",
-        )
-    return Reader(len(table), lambda index: np.fromiter(_pick(table, index).to_list(), object))
+    values = frames.exact_values(table)
+    return Reader(len(values), lambda index: take(values, index))
 
 
 def _pick(table: Any, index: Index) -> Any:

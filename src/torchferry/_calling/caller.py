@@ -88,7 +88,7 @@ class Caller:
                 return self._call(self.model, inputs)
             with self.precision():
                 return self._call(self.model, inputs)
-        except (RuntimeError, ValueError) as error:
+        except (RuntimeError, TypeError, ValueError) as error:
             annotate(error)
             raise
 

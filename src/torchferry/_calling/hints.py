@@ -1,4 +1,4 @@
-"""Notes on those of torch's errors whose fix is an option of ours."""
+"""Notes on those errors of a model call whose fix is an option of ours."""
 
 _HINTS = {
     "Expected more than 1 value per channel when training": (
@@ -8,6 +8,10 @@ _HINTS = {
     "must have the same dtype, but got": (
         "torchferry casts floating inputs to the dtype of the weights and leaves integers alone, "
         'as they may be ids. If they are features, convert them first: .astype("float32").'
+    ),
+    "positional arguments but": (
+        "A tuple is spread over the model's arguments. If its last items are labels or ids, pass "
+        "has_label=True to predict. To hand it over whole, use call=."
     ),
     "Input type (unsigned char)": (
         "torchferry leaves integer pixels as they are. Scale them to floats in prepare=."

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import BatchSampler, SequentialSampler
 
-from torchferry._batches.columns import Columns, Rows, check_encoding, is_column
+from torchferry._batches.columns import Columns, Rows, is_column
 from torchferry._batches.find import count_rows, holds_rows, rows_of
 from torchferry._batches.placing import copied, unmarked
 from torchferry._batches.ragged import Ragged
@@ -130,7 +130,7 @@ def _stream(data: Any, options: Options, shared: bool) -> Iterator[Block]:
         source = _source(item, data, options)
         if isinstance(source, Columns):
             first = source.encoding() if first is None else first
-            check_encoding(source.encoding(), first, "the stream's first piece")
+            source.check_encoding(first, "the stream's first piece")
         yield Block(start, source, source.rows if isinstance(source, LoaderBatch) else None)
         start += source.rows
 

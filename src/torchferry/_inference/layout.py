@@ -119,9 +119,13 @@ def _normalized(leaf: Any) -> Any:
         return list(leaf)
     if frames.is_tabular(leaf):
         table = frames.wrap(leaf)
-        if frames.is_frame(table) or frames.kind_of(table) not in ("text", "other"):
-            return as_tensor(leaf)
-        return _normalized(table.to_numpy())
+        if frames.is_frame(table):
+            frames.check_exact_matrix(table)
+        elif frames.kind_of(table) in ("text", "other"):
+            return _normalized(table.to_numpy())
+        elif not frames.is_exact(table):
+            return _normalized(frames.exact_values(table))
+        return as_tensor(leaf)
     raise Refusal(TypeError, f"is a {type(leaf).__name__}, which has no rows. {_CALL_FIX}")
 
 

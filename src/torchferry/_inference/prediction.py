@@ -35,6 +35,7 @@ class Knowledge:
     sizer: Sizer | None = None
     is_checked: bool = False
     prepares_rows: bool = False  # Whether the sizer's lengths are sizes of prepared rows.
+    encoding: dict[str, Any] | None = None
 
 
 class Prediction:
@@ -51,10 +52,13 @@ class Prediction:
         self._runner = Runner(options)
         self._first: Block | None = None
         self._disk: Any = None
-        source = self._blocks[0].source if type(self._blocks) is list else None
+        self._source = source = self._blocks[0].source if type(self._blocks) is list else None
         if known is not None and type(source) is Columns:
             key = (source.signature(), self._runner.caller.device)
             self._knowledge = known.get(key) or known.setdefault(key, Knowledge())
+            if self._knowledge.encoding is None:
+                self._knowledge.encoding = source.encoding()
+            source.check_encoding(self._knowledge.encoding, "the first call", lenient=True)
         else:
             self._knowledge = Knowledge()
         self._runner.is_checked = self._knowledge.is_checked
@@ -99,6 +103,8 @@ class Prediction:
         """The result in files, memory-mapped."""
         from torchferry._inference.stored.sink import DiskSink
 
+        if type(self._source) is Columns:
+            self._source.check_labels_are_whole()
         modules = self._runner.caller.modules
         with (
             self._runner.eval_mode,

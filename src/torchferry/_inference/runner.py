@@ -1,7 +1,7 @@
 """Run batches through a model: one by one, on several threads, or overlapped with a GPU."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -181,10 +181,12 @@ class Runner:
             batch = self._options.prepare(batch)
         if not self._options.has_label:
             return batch, None
+        if isinstance(batch, Mapping) and "labels" in batch:
+            batch = {key: part for key, part in batch.items() if key != "labels"}, batch["labels"]
         if not isinstance(batch, tuple | list) or len(batch) < 2 or is_values(batch):
             raise TypeError(
-                "has_label needs batches of (inputs, label, ...), but got a "
-                f"{type(batch).__name__} without labels. Pick them with "
+                'has_label needs batches of (inputs, label, ...) or mappings with "labels", but '
+                f"got a {type(batch).__name__} without labels. Pick them with "
                 'prepare=ferry.prepare_batch("x", "y"), or drop has_label.'
             )
         # The labels may be the very tensor that the model is about to write into.

@@ -1,5 +1,6 @@
 """Metrics that are exact over all rows, on any number of ranks."""
 
+import inspect
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -68,7 +69,9 @@ class Metrics:
             rows = concat([batch for shard in shards for batch in shard], ragged=True)
             self._kept = []
         for name, metric in self.named.items():
-            value = self._computed(metric) if _is_stateful(metric) else metric(*copied(rows))
+            value = (
+                self._computed(metric) if _is_stateful(metric) else _called(metric, *copied(rows))
+            )
             items = value.items() if isinstance(value, Mapping) else [(None, value)]
             for key, item in items:
                 plain = (
@@ -96,6 +99,15 @@ class Metrics:
         finally:
             for part, fn in before:
                 part.dist_sync_fn = fn
+
+
+def _called(metric: Any, output: Any, target: Any) -> Any:
+    """scikit-learn and Keras put the truth first. Swapped, most of their scores would be wrong."""
+    try:
+        first = next(iter(inspect.signature(metric).parameters), None)
+    except ValueError:  # A built-in function with no signature.
+        first = None
+    return metric(target, output) if first in ("y_true", "labels_true") else metric(output, target)
 
 
 def _widened(leaf: Any) -> Any:

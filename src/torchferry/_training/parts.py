@@ -1,5 +1,6 @@
 """The models, optimizers and other objects that a run changes."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -26,7 +27,7 @@ class Parts:
                 )
         self.modules = [part for part in self.named.values() if isinstance(part, nn.Module)]
         self.optimizers = [part for part in self.named.values() if isinstance(part, Optimizer)]
-        self.first_trainable = self.trainable()
+        self.first_trainable, self.first_rates = self.trainable(), self.rates()
         if device is not None:
             for module in self.modules:
                 module.to(device)
@@ -39,6 +40,11 @@ class Parts:
 
     def trainable(self) -> list[bool]:
         return [weight.requires_grad for weight in self.weights()]
+
+    def rates(self) -> list[float]:
+        """Each group's learning rate, before any scheduler changed it if that is known."""
+        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        return [float(group.get("initial_lr", group.get("lr")) or 0) for group in groups]
 
     def optimized(self) -> list[Tensor]:
         groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
@@ -73,7 +79,29 @@ class Parts:
                     stack.callback(restore_modes, root, [])
                     set_mode(root, True)
                     _rest_frozen(root)
+                elif is_trained:
+                    _check_pretrained(root, optimized)
             yield
+
+
+def _check_pretrained(root: nn.Module, optimized: set[int]) -> None:
+    """`from_pretrained` leaves a backbone in eval mode, which looks like the user's own choice."""
+    for name, module in root.named_modules():
+        if hasattr(type(module), "from_pretrained") and not module.training:
+            is_trained = any(id(w) in optimized and w.requires_grad for w in module.parameters())
+            if is_trained and any(map(_minds_mode, module.modules())):
+                warnings.warn(
+                    f"The pretrained submodule {name!r} is being trained in eval mode, without "
+                    "dropout or batch statistics. Call model.train() first, or freeze it.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+                return
+
+
+def _minds_mode(layer: nn.Module) -> bool:
+    drops = isinstance(layer, nn.Dropout) and layer.p > 0
+    return not layer.training and (drops or getattr(layer, "track_running_stats", False))
 
 
 def _rest_frozen(module: nn.Module) -> None:

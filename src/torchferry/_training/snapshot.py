@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from torchferry import rng
 from torchferry._training.means import merged, numbers, recordable
+from torchferry._training.parts import Parts
 from torchferry._training.recipe import Recipe
 from torchferry._training.storable import encode
 from torchferry._transfer.move import to_cpu
@@ -68,6 +69,7 @@ def capture(recipe: Recipe) -> dict[str, Any] | None:
         "parts": {name: _bare(p).state_dict() for name, p in parts.items() if _is_common(p)},
         "loose": recipe._parts.loose(),
         "trainable": [recipe._parts.first_trainable, recipe._parts.trainable()],
+        "rates": recipe._parts.first_rates,
         "callbacks": {name: c.state_dict() for name, c in _named_callbacks(recipe).items()},
     }
     encoded = {key: encode(value, key) for key, value in common.items()}
@@ -85,6 +87,7 @@ def restore(recipe: Recipe, saved: Mapping[str, Any], source: str) -> None:
     own = ranks[rank() % len(ranks)]
     for name, part in recipe._parts.named.items():
         _bare(part).load_state_dict((saved if _is_common(part) else own)["parts"][name])
+    _check_rates(recipe._parts, saved.get("rates"), source)
     # What the run froze or thawed is put back, unless the script now starts from other flags.
     if saved["trainable"][0] == recipe._parts.first_trainable:
         for weight, flag in zip(recipe._parts.weights(), saved["trainable"][1], strict=True):
@@ -114,6 +117,17 @@ def restore(recipe: Recipe, saved: Mapping[str, Any], source: str) -> None:
             RuntimeWarning,
             stacklevel=2,
         )
+
+
+def _check_rates(parts: Parts, first: list[float] | None, source: str) -> None:
+    if first is not None and parts.first_rates not in (first, parts.rates()):
+        warnings.warn(
+            f"This run asks for learning rates of {parts.first_rates}, but goes on with those in "
+            f"{source}, which began at {first}. Use a new folder, or set them in on_run_start.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    parts.first_rates = first or parts.first_rates
 
 
 def _mismatch(recipe: Recipe, saved: Mapping[str, Any]) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchferry._batches.columns import Columns, check_encoding
+from torchferry._batches.columns import Columns
 from torchferry._batches.loader import Batches
 from torchferry._batches.sources import open_rows
 from torchferry._calling.caller import Caller
@@ -29,7 +29,7 @@ def as_loader(data: Any, batch_size: int, has_prepare: bool, **order: Any) -> It
 def check_same_encoding(valid: Any, train: Any) -> None:
     ours, theirs = (getattr(loader, "_rows", None) for loader in (valid, train))
     if isinstance(ours, Columns) and isinstance(theirs, Columns):
-        check_encoding(ours.encoding(), theirs.encoding(), "the training data")
+        ours.check_encoding(theirs.encoding(), "the training data")
 
 
 def check_loss(loss: Loss | None) -> None:
@@ -90,14 +90,16 @@ def _inputs_and_target(batch: Any) -> tuple[Any, Any]:
 
 
 def _not_a_pair(batch: Any) -> ValueError:
-    found = f"a {type(batch).__name__}"
+    found, fields = f"a {type(batch).__name__}", "(0, 1), 2"
     if isinstance(batch, Mapping):
         found += f" with keys {list(batch)}"
+        *inputs, target = batch if len(batch) > 1 else ("x", "y")
+        fields = f"{inputs[0] if len(inputs) == 1 else tuple(inputs)!r}, {target!r}"
     elif isinstance(batch, tuple | list):
         found += f" of {len(batch)} items"
     return ValueError(
         f'A batch must be (inputs, target), or a mapping with "labels", but it is {found}. '
-        "Pick and group its fields with prepare=, as in ferry.prepare_batch((0, 1), 2)."
+        f"Pick and group its fields with prepare=, as in ferry.prepare_batch({fields})."
     )
 
 
@@ -144,7 +146,7 @@ def _losses(result: Any, source: str) -> dict[str, Tensor]:
             raise TypeError(
                 f"{source} gave {name!r} {found}, but a loss is a tensor of one number: the mean "
                 "over the batch. Give several as a dict. A model that computes its own needs "
-                "the target in the batch."
+                'the target in the batch: in a mapping, under "labels".'
             )
         if value.ndim:
             losses[name] = value.reshape(())

@@ -8,6 +8,7 @@ from typing import Any
 from torchferry import rng
 from torchferry._base.files import PathLike
 from torchferry._base.options import optional_number
+from torchferry._progress import announce
 from torchferry._training import snapshot
 from torchferry._training.hooks import CHECKPOINT
 from torchferry._training.state import State
@@ -39,6 +40,8 @@ class Checkpoint:
         if best is None and mode is not None:
             raise ValueError("mode says which value of a metric is best, so it needs best=.")
         self.folder = Path(folder)
+        if self.folder.suffix in (".pt", ".pth", ".ckpt") and not self.folder.is_dir():
+            raise ValueError(f"Checkpoint takes a folder for its files, not {self.folder.name!r}.")
         self._every_steps = optional_number("every_steps", every_steps)
         self._keep = optional_number("keep", keep)
         self._watch = None if best is None else (Monitor(best), Best(best, mode))
@@ -55,6 +58,10 @@ class Checkpoint:
         if found is not None and found[1]["steps_done"] >= state.steps_done:
             snapshot.restore(state._recipe, decode(found[1]), str(found[0]))
             self._saved_at = _moment(state)
+            # A run that has reached its limit would otherwise seem to have trained in no time.
+            announce(
+                f"Resuming from {found[0]}, with {state.epoch} epoch(s) done.", state._recipe._show
+            )
         if self._watch:
             self._watch[1].value = from_main(self._best_on_disk)
             if found is None and self._watch[1].value is not None:

@@ -39,11 +39,11 @@ class _Logger:
         values = _evaluated_now(state)
         if self._every_steps and state.steps_done % self._every_steps == 0:
             running = {k: v for k, v in state.metrics.items() if k not in state._evaluated}
-            values = numbers(running) | numbers(state.output) | values
+            values = _cells(running) | numbers(state.output) | values
         self._add(state, state.epoch + 1, values)
 
     def on_epoch_end(self, state: State) -> None:
-        values = numbers({k: v for k, v in state.metrics.items() if k not in state._evaluated})
+        values = _cells({k: v for k, v in state.metrics.items() if k not in state._evaluated})
         if self._every_steps:  # A column holds either single steps or means, never both.
             values = {f"epoch_{k}" if k in state.output else k: v for k, v in values.items()}
         self._add(state, state.epoch, values | _evaluated_now(state))
@@ -51,7 +51,7 @@ class _Logger:
     def on_run_end(self, state: State) -> None:
         is_open = state._recipe._feed.cursor.is_open
         means = state._recipe._means.state_dict() if is_open and not self._every_steps else ()
-        values = numbers({name: state.metrics[name] for name in means})
+        values = _cells({name: state.metrics[name] for name in means})
         self._add(state, state.epoch + is_open, values | _evaluated_now(state))
 
     def _add(self, state: State, epoch: int, values: dict[str, float]) -> None:
@@ -90,9 +90,20 @@ class _Logger:
         raise NotImplementedError
 
 
+def _cells(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """The numbers. A metric with a value for each class gives `name_0`, `name_1` and so on."""
+    by_class = {
+        f"{name}_{index}": item
+        for name, value in metrics.items()
+        if type(value) is list
+        for index, item in enumerate(value)
+    }
+    return numbers(metrics) | {k: v for k, v in numbers(by_class).items() if k not in metrics}
+
+
 def _evaluated_now(state: State) -> dict[str, float]:
     names = [name for name, step in state._evaluated.items() if step == state.steps_done]
-    return numbers({name: state.metrics.get(name) for name in names})
+    return _cells({name: state.metrics.get(name) for name in names})
 
 
 class CSVLogger(_Logger):

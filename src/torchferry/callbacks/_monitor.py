@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import warnings
 from collections.abc import Iterable
 
 from torchferry._training.hooks import EVALUATION, turn_of
@@ -58,7 +59,15 @@ class Monitor:
         value = state.metrics[self.name]
         if not is_number(value):
             raise TypeError(f"The metric {self.name!r} is not one number, so it cannot be watched.")
-        return from_main(lambda: float(value))
+        number = from_main(lambda: float(value))
+        if math.isnan(number):
+            warnings.warn(
+                f"The watched metric {self.name!r} is NaN, which never counts as an improvement. "
+                "Look for NaN in the data that it is computed on.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return number
 
     def _unknown(self, names: Iterable[str]) -> ValueError:
         names = list(names)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure, SubFigure
 
 _COLOURS = {"train": "C0", "valid": "C1"}
+_LONGEST_LEGEND = 10
 
 
 def history(
@@ -20,8 +21,8 @@ def history(
 ) -> "Figure | SubFigure":
     """Draw each metric of `State.history` against the epoch, and return the figure.
 
-    `name` and `valid_name` share a panel. Lists, such as a score for each class, are left out.
-    `figure` is a figure or subfigure to draw in.
+    `name` and `valid_name` share a panel. A score for each class gets a line for each, and a
+    matrix is left out. `figure` is a figure or subfigure to draw in.
 
     >>> figure = history([{"loss": 0.9}, {"loss": 0.4, "valid_loss": 0.6, "valid_f1": 0.8}])
     >>> [ax.get_title() for ax in figure.axes]
@@ -32,10 +33,11 @@ def history(
     ticker = require("matplotlib.ticker", "plot")
     for ax, (name, curves) in zip(axes, panels.items(), strict=True):
         for split, points in curves.items():
-            ax.plot(list(points), list(points.values()), ".-", color=_COLOURS[split], label=split)
+            colour = _COLOURS.get(split)  # Classes take the default colours in turn.
+            ax.plot(list(points), list(points.values()), ".-", color=colour, label=split)
         if ax is not axes[0]:
             ax.sharex(axes[0])
-        if "valid" in curves:
+        if list(curves) != ["train"] and len(curves) <= _LONGEST_LEGEND:
             ax.legend(frameon=False)
         ax.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True, min_n_ticks=1))
         ax.set_xlabel("epoch")
@@ -57,18 +59,22 @@ def _curves(history: Any) -> dict[str, dict[str, dict[int, float]]]:
                 "Pass state.history."
             )
         for key, value in row.items():
-            if type(value) is list:
-                continue
             name = str(key).removeprefix("valid_")
-            curve = panels.setdefault(name, {}).setdefault(
-                "train" if name == str(key) else "valid", {}
-            )
-            try:
-                curve[epoch] = float(value)
-            except (TypeError, ValueError) as error:
-                raise TypeError(
-                    f"history[{epoch - 1}][{key!r}] is {value!r:.80}, not one number. Leave it out."
-                ) from error
+            split = "train" if name == str(key) else "valid"
+            for label, number in _lines(split, value).items():
+                try:
+                    panels.setdefault(name, {}).setdefault(label, {})[epoch] = float(number)
+                except (TypeError, ValueError) as error:
+                    raise TypeError(
+                        f"history[{epoch - 1}][{key!r}] is {value!r:.80}, not one number or a list "
+                        "of them. Leave it out."
+                    ) from error
     if not panels:
         raise ValueError("history holds no values to draw. It gains a row when an epoch ends.")
     return panels
+
+
+def _lines(split: str, value: Any) -> dict[str, Any]:
+    if type(value) is not list:
+        return {split: value}
+    return {f"{split} {index}": item for index, item in enumerate(value) if type(item) is not list}

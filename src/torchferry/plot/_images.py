@@ -1,6 +1,7 @@
 """One image, or a grid of the samples in a batch."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -100,18 +101,34 @@ def _show_sample(sample: Any, ax: "Axes") -> None:
             "A sample holds nothing of two or more axes to draw. Reshape flat images, "
             "use plot.image for a single one, or pass show=."
         )
-    first, *others = pictures
+    first, *others = _image_first(pictures)
     image(first, ax=ax)
     size = _pixels.read(first).shape[:2]
-    for other in others:
-        if _pixels.is_mask(other) or _looks_like_mask(other, size):
-            mask = _pixels.read(other)
-            if mask.shape[:2] != size:
-                raise ValueError(
-                    f"A mask of size {mask.shape[:2]} cannot cover an image of {size}."
-                )
+    masks = [
+        _pixels.read(leaf)
+        for leaf in leaves
+        if any(leaf is other for other in others)
+        and (_pixels.is_mask(leaf) or _looks_like_mask(leaf, size))
+    ]
+    for number, mask in enumerate(masks):
+        if mask.shape[:2] != size:
+            raise ValueError(f"A mask of size {mask.shape[:2]} cannot cover an image of {size}.")
+        if number == 0:
             ax.imshow(_pixels.mask_colours(mask), alpha=0.5, interpolation="nearest")
+        else:  # A second fill, such as a prediction's, could not be told from the first.
+            ax.imshow(_pixels.mask_outlines(mask), interpolation="nearest")
     _figures.set_title(ax, _caption(sample))
+
+
+def _image_first(pictures: list[Any]) -> list[Any]:
+    """A plain mask may come before the image that it fits."""
+    if len(pictures) > 1 and not _pixels.is_mask(pictures[1]):
+        mask, picture, *others = pictures
+        with suppress(TypeError, ValueError):  # The second may be no image at all.
+            size = _pixels.read(picture).shape[:2]
+            if _looks_like_mask(mask, size) and not _looks_like_mask(picture, size):
+                return [picture, mask, *others]
+    return pictures
 
 
 def _is_picture(leaf: Any) -> bool:
@@ -121,7 +138,13 @@ def _is_picture(leaf: Any) -> bool:
 def _looks_like_mask(leaf: Any, size: tuple[int, ...]) -> bool:
     if tuple(getattr(leaf, "shape", ())) not in (size, (1, *size), (*size, 1)):
         return False
-    return bool(to_numpy(leaf).dtype.kind in "biu")
+    return _holds_classes(leaf)
+
+
+def _holds_classes(leaf: Any) -> bool:
+    """Integers, or the floats 0 and 1 that a binary loss wants."""
+    values = np.asarray(to_numpy(leaf))
+    return values.dtype.kind in "biu" or bool(np.isin(values, (0, 1)).all())
 
 
 def _caption(sample: Any) -> str:

@@ -87,6 +87,16 @@ def mask_colours(pixels: Pixels) -> Pixels:
     return palette[places.reshape(pixels.shape)]
 
 
+def mask_outlines(pixels: Pixels) -> Pixels:
+    """Like `mask_colours`, but lighter, and only where a class touches another."""
+    around = np.pad(pixels, 1, mode="edge")
+    neighbours = (around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:])
+    outlines = mask_colours(pixels)
+    outlines[..., :3] = (outlines[..., :3] + 1) / 2
+    outlines[..., 3] *= np.any([side != pixels for side in neighbours], axis=0)
+    return outlines
+
+
 def _class_colour(index: int) -> tuple[float, ...]:
     # Steps of the golden ratio never repeat a hue, and keep neighbouring classes far apart.
     hue = (index - 1) * _GOLDEN_RATIO % 1

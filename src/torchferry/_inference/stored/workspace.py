@@ -18,12 +18,19 @@ from torchferry._inference.stored.schema import MANIFEST, VERSION, stored_nodes
 _held: set[Path] = set()
 _held_guard = threading.Lock()
 
+_OTHER_FORMATS = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".npz", ".h5", ".pt", ".pkl")
+
 
 class Workspace:
     """`<out>.partial/` holds `lock`, `run.json`, the growing `result/` and `scratch/`."""
 
     def __init__(self, out: PathLike) -> None:
         self.is_file = Path(out).suffix == ".npy"
+        if Path(out).suffix.lower() in _OTHER_FORMATS and not Path(out).is_dir():
+            raise ValueError(
+                f"out={os.fspath(out)!r} names a format that predict does not write. Give a .npy "
+                "file for one array, or a folder. For others, write what predict_iter yields."
+            )
         self.out = Path(os.path.realpath(out))
         self.folder = self.out.with_name(f"{self.out.name}.partial")
         self.result, self.scratch = self.folder / "result", self.folder / "scratch"
