@@ -165,7 +165,8 @@ def test_nan_is_never_the_best(tmp_path):
     model, recipe = counting(
         [0] * 9, EarlyStopping(patience=2), Checkpoint(tmp_path, best="valid_loss")
     )
-    assert (recipe.run(9).epoch, model.count.item()) == (5, 3)
+    with pytest.warns(RuntimeWarning, match="is NaN"):
+        assert (recipe.run(9).epoch, model.count.item()) == (5, 3)
 
 
 def test_restoring_the_best_does_not_derail_a_longer_run(tmp_path):

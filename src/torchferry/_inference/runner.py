@@ -117,7 +117,7 @@ class Runner:
             for (job, _, labels), upload in uploads:
                 self._attempt(job, queue, link.download, (upload, labels))
                 yield
-        except Exception:
+        except (Exception, KeyboardInterrupt):
             results.drain()  # What was computed before an error still counts.
             yield
             raise
