@@ -75,17 +75,18 @@ def _of_one_tensor(operator: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _of_two_operands(operator: Callable[..., Any]) -> Callable[..., Any]:
-    lenders = _TYPING_ARGUMENTS.get(operator)
+    both_lend = operator not in _TYPING_ARGUMENTS
 
     @functools.wraps(operator)
-    def method(self: Tensor, other: Any) -> Any:
+    def method(self: "TensorBase", other: Any) -> Any:
         kind = type(other)
         if is_dynamo_compiling() or not (kind in _SIMPLE_OPERANDS or kind is type(self)):
             return operator(self, other)
-        args = (self, other)
-        result = run_plainly(operator, (), args, {})
+        result = run_plainly(operator, (), (self, other), {})
         if type(result) is Tensor:
-            _pass_on(args[:lenders], result)
+            shared = _agreed(self.meta, other.meta) if both_lend and kind in _CLASSES else self.meta
+            result.__class__ = type(self)
+            result.meta = shared.copy()  # type: ignore[attr-defined]
         return result
 
     return method

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from torchferry._base import torch_private
-from torchferry._inference.optimize import bounds, rewrite
+from torchferry._inference.optimize import rewrite
 
 FOLD = "folded batch norm"
 PACK = "oneDNN packing"
@@ -71,6 +71,8 @@ def _lower(
         # The compiler fails on linear layers that it has not packed itself.
         rewrite.pack_weights(frozen, linear_too=COMPILE not in steps)
     if COMPILE in steps:
+        from torchferry._inference.optimize import bounds  # Importing it registers an operator.
+
         bounds.guard_embeddings(frozen)
     rewrite.finish(frozen)
     fast: Callable[..., Any] = frozen
