@@ -97,7 +97,7 @@ def other_models():
     convnet = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
     small = floats(2048, 3, 32, 32)
     against_hand_loops(
-        "predict: small CNN, 32 px", convnet, small, (8, 16, 32, 64, 256, 1024), rounds=5
+        "predict: small CNN, 32 px", convnet, small, (8, 16, 32, 64, 256, 1024), rounds=15
     )
     layer = nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
     encoder, tokens = nn.TransformerEncoder(layer, 4), floats(256, 64, 256)

@@ -43,7 +43,7 @@ def training(title, widths, rows):
             optimizer.step()
         return parameters_to_vector(model.parameters()).detach()
 
-    times = race({OURS: ours, "hand-written DDP loop": by_hand})
+    times = race({OURS: ours, "hand-written DDP loop": by_hand}, rounds=15)
     if dist.is_main():
         per_step = {name: seconds * 128 / rows for name, seconds in times.items()}
         report(f"A fit step on 2 ranks: {title}", per_step, {"hand-written DDP loop": 1.15})

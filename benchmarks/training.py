@@ -96,7 +96,7 @@ def peers(loader):
 
 def compare(title, trainers, targets=None):
     rivals = {name: trained(train) for name, train in trainers.items()}
-    report(title, race(rivals, agree=same_arrays, rounds=7), targets)
+    report(title, race(rivals, agree=same_arrays, rounds=11), targets)
 
 
 def main():

@@ -62,7 +62,7 @@ class DataParallel:
             getattr(layer, "sparse", None) is True for layer in self._objective.modules()
         )
         self._unused: list[int] = []
-        self._users = torch.empty(0)
+        self._users = self._message = torch.empty(0)
         self._wrap()
 
     def _wrap(self) -> None:
@@ -113,14 +113,21 @@ class DataParallel:
                 if not users[number]:
                     self._weights[number].grad = None
 
+    def _with_flags(self, gradients: Tensor) -> Tensor:
+        """Room for the gradients, then the flags. It is kept, as fresh memory is slow to fill."""
+        flags = [weight.grad is not None for weight in self._weights]
+        self._unused = [number for number, is_used in enumerate(flags) if not is_used]
+        size = len(gradients) + len(flags)
+        if (len(self._message), self._message.dtype) != (size, gradients.dtype):
+            self._message = gradients.new_empty(size)
+        used = torch.tensor(flags, dtype=gradients.dtype, pin_memory=gradients.is_cuda)
+        self._users = self._message[len(gradients) :].copy_(used, non_blocking=True)
+        return self._message
+
     def _reduce(self, state: None, bucket: engine.GradBucket) -> torch.futures.Future[Tensor]:  # type: ignore[name-defined]
-        message = gradients = bucket.buffer().div_(world_size())
-        if bucket.is_last():
-            flags = [weight.grad is not None for weight in self._weights]
-            self._unused = [number for number, is_used in enumerate(flags) if not is_used]
-            used = torch.tensor(flags, dtype=gradients.dtype, pin_memory=gradients.is_cuda)
-            message = torch.cat([gradients, used.to(gradients.device, non_blocking=True)])
-            self._users = message[len(gradients) :]
+        gradients = bucket.buffer()
+        message = self._with_flags(gradients) if bucket.is_last() else gradients
+        torch.div(gradients, world_size(), out=message[: len(gradients)])
 
         def unpack(done: torch.futures.Future[list[Tensor]]) -> Tensor:
             done.value()  # Raises if a rank is gone.
