@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import threading
 from pathlib import Path
 
@@ -87,17 +88,14 @@ def test_stored_samples_of_version_1_open():
     check_everything(ferry.load_predictions(samples / "result-v1"))
 
 
-def test_an_unfinished_result_of_version_1_resumes(tmp_path):
-    import shutil
-
-    shutil.copytree(
-        Path(__file__).parent / "samples/unfinished-v1.partial", tmp_path / "out.partial"
-    )
+@pytest.mark.parametrize(("name", "probed"), [("unfinished-v1", 2), ("unfinished-v1-witness", 4)])
+def test_an_unfinished_result_of_version_1_resumes(tmp_path, name, probed):
+    shutil.copytree(Path(__file__).parent / f"samples/{name}.partial", tmp_path / "out.partial")
     model, rows = Failing(fn=everything), Ragged(ROWS)
     check_everything(
         predict(model, (rows, rows.mask()), out=tmp_path / "out", resume=True, batch_size=4)
     )
-    assert model.seen == 8 + 2
+    assert model.seen == 8 + probed
 
 
 def test_resume_computes_only_what_is_left(tmp_path):

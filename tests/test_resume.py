@@ -330,8 +330,9 @@ def test_a_loader_that_cannot_resume_exactly_says_so(tmp_path, make, stop, reaso
         train(tmp_path, make, epochs=3)
 
 
-def test_a_stored_checkpoint_of_version_1_resumes(tmp_path):
-    shutil.copy(Path(__file__).parent / "samples/checkpoint-v1.pt", tmp_path / "step-000000007.pt")
+@pytest.mark.parametrize("name", ["checkpoint-v1.pt", "checkpoint-v1-optional-keys.pt"])
+def test_a_stored_checkpoint_of_version_1_resumes(tmp_path, name):
+    shutil.copy(Path(__file__).parent / "samples" / name, tmp_path / "step-000000007.pt")
     model, state = train(tmp_path, augmented_loader, epochs=3, seed=1)
     wanted, whole = train(tmp_path / "whole", augmented_loader, epochs=3)
     torch.testing.assert_close(model.state_dict(), wanted.state_dict())  # Machines round apart.

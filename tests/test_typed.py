@@ -4,6 +4,7 @@ import io
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -424,3 +425,8 @@ def test_a_subclass_with_its_own_rule_sees_quick_methods_too():
 
     assert type(Watched(torch.ones(2, 2)).view(-1)[:2].sum(dim=0)) is Watched
     assert seen == ["view", "__getitem__", "sum"]
+
+
+def test_a_stored_typed_tensor_opens():
+    image = torch.load(Path(__file__).parent / "samples/typed-v1.pt")
+    assert (type(image), image.meta, image.tolist()) == (TensorImage, {"patient": 17}, [[1, 2]])

@@ -8,7 +8,7 @@ import numpy as np
 
 from torchferry._batches.readers import Reader, reader_for
 from torchferry._batches.rows import Index, count, own_copy
-from torchferry._transfer import frames
+from torchferry._transfer import exact, frames
 from torchferry._transfer.arrays import Array, is_array_like
 from torchferry._transfer.values import is_tree, is_values
 from torchferry.tree import _spec
@@ -150,7 +150,7 @@ class Columns(Rows):
         """Refuse gaps that a file cannot hold now, and not once the rows before them are done."""
         for number, table in () if self._keep_frames else self._tables(labels=True):
             has_gaps = not frames.is_frame(table) and table.null_count()
-            if has_gaps and (frames.kind_of(table) == "text" or not frames.is_exact(table)):
+            if has_gaps and (frames.kind_of(table) == "text" or not exact.is_exact(table)):
                 raise ValueError(
                     f"{self._name(number)} has missing values, which cannot be stored. "
                     f"Fill them in first, starting with row {table.is_null().to_numpy().argmax()}."

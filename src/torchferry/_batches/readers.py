@@ -11,7 +11,7 @@ from torch import Tensor
 from torchferry._batches.chunks import Chunks
 from torchferry._batches.ragged import Ragged, assemble
 from torchferry._batches.rows import Index, count, take
-from torchferry._transfer import arrays, frames
+from torchferry._transfer import arrays, exact, frames
 from torchferry._transfer.arrays import Array
 from torchferry._transfer.values import NUMBERS, is_text, is_values
 from torchferry.tree._paths import Refusal
@@ -181,12 +181,12 @@ def _tabular(table: Any) -> Reader:
 def _labels(table: Any) -> Reader:
     """Rows are handed on as they are, so that ids are neither rounded nor turned into codes."""
     if frames.is_frame(table):
-        frames.check_exact_matrix(table)
+        exact.check_matrix(table)
         return _tabular(table)
     with suppress(Refusal):
-        if frames.is_exact(table):
+        if exact.is_exact(table):
             return _tabular(table)
-    values = frames.exact_values(table)
+    values = exact.values_of(table)
     return Reader(len(values), lambda index: take(values, index))
 
 

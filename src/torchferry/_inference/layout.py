@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchferry._batches.columns import is_column
 from torchferry._batches.ragged import Ragged
-from torchferry._transfer import arrays, frames
+from torchferry._transfer import arrays, exact, frames
 from torchferry._transfer.convert import as_tensor
 from torchferry._transfer.values import is_text, is_values
 from torchferry.tree import _spec
@@ -120,11 +120,11 @@ def _normalized(leaf: Any) -> Any:
     if frames.is_tabular(leaf):
         table = frames.wrap(leaf)
         if frames.is_frame(table):
-            frames.check_exact_matrix(table)
+            exact.check_matrix(table)
         elif frames.kind_of(table) in ("text", "other"):
             return _normalized(table.to_numpy())
-        elif not frames.is_exact(table):
-            return _normalized(frames.exact_values(table))
+        elif not exact.is_exact(table):
+            return _normalized(exact.values_of(table))
         return as_tensor(leaf)
     raise Refusal(TypeError, f"is a {type(leaf).__name__}, which has no rows. {_CALL_FIX}")
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchferry._transfer import arrays, frames
+from torchferry._transfer import arrays, exact, frames
 from torchferry._transfer.devices import Device, as_device
 from torchferry._transfer.dtypes import NUMPY_DTYPES, Cast, as_dtype, cast_rule
 from torchferry._transfer.move import map_inside, move_and_cast, mover
@@ -57,7 +57,7 @@ def _loses_gaps(converted: Any, cast: Cast) -> bool:
 
 def _check_exact(leaf: Any) -> None:
     is_tabular = not isinstance(leaf, np.ndarray) and frames.is_tabular(leaf)
-    if is_tabular and frames.is_rounded(frames.wrap(leaf)):
+    if is_tabular and exact.is_rounded(frames.wrap(leaf)):
         raise Refusal(
             ValueError,
             "holds integers beyond 2**53 among floats or gaps, which would round them. "

@@ -102,43 +102,6 @@ def to_blocks(table: Any) -> tuple[list[Array], np.dtype[Any]]:
     return blocks, np.result_type(*dtypes)
 
 
-def is_rounded(table: Any) -> bool:
-    """Whether gaps or float columns would turn integers into floats that cannot hold them."""
-    columns = series_of(table)
-    integers = [series.drop_nulls() for series in columns if series.dtype.is_integer()]
-    is_large = any(len(s) and max(int(s.max()), -int(s.min())) > 2**53 for s in integers)
-    return is_large and _is_floating(columns)
-
-
-def is_exact(table: Any) -> bool:
-    """Whether `to_array` gives the values themselves, neither rounded nor as codes."""
-    return "category" not in map(kind_of, series_of(table)) and not is_rounded(table)
-
-
-def check_exact_matrix(frame: Any) -> None:
-    if not is_exact(frame):
-        raise Refusal(
-            ValueError,
-            "holds categories, or integers that one matrix of floats would round. "
-            "Pass its columns apart: {name: df[name] for name in df.columns}.",
-        )
-
-
-def exact_values(series: Any) -> Array:
-    """The values of a series that is not exact, as numbers if an array holds them all."""
-    gaps = series.is_null().to_list()
-    values = [None if gap else value for value, gap in zip(series.to_list(), gaps, strict=True)]
-    choices = categories(series)
-    if choices and is_numeric(np.array(choices).dtype) and not any(gaps):
-        return np.array(values, np.array(choices).dtype)
-    return np.fromiter(values, object, len(values))
-
-
-def _is_floating(columns: list[Any]) -> bool:
-    numeric = [_values(series).dtype for series in columns if kind_of(series) == "number"]
-    return np.result_type(*numeric).kind == "f"
-
-
 def side_by_side(blocks: list[Array], rows: int, dtype: np.dtype[Any]) -> Array:
     """One new matrix, to which a block of lists adds as many columns as it is wide."""
     widths = [math.prod(block.shape[1:]) for block in blocks]

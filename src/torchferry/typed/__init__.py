@@ -3,7 +3,7 @@
 >>> image = TensorImage(torch.zeros(3, 2, 2), source="scan")
 >>> (image + 1)[0, 0]
 TensorImage([1., 1.], meta={'source': 'scan'})
->>> type(nn.Conv2d(3, 1, 1)(image))
+>>> type(torch.nn.Conv2d(3, 1, 1)(image))
 <class 'torch.Tensor'>
 """
 
@@ -12,14 +12,16 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torchferry import tree
-from torchferry._base.torch_private import attribute_getters, run_plainly
+from torchferry._base.torch_private import run_plainly
 from torchferry._transfer.convert import tensor, to_tensor
+from torchferry.typed import _rules
+from torchferry.typed._rules import TYPING_ARGUMENTS, Meta, pass_on
+from torchferry.typed._shortcuts import SHORTCUTS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -37,70 +39,11 @@ __all__ = [
 ]
 
 _T = TypeVar("_T", bound="TensorBase")
-_Meta = dict[str, Any]
-
-# How many leading arguments lend their type to the result, where it is not all of them.
-_TYPING_ARGUMENTS: dict[Any, int] = {
-    # These hand out gradients, or tensors that exist already.
-    **dict.fromkeys([*attribute_getters(), torch.autograd.grad], 0),
-    # These take only positions, a shape or a dtype from the other arguments.
-    **dict.fromkeys([Tensor.__getitem__, Tensor.index_select, torch.index_select], 1),
-    **dict.fromkeys([Tensor.gather, torch.gather, Tensor.to, Tensor.type_as], 1),
-    **dict.fromkeys([Tensor.view_as, Tensor.reshape_as, Tensor.expand_as], 1),
-}
-_SIMPLE_OPERANDS = {int, float, slice, tuple, Tensor}
-_CLASSES: set[type] = set()
 
 
 def _register(cls: type) -> None:
-    _CLASSES.add(cls)  # A set is quicker to ask than `isinstance`, at every operation.
+    _rules.CLASSES.add(cls)  # A set is quicker to ask than `isinstance`, at every operation.
     torch.serialization.add_safe_globals([cls])  # Or `torch.load` would refuse its files.
-
-
-# Common methods skip `__torch_function__`, whose dispatch alone outweighs a tiny operation.
-
-
-def _of_one_tensor(operator: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(operator)
-    def method(self: "TensorBase", *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return operator(self, *args, **kwargs)
-        result = run_plainly(operator, (), (self, *args), kwargs)
-        if type(result) is Tensor:
-            result.__class__ = type(self)
-            result.meta = self.meta.copy()  # type: ignore[attr-defined]
-        return result
-
-    return method
-
-
-def _of_two_operands(operator: Callable[..., Any]) -> Callable[..., Any]:
-    both_lend = operator not in _TYPING_ARGUMENTS
-
-    @functools.wraps(operator)
-    def method(self: "TensorBase", other: Any) -> Any:
-        kind = type(other)
-        if is_dynamo_compiling() or not (kind in _SIMPLE_OPERANDS or kind is type(self)):
-            return operator(self, other)
-        result = run_plainly(operator, (), (self, other), {})
-        if type(result) is Tensor:
-            shared = _agreed(self.meta, other.meta) if both_lend and kind in _CLASSES else self.meta
-            result.__class__ = type(self)
-            result.meta = shared.copy()  # type: ignore[attr-defined]
-        return result
-
-    return method
-
-
-_SHORTCUTS = {
-    name: shortcut(getattr(Tensor, name))
-    for shortcut, names in [
-        (_of_one_tensor, "view reshape flatten permute transpose squeeze unsqueeze"),
-        (_of_one_tensor, "sum mean argmax clone float long"),
-        (_of_two_operands, "__getitem__ __add__ __sub__ __mul__ __truediv__"),
-    ]
-    for name in names.split()
-}
 
 
 class TensorBase(Tensor):
@@ -132,12 +75,12 @@ class TensorBase(Tensor):
         super().__init_subclass__(**kwargs)
         _register(cls)
         if "__torch_function__" in vars(cls):  # A rule of its own must see every operation.
-            for name, shortcut in _SHORTCUTS.items():
+            for name, shortcut in SHORTCUTS.items():
                 if getattr(cls, name) is shortcut:
                     setattr(cls, name, getattr(Tensor, name))
 
     @functools.cached_property
-    def meta(self) -> _Meta:
+    def meta(self) -> Meta:
         """The metadata. Each tensor has a dict of its own, but shares the values in it."""
         return {}
 
@@ -158,17 +101,17 @@ class TensorBase(Tensor):
 
         if kwargs:
             if kwargs.get("out") is not None:
-                _retype_out(args, **kwargs)
+                _rules.retype_out(args, **kwargs)
                 return result
             args = (*args, *kwargs.values())
-        if func in _TYPING_ARGUMENTS:
-            args = args[: _TYPING_ARGUMENTS[func]]
+        if func in TYPING_ARGUMENTS:
+            args = args[: TYPING_ARGUMENTS[func]]
         if type(result) is Tensor:
-            _pass_on(args, result)
+            pass_on(args, result)
         elif isinstance(result, (tuple, list)) and result and isinstance(result[0], Tensor):
             for output in result:
                 if type(output) is Tensor:
-                    _pass_on(args, output)
+                    pass_on(args, output)
         return result
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -259,13 +202,13 @@ def plain(data: Any) -> Any:
     )
 
 
-def _retyped(values: Tensor, cls: type[_T], meta: _Meta) -> _T:
+def _retyped(values: Tensor, cls: type[_T], meta: Meta) -> _T:
     typed = values.as_subclass(cls)
     typed.meta = meta
     return typed
 
 
-def _rebuild(cls: type[_T], values: Tensor, requires_grad: bool, attributes: _Meta) -> _T:
+def _rebuild(cls: type[_T], values: Tensor, requires_grad: bool, attributes: Meta) -> _T:
     """Unpickle. Saved files call this by name, so its name and arguments must stay."""
     if not (isinstance(cls, type) and issubclass(cls, TensorBase) and type(values) is Tensor):
         raise TypeError(f"Cannot rebuild a typed tensor as {cls!r} from {type(values).__name__}.")
@@ -276,75 +219,7 @@ def _rebuild(cls: type[_T], values: Tensor, requires_grad: bool, attributes: _Me
     return typed
 
 
-def _pass_on(inputs: Sequence[Any], output: Any) -> None:
-    """Give a plain output, in place, the class and metadata that follow from the inputs."""
-    kind: Any = None
-    shared: _Meta = {}
-    mixed = False
-    for argument in inputs:
-        joined = type(argument) is list or type(argument) is tuple
-        for value in argument if joined else (argument,):
-            cls = type(value)
-            if cls is kind:
-                shared = _agreed(shared, value.meta)
-            elif cls in _CLASSES:
-                if kind is None:
-                    kind, shared = cls, value.meta
-                    continue
-                if issubclass(cls, kind):
-                    kind = cls
-                elif not issubclass(kind, cls):
-                    return
-                shared = _agreed(shared, value.meta)
-            elif value is output or cls is nn.Parameter:
-                return  # A tensor that was only handed back, as by `add_`, is still the caller's.
-            elif joined and cls is Tensor:
-                mixed = True  # A plain sample has no metadata to share.
-    if kind is not None:
-        # `as_subclass` would cost as much as a small operation, and turn a leaf into a view.
-        output.__class__ = kind
-        output.meta = {} if mixed else shared.copy()
-
-
-def _retype_out(args: Sequence[Any], /, out: Any, **kwargs: Any) -> None:
-    """Retype a typed `out=`. DataLoader workers stack into one that they made from sample 0."""
-    model = torch.empty(0)
-    _pass_on([*args, *kwargs.values()], model)
-    for output in tree.leaves(out):
-        if type(output) in _CLASSES:
-            vars(output).pop("meta", None)
-            output.__class__ = type(model)
-            vars(output).update(vars(model))
-
-
-def _agreed(first: _Meta, second: _Meta) -> _Meta:
-    """Return the entries that two dicts of metadata share."""
-    for key, value in first.items():
-        if key not in second or second[key] is not value:
-            return {k: v for k, v in first.items() if k in second and _same(v, second[k])}
-    return first
-
-
-def _same(a: Any, b: Any) -> bool:
-    """Compare two values of metadata, for which `==` may not give a truth value."""
-    if a is b:
-        return True
-    if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return a.device == b.device and not a.is_meta and torch.equal(a, b)
-    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
-        return np.array_equal(a, b)
-    if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
-    if isinstance(a, list | tuple) and type(a) is type(b):
-        return len(a) == len(b) and all(map(_same, a, b))
-    try:
-        equal = a == b
-    except (RuntimeError, TypeError, ValueError):  # An object that holds arrays, say.
-        return False
-    return isinstance(equal, bool | np.bool_) and bool(equal)
-
-
-for _name, _shortcut in _SHORTCUTS.items():
+for _name, _shortcut in SHORTCUTS.items():
     setattr(TensorBase, _name, _shortcut)
 _register(TensorBase)
 torch.serialization.add_safe_globals([_rebuild])

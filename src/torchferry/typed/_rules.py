@@ -1,0 +1,92 @@
+"""Which class and metadata the result of an operation gets."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchferry import tree
+from torchferry._base.torch_private import attribute_getters
+
+Meta = dict[str, Any]
+
+# How many leading arguments lend their type to the result, where it is not all of them.
+TYPING_ARGUMENTS: dict[Any, int] = {
+    # These hand out gradients, or tensors that exist already.
+    **dict.fromkeys([*attribute_getters(), torch.autograd.grad], 0),
+    # These take only positions, a shape or a dtype from the other arguments.
+    **dict.fromkeys([Tensor.__getitem__, Tensor.index_select, torch.index_select], 1),
+    **dict.fromkeys([Tensor.gather, torch.gather, Tensor.to, Tensor.type_as], 1),
+    **dict.fromkeys([Tensor.view_as, Tensor.reshape_as, Tensor.expand_as], 1),
+}
+CLASSES: set[type] = set()
+
+
+def pass_on(inputs: Sequence[Any], output: Any) -> None:
+    """Give a plain output, in place, the class and metadata that follow from the inputs."""
+    kind: Any = None
+    shared: Meta = {}
+    mixed = False
+    for argument in inputs:
+        joined = type(argument) is list or type(argument) is tuple
+        for value in argument if joined else (argument,):
+            cls = type(value)
+            if cls is kind:
+                shared = agreed(shared, value.meta)
+            elif cls in CLASSES:
+                if kind is None:
+                    kind, shared = cls, value.meta
+                    continue
+                if issubclass(cls, kind):
+                    kind = cls
+                elif not issubclass(kind, cls):
+                    return
+                shared = agreed(shared, value.meta)
+            elif value is output or cls is nn.Parameter:
+                return  # A tensor that was only handed back, as by `add_`, is still the caller's.
+            elif joined and cls is Tensor:
+                mixed = True  # A plain sample has no metadata to share.
+    if kind is not None:
+        # `as_subclass` would cost as much as a small operation, and turn a leaf into a view.
+        output.__class__ = kind
+        output.meta = {} if mixed else shared.copy()
+
+
+def retype_out(args: Sequence[Any], /, out: Any, **kwargs: Any) -> None:
+    """Retype a typed `out=`. DataLoader workers stack into one that they made from sample 0."""
+    model = torch.empty(0)
+    pass_on([*args, *kwargs.values()], model)
+    for output in tree.leaves(out):
+        if type(output) in CLASSES:
+            vars(output).pop("meta", None)
+            output.__class__ = type(model)
+            vars(output).update(vars(model))
+
+
+def agreed(first: Meta, second: Meta) -> Meta:
+    """Return the entries that two dicts of metadata share."""
+    for key, value in first.items():
+        if key not in second or second[key] is not value:
+            return {k: v for k, v in first.items() if k in second and _same(v, second[k])}
+    return first
+
+
+def _same(a: Any, b: Any) -> bool:
+    """Compare two values of metadata, for which `==` may not give a truth value."""
+    if a is b:
+        return True
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a.device == b.device and not a.is_meta and torch.equal(a, b)
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return np.array_equal(a, b)
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple) and type(a) is type(b):
+        return len(a) == len(b) and all(map(_same, a, b))
+    try:
+        equal = a == b
+    except (RuntimeError, TypeError, ValueError):  # An object that holds arrays, say.
+        return False
+    return isinstance(equal, bool | np.bool_) and bool(equal)

@@ -1,0 +1,56 @@
+"""Common methods skip `__torch_function__`, whose dispatch alone outweighs a tiny operation."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from torchferry._base.torch_private import run_plainly
+from torchferry.typed._rules import CLASSES, TYPING_ARGUMENTS, agreed
+
+_SIMPLE_OPERANDS = {int, float, slice, tuple, Tensor}
+
+
+def _of_one_tensor(operator: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(operator)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return operator(self, *args, **kwargs)
+        result = run_plainly(operator, (), (self, *args), kwargs)
+        if type(result) is Tensor:
+            result.__class__ = type(self)
+            result.meta = self.meta.copy()  # type: ignore[attr-defined]
+        return result
+
+    return method
+
+
+def _of_two_operands(operator: Callable[..., Any]) -> Callable[..., Any]:
+    both_lend = operator not in TYPING_ARGUMENTS
+
+    @functools.wraps(operator)
+    def method(self: Any, other: Any) -> Any:
+        kind = type(other)
+        if is_dynamo_compiling() or not (kind in _SIMPLE_OPERANDS or kind is type(self)):
+            return operator(self, other)
+        result = run_plainly(operator, (), (self, other), {})
+        if type(result) is Tensor:
+            shared = agreed(self.meta, other.meta) if both_lend and kind in CLASSES else self.meta
+            result.__class__ = type(self)
+            result.meta = shared.copy()  # type: ignore[attr-defined]
+        return result
+
+    return method
+
+
+SHORTCUTS = {
+    name: shortcut(getattr(Tensor, name))
+    for shortcut, names in [
+        (_of_one_tensor, "view reshape flatten permute transpose squeeze unsqueeze"),
+        (_of_one_tensor, "sum mean argmax clone float long"),
+        (_of_two_operands, "__getitem__ __add__ __sub__ __mul__ __truediv__"),
+    ]
+    for name in names.split()
+}
