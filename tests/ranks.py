@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from jobs import At, augmented_loader, columns, train
+from jobs import At, Augmented, augmented_loader, columns, train
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.functional import cross_entropy
@@ -142,6 +142,10 @@ def check_evaluation():
         assert found == pytest.approx(wanted, abs=1e-6)
     with pytest.raises(ValueError, match="different data"):
         ferry.evaluate(model, Subset(whole, mine), loss=cross_entropy)
+    seeded = Augmented()
+    seeded.seeds = np.full(len(seeded), dist.rank())
+    with pytest.warns(UserWarning, match="hold different values"):
+        assert ferry.evaluate(model, DataLoader(seeded, 2), metrics=metrics)["rows"] == len(seeded)
     on_this_machine = TensorDataset(*columns(12))
     on_this_machine.files = [f"/disk{dist.rank()}/{row}.png" for row in range(12)]
     assert ferry.evaluate(model, DataLoader(on_this_machine, 2), metrics=metrics)["rows"] == 12
@@ -178,7 +182,23 @@ def check_prediction(folder):
             model, (rows, rows.mask()), batch_size=3, distributed=True, out=out
         )
         assert (same.tolist(), text) == (rows.tolist(), ["60"] * 6 + ["3"] * 120)
-        assert 0 <= sum(elements) - 720 / dist.world_size() <= 240  # Probes make up the excess.
+        probed = 240 if out is None or dist.rank() else 480
+        assert 0 <= sum(elements) - 720 / dist.world_size() <= probed
+
+    def stops(rows):
+        if len(rows) == 3 and rows[0] % 6:  # Each rank's second batch.
+            raise KeyError
+        return -rows
+
+    numbers = np.arange(6.0 * dist.world_size())
+    options = {"distributed": True, "out": folder / "z.npy", "resume": True, "batch_size": 3}
+    with pytest.raises(KeyError):
+        ferry.predict(stops, numbers, **options)
+    dist.barrier()
+    with pytest.raises(ValueError, match="other values"):
+        ferry.predict(torch.exp, numbers, **options)
+    np.testing.assert_array_equal(ferry.predict(torch.neg, numbers, **options), -numbers)
+
     with pytest.raises(ValueError, match="different data"):
         ferry.predict(torch.neg, x + dist.rank(), distributed=True)
 

@@ -483,3 +483,13 @@ def test_a_score_for_each_class_is_logged_and_plotted(tmp_path):
 def test_the_fix_for_a_mapping_names_its_keys():
     with pytest.raises(ValueError, match=r"prepare_batch\('image', 'mask'\)"):
         fit(nn.Linear(4, 3), {"image": x, "mask": y})
+
+
+def test_a_16_bit_model_leaves_other_targets_alone():
+    seen = []
+    model, metrics = nn.Linear(4, 3).bfloat16(), {"m": lambda _, t: seen.append(t) or 0}
+    ferry.evaluate(model, (x, y.int()), metrics=metrics)
+    dates = np.arange(len(x)).astype("datetime64[D]")
+    unmoved = ferry.prepare_batch(0, ferry.Field(1, move=False))
+    ferry.evaluate(model, (x, dates), metrics=metrics, prepare=unmoved)
+    assert [target.dtype for target in seen] == [torch.int64, dates.dtype]

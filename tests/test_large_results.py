@@ -252,6 +252,12 @@ def test_resume_refuses_other_code_but_not_other_rounding(tmp_path, wrap):
     assert model.seen < len(x)
 
 
+def test_resume_refuses_other_detections(tmp_path):
+    interrupt(Failing(18, lambda v: [{"boxes": row} for row in v]), x, tmp_path / "out")
+    with pytest.raises(ValueError, match="other values"):
+        predict(lambda v: [{"boxes": 9 * row} for row in v], x, out=tmp_path / "out", resume=True)
+
+
 @pytest.mark.parametrize("draw", [torch.rand, np.random.default_rng(0).random])
 def test_a_random_model_can_be_resumed(tmp_path, draw):
     def noisy(rows):

@@ -608,3 +608,16 @@ def test_forgotten_has_label_gets_a_note():
     with pytest.raises(TypeError) as caught:
         ferry.predict(nn.Linear(2, 1), (np.ones((3, 2)), [0, 1, 0]))
     assert "has_label=True" in caught.value.__notes__[0]
+
+
+def test_a_field_called_labels_leaves_other_ids_exact():
+    ids = [2**60 + 1, None, 3]
+    data = {"x": np.ones(3), "id": pd.Series(ids, dtype="Int64"), "labels": [0, 1, 0]}
+    prepare = ferry.prepare_batch("x", "id", "labels")
+    assert ferry.predict(torch.neg, data, prepare=prepare, has_label=True)[1] == ids
+
+
+def test_category_ids_with_a_gap_are_one_list():
+    data = (np.ones(4), pd.Series([7, 3, None, 5], dtype="category"))
+    options = {"prepare": ferry.prepare_batch(0, 1), "has_label": True, "batch_size": 2}
+    assert ferry.predict(torch.neg, data, **options)[1] == [7, 3, None, 5]

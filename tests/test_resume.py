@@ -422,3 +422,35 @@ def test_a_resume_says_so_and_warns_of_another_learning_rate(tmp_path, capsys):
 def test_a_files_name_is_refused_as_the_folder(tmp_path):
     with pytest.raises(ValueError, match="takes a folder"):
         Checkpoint(tmp_path / "model.pt")
+
+
+def test_part_of_an_epoch_does_not_beat_whole_ones(tmp_path):
+    for steps in (1, 5, 12):  # The first step's loss is the least, and each epoch's mean is 3.
+        saving = Checkpoint(tmp_path, best="loss")
+        ferry.Recipe(lambda loss: {"loss": loss}, [0.0, 4.0, 4.0, 4.0], callbacks=[saving]).run(
+            steps=steps
+        )
+    best = torch.load(tmp_path / "best.pt")
+    assert (best["best"], best["steps_done"]) == (("loss", 3), 4)
+
+
+@pytest.mark.parametrize("sampler", [[(0, (8, 8)), (1, (9, 9))], [{"row": 0}, {"row": 1}]])
+def test_unusual_datasets_and_samplers_can_be_saved(tmp_path, sampler):
+    class Endless(torch.utils.data.Dataset):
+        def __len__(self):
+            raise NotImplementedError
+
+    class Keyed(Augmented):
+        def __getitem__(self, key):
+            return super().__getitem__(0)
+
+    data = Keyed()
+    data.source = Endless()
+    assert train(tmp_path, lambda: DataLoader(data, sampler=sampler), epochs=1)[1].steps_done == 2
+
+
+def test_files_that_moved_are_the_same_data(tmp_path):
+    for epochs, folder in enumerate(["/scratch/1", "/scratch/2"], 1):
+        paths = ferry.Batches([f"{folder}/{name}.png" for name in "abc"])
+        state = ferry.Recipe(lambda batch: {}, paths, callbacks=[Checkpoint(tmp_path)]).run(epochs)
+    assert state.steps_done == 2

@@ -417,12 +417,17 @@ def test_quick_methods_agree_with_torchs_dispatch(name):
 def test_a_subclass_with_its_own_rule_sees_quick_methods_too():
     seen = []
 
-    class Watched(TensorImage):
+    class Watching:
         @classmethod
         def __torch_function__(cls, func, types, args=(), kwargs=None):
             seen.append(func.__name__)
             return super().__torch_function__(func, types, args, kwargs)
 
+    class Watched(Watching, TensorImage):
+        def sum(self, dim):
+            return super().sum(dim)
+
+    assert pickle.loads(pickle.dumps(TensorImage.float)) is TensorImage.float
     assert type(Watched(torch.ones(2, 2)).view(-1)[:2].sum(dim=0)) is Watched
     assert seen == ["view", "__getitem__", "sum"]
 

@@ -1,7 +1,7 @@
 """A tree of columns, read a few rows at a time."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -41,10 +41,10 @@ def _has_axes(item: Any) -> bool:
     return (is_array_like(item) and bool(item.shape)) or hasattr(item, "_ferry_map")
 
 
-def _labels_in(spec: _spec.Spec) -> list[bool]:
+def _labels_in(spec: _spec.Spec, by_key: bool) -> list[bool]:
     """For each leaf, whether it is a label: under "labels", or else not in the first item."""
     paths = _spec.paths(spec)
-    if "labels" in spec.keys:
+    if by_key:
         return [path[0] == "labels" for path in paths]
     return [bool(path) and path[0] != spec.keys[0] for path in paths]
 
@@ -66,7 +66,10 @@ class Columns(Rows):
         self._readers: list[Reader | None] = []
         self.rows = -1
         first = 0
-        self._is_label = _labels_in(self._spec) if has_label else [False] * len(self._leaves)
+        self._is_label = [False] * len(self._leaves)
+        if has_label:
+            by_key = not keep_frames and isinstance(data, Mapping) and "labels" in data
+            self._is_label = _labels_in(self._spec, by_key)
         for number, leaf in enumerate(self._leaves):
             try:
                 reader = reader_for(
@@ -128,14 +131,15 @@ class Columns(Rows):
                 found[self._name(number)] = pairs
         return found
 
-    def check_encoding(self, wanted: dict[str, Any], source: str, *, lenient: bool = False) -> None:
+    def check_encoding(self, wanted: dict[str, Any], source: str, *, lenient: bool = False) -> bool:
         """Refuse frames whose numbers would mean something else than those of `source` did.
 
         A column of a frame that `prepare` reads only warns, since that may encode it by value.
+        Return whether all was alike.
         """
         found = self.encoding()
         converted = {self._name(number) for number, _ in self._tables(labels=False)}
-        for name in found.keys() & wanted.keys():
+        for name in sorted(found.keys() & wanted.keys(), key=lambda name: name not in converted):
             if found[name] != wanted[name]:
                 message = (
                     f"{name} has other columns or categories than in {source}: "
@@ -145,6 +149,8 @@ class Columns(Rows):
                 if name in converted and not lenient:
                     raise ValueError(message)
                 warnings.warn(message, RuntimeWarning, stacklevel=4)
+                return False
+        return True
 
     def check_labels_are_whole(self) -> None:
         """Refuse gaps that a file cannot hold now, and not once the rows before them are done."""

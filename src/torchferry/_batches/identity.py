@@ -3,55 +3,89 @@
 import itertools
 import os
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, SubsetRandomSampler
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+)
 
 from torchferry._batches.columns import Columns
 from torchferry._batches.digest import digest
 from torchferry._batches.loader import Batches
 from torchferry._batches.sources import DatasetRows, is_dataset, sampler_of
 from torchferry._transfer.arrays import Array
-from torchferry._transfer.values import NUMBERS
+from torchferry._transfer.values import NUMBERS, is_values
+from torchferry.tree import leaves
 
 _SAMPLED_ROWS = 8
 _DEPTH = 4  # Of datasets that wrap others.
 
 
-def identity(data: Any) -> str | None:
-    """A fingerprint of the rows, or of a loader's rows. `None` for a stream."""
+class Identity(NamedTuple):
+    """Data is other data if `sure` differs.
+
+    `likely` tells more data apart, but also changes when a dataset fills a cache or draws seeds.
+    """
+
+    sure: str
+    likely: str
+
+
+def identity(data: Any) -> Identity | None:
+    """Fingerprints of the rows, or of a loader's rows. `None` for a stream."""
     if isinstance(data, Batches):
         data = data._rows
     if isinstance(data, Columns):
-        return digest((data.rows, data.take(_sampled(data.rows))))
+        sample = leaves(data.take(_sampled(data.rows)), is_leaf=is_values)
+        found = digest([data.rows, *(_portable(c, 1) if type(c) is list else c for c in sample)])
+        return Identity(found, found)
     if not isinstance(data, DatasetRows | DataLoader) or not is_dataset(data.dataset):
         return None
-    sampler = sampler_of(data)
-    chosen = sampler.indices if isinstance(sampler, SubsetRandomSampler) else sampler
-    in_any_order = np.sort(chosen) if _length(chosen) and np.ndim(chosen[0]) == 0 else None
-    return digest([_marks(data.dataset, _DEPTH), _sample_of(in_any_order)])
+    chosen = _chosen(sampler_of(data))
+    sure, likely = (_marks(data.dataset, guess, _DEPTH) for guess in (False, True))
+    return Identity(digest([sure, chosen]), digest([likely, chosen]))
 
 
 def _sampled(rows: int) -> Array:
     return np.linspace(0, rows - 1, min(rows, _SAMPLED_ROWS), dtype=np.int64)
 
 
-def _marks(dataset: Any, depth: int) -> list[Any]:
+def _chosen(sampler: Any) -> list[Any] | None:
+    """A sample of the indices that a sampler is limited to, in whatever order it gives them."""
+    indices = sampler.indices if isinstance(sampler, SubsetRandomSampler) else sampler
+    if isinstance(indices, Tensor | np.ndarray):
+        indices = indices.tolist()
+    if type(indices) in (list, range) and all(isinstance(index, NUMBERS) for index in indices):
+        return _sample_of(sorted(map(int, indices)))
+    return None
+
+
+def _marks(dataset: Any, guess: bool, depth: int) -> list[Any]:
     """A dataset's length, and a sample of each attribute that has an entry for each item.
 
-    The items themselves may be random, and loading one may open a file that workers then share.
+    Without `guess`, only the attributes of torch's own datasets count. The items themselves may be
+    random, and loading one may open a file that workers then share.
     """
-    rows = len(dataset)
+    try:
+        rows = len(dataset)
+    except (NotImplementedError, TypeError):  # An inner dataset need not have a length.
+        return []
     marks = [rows, _sample_of(dataset)]
+    is_known = type(dataset) in (Subset, TensorDataset)
     attributes = getattr(dataset, "__dict__", {}).values()
     for value in dataset.datasets if isinstance(dataset, ConcatDataset) else attributes:
         for part in value[:_SAMPLED_ROWS] if type(value) is tuple else [value]:
-            if isinstance(part, Dataset) and is_dataset(part) and depth:
-                marks.append(_marks(part, depth - 1))
-            elif _length(part) == rows:
+            if isinstance(part, Dataset) and depth:
+                marks.append(_marks(part, guess, depth - 1))
+            elif (guess or is_known) and _length(part) == rows:
                 marks.append(_sample_of(part))
     return marks
 

@@ -44,7 +44,8 @@ def reader_for(
     if frames.is_tabular(leaf):
         table = frames.wrap(leaf)
         is_category = not frames.is_frame(table) and frames.kind_of(table) == "category"
-        if (keep_frames and frames.is_frame(table)) or (keep_categories and is_category):
+        may_be_input = is_category and not table.null_count()
+        if (keep_frames and frames.is_frame(table)) or (keep_categories and may_be_input):
             return _frame(table)
         return _labels(table) if is_label else _tabular(table)
     if arrays.is_sparse_matrix(leaf):

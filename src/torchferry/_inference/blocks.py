@@ -130,7 +130,8 @@ def _stream(data: Any, options: Options, shared: bool) -> Iterator[Block]:
         source = _source(item, data, options)
         if isinstance(source, Columns):
             first = source.encoding() if first is None else first
-            source.check_encoding(first, "the stream's first piece")
+            if not source.check_encoding(first, "the stream's first piece"):
+                first = {}  # One warning is enough.
         yield Block(start, source, source.rows if isinstance(source, LoaderBatch) else None)
         start += source.rows
 

@@ -58,7 +58,8 @@ class Prediction:
             self._knowledge = known.get(key) or known.setdefault(key, Knowledge())
             if self._knowledge.encoding is None:
                 self._knowledge.encoding = source.encoding()
-            source.check_encoding(self._knowledge.encoding, "the first call", lenient=True)
+            if not source.check_encoding(self._knowledge.encoding, "the first call", lenient=True):
+                self._knowledge.encoding = {}  # One warning is enough.
         else:
             self._knowledge = Knowledge()
         self._runner.is_checked = self._knowledge.is_checked

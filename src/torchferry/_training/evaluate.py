@@ -4,12 +4,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from torchferry._base.options import check_callable, optional_number
 from torchferry._batches.columns import Rows
 from torchferry._batches.fields import Marked
 from torchferry._batches.loader import Batches
-from torchferry._batches.placing import Placer
+from torchferry._batches.placing import Placer, is_whole
 from torchferry._batches.rows import Index
 from torchferry._batches.sources import open_rows
 from torchferry._calling.caller import (
@@ -29,6 +30,7 @@ from torchferry._training.periodic import Evaluate, observing, run_pass
 from torchferry._training.supervised import Loss, Supervised, check_loss, target_of
 from torchferry._transfer.devices import Device, as_device
 from torchferry.dist._group import from_main, world_size
+from torchferry.tree._walk import apply
 
 
 def evaluate(
@@ -115,16 +117,20 @@ class _Scoring:
 
         def with_exact_target(batch: Any) -> Any:
             batch = batch if prepare is None else prepare(batch)
-            target = Placer(None, torch.float32)(target_of(batch, self._supervised.loss))
-            return batch, Marked(target, move=True)
+            return batch, apply(_in_32_bits, target_of(batch, self._supervised.loss), is_whole)
 
         return with_exact_target if self._sends_target_twice else prepare
 
     def __call__(self, batch: Any) -> dict[str, Any]:
         batch, exact = batch if self._sends_target_twice else (batch, None)
         output, target, losses = self._supervised(batch)
-        self._tracked.update(output, target if exact is None else exact)
+        is_unrounded = isinstance(target, Tensor) and not target.is_floating_point()
+        self._tracked.update(output, target if exact is None or is_unrounded else exact)
         return losses
+
+
+def _in_32_bits(leaf: Any) -> Marked:
+    return leaf if type(leaf) is Marked else Marked(Placer(None, torch.float32)(leaf), move=True)
 
 
 def _custom(step: Step, caller: Caller, tracked: Metrics) -> Step:

@@ -130,7 +130,8 @@ class Feed:
 
     @functools.cached_property
     def _identity(self) -> str | None:
-        return identity(self.loader)
+        found = identity(self.loader)
+        return None if found is None else found.likely
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["is_open"] and state["length"] != length_of(self.loader):

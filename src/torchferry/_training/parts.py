@@ -88,10 +88,13 @@ def _check_pretrained(root: nn.Module, optimized: set[int]) -> None:
     """`from_pretrained` leaves a backbone in eval mode, which looks like the user's own choice."""
     for name, module in root.named_modules():
         if hasattr(type(module), "from_pretrained") and not module.training:
-            is_trained = any(id(w) in optimized and w.requires_grad for w in module.parameters())
-            if is_trained and any(map(_minds_mode, module.modules())):
+            resting = [layer for layer in module.modules() if not layer.training]
+            weights = [weight for layer in resting for weight in layer.parameters(recurse=False)]
+            is_trained = any(id(weight) in optimized and weight.requires_grad for weight in weights)
+            if is_trained and any(map(_minds_mode, resting)):
+                subject = f"submodule {name!r}" if name else "model"
                 warnings.warn(
-                    f"The pretrained submodule {name!r} is being trained in eval mode, without "
+                    f"The pretrained {subject} is being trained in eval mode, without "
                     "dropout or batch statistics. Call model.train() first, or freeze it.",
                     RuntimeWarning,
                     stacklevel=2,
@@ -101,7 +104,7 @@ def _check_pretrained(root: nn.Module, optimized: set[int]) -> None:
 
 def _minds_mode(layer: nn.Module) -> bool:
     drops = isinstance(layer, nn.Dropout) and layer.p > 0
-    return not layer.training and (drops or getattr(layer, "track_running_stats", False))
+    return drops or getattr(layer, "track_running_stats", False)
 
 
 def _rest_frozen(module: nn.Module) -> None:

@@ -122,8 +122,9 @@ def restore(recipe: Recipe, saved: Mapping[str, Any], source: str) -> None:
 def _check_rates(parts: Parts, first: list[float] | None, source: str) -> None:
     if first is not None and parts.first_rates not in (first, parts.rates()):
         warnings.warn(
-            f"This run asks for learning rates of {parts.first_rates}, but goes on with those in "
-            f"{source}, which began at {first}. Use a new folder, or set them in on_run_start.",
+            f"The optimizer has learning rates of {parts.first_rates}, but they are replaced by "
+            f"those in {source}, which began at {first}. Use a new folder, or build the optimizer "
+            "as before and change its rates in on_run_start.",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -77,6 +77,8 @@ class Checkpoint:
         path = self.folder / files.BEST
         saved = (files.read(path) if path.exists() else None) or {}
         name, value = saved.get("best", (None, None))
+        if saved and not saved["epoch"] and name not in saved["evaluated"]:
+            return None  # Part of the first epoch only stood in for a whole one.
         return value if self._watch and name == self._watch[0].name else None
 
     def on_run_start(self, state: State) -> None:

@@ -12,7 +12,7 @@ from torchferry.dist._group import from_main
 
 
 class Monitor:
-    """An evaluated metric is new whenever that runs. Any other, when an epoch or the run ends."""
+    """A metric from evaluation is new whenever that runs. Any other is new at each epoch's end."""
 
     def __init__(self, name: str) -> None:
         if not isinstance(name, str):
@@ -47,7 +47,8 @@ class Monitor:
             is_new = accept_old or state._evaluated[self.name] == step
             step = state._evaluated[self.name]
         else:
-            is_new = is_epoch_end or is_run_end
+            # Part of an epoch is too noisy to compete with whole ones, but is better than nothing.
+            is_new = is_epoch_end or (is_run_end and not state.epoch)
         if self.name not in state.metrics:
             has_evaluated = self.name.startswith("valid_") and step in state._evaluated.values()
             if (is_epoch_end or has_evaluated or (is_run_end and step)) and _all_have_run(state):

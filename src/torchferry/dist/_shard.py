@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -90,8 +91,22 @@ def shard(loader: Iterable[Any]) -> Iterable[Any]:
     return loader if world_size() == 1 or isinstance(loader, Shard) else Shard(loader)
 
 
+def _differs_by_rank(data: Any) -> bool:
+    found = [each for each in exchange(identity(data)) if each is not None]
+    if len({each.sure for each in found}) > 1:
+        return True
+    if len({each.likely for each in found}) > 1:
+        warnings.warn(
+            "The ranks' datasets have one length but hold different values. They are taken to be "
+            "the same data, and shared out. If you split it by hand, give each rank the whole.",
+            UserWarning,
+            stacklevel=2,
+        )
+    return False
+
+
 def check_same_rows(rows: Rows) -> None:
-    if len(set(exchange(identity(rows)))) > 1:
+    if _differs_by_rank(rows):
         raise ValueError(
             "The ranks were given different data. Give each the whole of it, and seed whatever "
             "makes or splits it: torchferry shares out the rows itself."
@@ -152,7 +167,7 @@ def reordered(loader: DataLoader[Any], order: list[Any]) -> Iterable[Any]:
 def _own_batches(loader: Any, *, padded: bool) -> Iterator[Any]:
     if not is_indexed(loader):
         return _dealt(loader)
-    has_own_rows = len(set(exchange(identity(loader)))) > 1
+    has_own_rows = _differs_by_rank(loader)
     is_stock = isinstance(sampler_of(loader), torch.utils.data.DistributedSampler)
     if has_own_rows or (_knows_ranks(loader) and (padded or not is_stock)):
         return iter(reordered(loader, list(_order_of(loader))))

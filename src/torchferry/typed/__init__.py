@@ -9,6 +9,7 @@ TensorImage([1., 1.], meta={'source': 'scan'})
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
 
@@ -43,6 +44,8 @@ _T = TypeVar("_T", bound="TensorBase")
 
 def _register(cls: type) -> None:
     _rules.CLASSES.add(cls)  # A set is quicker to ask than `isinstance`, at every operation.
+    if inspect.getattr_static(cls, "__torch_function__") is vars(TensorBase)["__torch_function__"]:
+        _rules.ORDINARY_CLASSES.add(cls)
     torch.serialization.add_safe_globals([cls])  # Or `torch.load` would refuse its files.
 
 
@@ -74,10 +77,6 @@ class TensorBase(Tensor):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         _register(cls)
-        if "__torch_function__" in vars(cls):  # A rule of its own must see every operation.
-            for name, shortcut in SHORTCUTS.items():
-                if getattr(cls, name) is shortcut:
-                    setattr(cls, name, getattr(Tensor, name))
 
     @functools.cached_property
     def meta(self) -> Meta:
@@ -220,6 +219,7 @@ def _rebuild(cls: type[_T], values: Tensor, requires_grad: bool, attributes: Met
 
 
 for _name, _shortcut in SHORTCUTS.items():
+    _shortcut.__module__, _shortcut.__qualname__ = __name__, f"TensorBase.{_name}"  # For pickle.
     setattr(TensorBase, _name, _shortcut)
 _register(TensorBase)
 torch.serialization.add_safe_globals([_rebuild])

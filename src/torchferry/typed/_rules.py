@@ -22,6 +22,7 @@ TYPING_ARGUMENTS: dict[Any, int] = {
     **dict.fromkeys([Tensor.view_as, Tensor.reshape_as, Tensor.expand_as], 1),
 }
 CLASSES: set[type] = set()
+ORDINARY_CLASSES: set[type] = set()  # Those with no `__torch_function__` of their own.
 
 
 def pass_on(inputs: Sequence[Any], output: Any) -> None:

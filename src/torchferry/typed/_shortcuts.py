@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torchferry._base.torch_private import run_plainly
-from torchferry.typed._rules import CLASSES, TYPING_ARGUMENTS, agreed
+from torchferry.typed._rules import CLASSES, ORDINARY_CLASSES, TYPING_ARGUMENTS, agreed
 
 _SIMPLE_OPERANDS = {int, float, slice, tuple, Tensor}
 
@@ -16,7 +16,7 @@ _SIMPLE_OPERANDS = {int, float, slice, tuple, Tensor}
 def _of_one_tensor(operator: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(operator)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
+        if is_dynamo_compiling() or type(self) not in ORDINARY_CLASSES:
             return operator(self, *args, **kwargs)
         result = run_plainly(operator, (), (self, *args), kwargs)
         if type(result) is Tensor:
@@ -33,7 +33,8 @@ def _of_two_operands(operator: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(operator)
     def method(self: Any, other: Any) -> Any:
         kind = type(other)
-        if is_dynamo_compiling() or not (kind in _SIMPLE_OPERANDS or kind is type(self)):
+        is_simple = kind in _SIMPLE_OPERANDS or kind is type(self)
+        if is_dynamo_compiling() or not is_simple or type(self) not in ORDINARY_CLASSES:
             return operator(self, other)
         result = run_plainly(operator, (), (self, other), {})
         if type(result) is Tensor:

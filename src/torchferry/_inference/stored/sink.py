@@ -24,7 +24,7 @@ from torchferry._inference.stored.ragged_file import RaggedFile
 from torchferry._inference.stored.reading import mapped, read_leaves
 from torchferry._inference.stored.workspace import Workspace
 from torchferry._transfer.arrays import Array
-from torchferry.dist._group import barrier, exchange, from_main
+from torchferry.dist._group import barrier, exchange, from_main, is_main
 from torchferry.tree._paths import Refusal, located
 
 T = TypeVar("T")
@@ -131,7 +131,7 @@ class DiskSink:
     def check_model(self, run: Callable[[], Any], rows: int) -> None:
         """Note what `run` gives for the first rows, or check that it still gives the same."""
         if self._run is None:
-            found = witness.observe(run, rows)
+            found = witness.observe(run, rows) if is_main() or not self._shared else []
             # A model may have a generator of its own, and then never repeats itself.
             self._witness = found if found and found == witness.observe(run, rows) else []
         elif (old := self._run.get("witness")) and witness.differ(old, witness.observe(run, rows)):
@@ -154,6 +154,8 @@ class DiskSink:
             self._once(lambda: self._begin(tree))
         elif json.dumps(self._run["tree"]) != json.dumps(tree):
             raise self._refusal("the output has other keys, shapes or dtypes")
+        elif self._shared:
+            barrier()  # No rank may write while another can still refuse.
         writer = int.from_bytes(os.urandom(6), "big")
         handles = []
         for node in schema.stored_nodes(tree):

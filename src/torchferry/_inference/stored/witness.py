@@ -1,6 +1,6 @@
 """A few numbers of the output for the first rows, which show that the model's code has changed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,12 @@ def observe(run: Callable[[], Any], rows: int) -> Witness:
         output = run()
         if digest(rng.state()) != before:
             return []
-    return [[_spaced(row) for row in leaf] for leaf in leaves(output) if _has_rows(leaf, rows)]
+    found = leaves(output, is_leaf=_is_records)
+    return [[_spaced(row) for row in leaf] for leaf in found if _has_rows(leaf, rows)]
+
+
+def _is_records(part: Any) -> bool:
+    return type(part) is list and all(isinstance(row, Mapping) for row in part)
 
 
 def _has_rows(leaf: Any, rows: int) -> bool:
@@ -35,10 +40,13 @@ def _has_rows(leaf: Any, rows: int) -> bool:
         return not (leaf.is_nested or leaf.is_meta) and leaf.shape[:1] == (rows,)
     if isinstance(leaf, np.ndarray):
         return is_numeric(leaf.dtype) and leaf.shape[:1] == (rows,)
-    return isinstance(leaf, Ragged) and len(leaf) == rows
+    return (isinstance(leaf, Ragged) or _is_records(leaf)) and len(leaf) == rows
 
 
 def _spaced(row: Any) -> list[float]:
+    if isinstance(row, Mapping):
+        fields = [field for field in leaves(row) if isinstance(field, Tensor)]
+        return [value for field in fields for value in _spaced(field)]
     values = np.ravel(as_array(row)).real
     picked = values[np.linspace(0, len(values) - 1, min(len(values), _VALUES), dtype=np.int64)]
     return [value if np.isfinite(value) else 0.0 for value in picked.astype(float).tolist()]
