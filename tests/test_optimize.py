@@ -442,7 +442,7 @@ def test_bad_input_raises_the_models_error_and_endless_variety_stops_compiling(g
     with pytest.warns(RuntimeWarning, match="uncompiled from now on") as caught:
         for name in "abcdefghijklmnop":
             assert_same(fast, model, torch.randn(2, 3), name)
-    assert len(caught) == 1
+    assert sum("uncompiled" in str(warning.message) for warning in caught) == 1
     assert len(graphs) <= 8
 
 

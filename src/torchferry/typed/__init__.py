@@ -220,6 +220,7 @@ def _rebuild(cls: type[_T], values: Tensor, requires_grad: bool, attributes: Met
 
 for _name, _shortcut in SHORTCUTS.items():
     _shortcut.__module__, _shortcut.__qualname__ = __name__, f"TensorBase.{_name}"  # For pickle.
+    _shortcut.__name__ = _name
     setattr(TensorBase, _name, _shortcut)
 _register(TensorBase)
 torch.serialization.add_safe_globals([_rebuild])

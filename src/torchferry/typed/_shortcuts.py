@@ -1,6 +1,5 @@
 """Common methods skip `__torch_function__`, whose dispatch alone outweighs a tiny operation."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,6 @@ _SIMPLE_OPERANDS = {int, float, slice, tuple, Tensor}
 
 
 def _of_one_tensor(operator: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(operator)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or type(self) not in ORDINARY_CLASSES:
             return operator(self, *args, **kwargs)
@@ -30,7 +28,6 @@ def _of_one_tensor(operator: Callable[..., Any]) -> Callable[..., Any]:
 def _of_two_operands(operator: Callable[..., Any]) -> Callable[..., Any]:
     both_lend = operator not in TYPING_ARGUMENTS
 
-    @functools.wraps(operator)
     def method(self: Any, other: Any) -> Any:
         kind = type(other)
         is_simple = kind in _SIMPLE_OPERANDS or kind is type(self)
