@@ -1,5 +1,6 @@
 """Scenarios that the tests launch with torchrun: `ranks.py SCENARIO FOLDER [ARGUMENT]`."""
 
+import faulthandler
 import functools
 import os
 import signal
@@ -315,5 +316,6 @@ def killed_prediction(folder):
 
 
 if __name__ == "__main__":
+    faulthandler.dump_traceback_later(190)  # Just before the test gives up, say where a hang is.
     dist.init(timeout=60)
     globals()[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])
