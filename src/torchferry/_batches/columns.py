@@ -121,14 +121,15 @@ class Columns(Rows):
         """What the numbers from frames mean: the order of columns and of categories."""
         found: dict[str, Any] = {}
         for number, table in self._tables(labels=False):
+            name = self._name(number)
             if not frames.is_frame(table):
-                found[self._name(number)] = frames.categories(table)
+                found[name] = frames.categories(table)
             elif self._keep_frames:  # `prepare` picks columns by name.
                 for series in table.iter_columns():
-                    found[f"{self._name(number)}[{series.name!r}]"] = frames.categories(series)
+                    found[f"{name}[{series.name!r}]"] = frames.categories(series)
             else:
                 pairs = [(s.name, frames.categories(s)) for s in table.iter_columns()]
-                found[self._name(number)] = pairs
+                found[name] = pairs
         return found
 
     def check_encoding(self, wanted: dict[str, Any], source: str, *, lenient: bool = False) -> bool:
@@ -137,6 +138,8 @@ class Columns(Rows):
         A column of a frame that `prepare` reads only warns, since that may encode it by value.
         Return whether all was alike.
         """
+        if not wanted:
+            return True
         found = self.encoding()
         converted = {self._name(number) for number, _ in self._tables(labels=False)}
         for name in sorted(found.keys() & wanted.keys(), key=lambda name: name not in converted):

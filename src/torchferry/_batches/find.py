@@ -1,6 +1,5 @@
 """Questions about a batch, answered from the first leaf that can."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from torchferry._batches.columns import is_column
 from torchferry._batches.ragged import Ragged
 from torchferry._transfer import frames
 from torchferry._transfer.arrays import is_array_like
-from torchferry._transfer.values import is_values
+from torchferry._transfer.values import is_records, is_values
 from torchferry.tree import _spec
 
 
@@ -51,9 +50,7 @@ def count_rows(batch: Any) -> int | None:
 
 def lists_as_fields(batch: Any) -> Any:
     """Read a list that is a whole batch as its fields, unless it plainly holds rows."""
-    if type(batch) is not list or is_column(batch):
-        return batch
-    if all(isinstance(item, Mapping) for item in batch):
+    if type(batch) is not list or is_column(batch) or is_records(batch):
         return batch
     if all(isinstance(item, Tensor | np.ndarray) and item.ndim for item in batch):
         shapes = {tuple(item.shape) for item in batch}

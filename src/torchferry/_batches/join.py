@@ -14,7 +14,7 @@ from torchferry._batches.find import holds_rows, lists_as_fields, rows_of
 from torchferry._batches.ragged import Ragged
 from torchferry._transfer import frames
 from torchferry._transfer.convert import as_tensor, to_tensor
-from torchferry._transfer.values import NUMBERS, is_text, is_values
+from torchferry._transfer.values import NUMBERS, is_records, is_text, is_values
 from torchferry.tree import _spec
 from torchferry.tree._paths import Refusal
 from torchferry.tree._walk import IsLeaf
@@ -22,9 +22,7 @@ from torchferry.tree._walk import IsLeaf
 
 def is_rows(part: Any) -> bool:
     """A list of values, or of one mapping a row, grows longer when batches are joined."""
-    if is_values(part):
-        return True
-    return type(part) is list and all(isinstance(item, Mapping) for item in part)
+    return is_values(part) or is_records(part)
 
 
 def concat(batches: Iterable[Any], *, dim: int = 0, ragged: bool = False) -> Any:

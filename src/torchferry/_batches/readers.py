@@ -43,10 +43,11 @@ def reader_for(
         return _sequence(leaf)
     if frames.is_tabular(leaf):
         table = frames.wrap(leaf)
-        is_category = not frames.is_frame(table) and frames.kind_of(table) == "category"
-        may_be_input = is_category and not table.null_count()
-        if (keep_frames and frames.is_frame(table)) or (keep_categories and may_be_input):
-            return _frame(table)
+        if frames.is_frame(table):
+            if keep_frames:
+                return _frame(table)
+        elif keep_categories and frames.kind_of(table) == "category" and not table.null_count():
+            return _frame(table)  # With gaps it could not be an input.
         return _labels(table) if is_label else _tabular(table)
     if arrays.is_sparse_matrix(leaf):
         matrix = leaf.tocsr()

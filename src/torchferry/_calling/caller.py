@@ -31,6 +31,13 @@ def spread(model: Callable[..., Any], inputs: Any) -> Any:
     return model(inputs)
 
 
+def split_labels(batch: Any) -> Any:
+    """A mapping with "labels" as `(the rest, labels)`. Any other batch passes."""
+    if isinstance(batch, Mapping) and "labels" in batch:
+        return {key: value for key, value in batch.items() if key != "labels"}, batch["labels"]
+    return batch
+
+
 def read_autocast(autocast: Any) -> torch.dtype | None:
     """The dtype of mixed precision. `True` means bfloat16, which needs no loss scaling."""
     if autocast is None or isinstance(autocast, bool):

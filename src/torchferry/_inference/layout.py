@@ -1,7 +1,6 @@
 """What a model's output looks like, and the checks that every batch looks the same."""
 
 import math
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from torchferry._batches.columns import is_column
 from torchferry._batches.ragged import Ragged
 from torchferry._transfer import arrays, exact, frames
 from torchferry._transfer.convert import as_tensor
-from torchferry._transfer.values import is_text, is_values
+from torchferry._transfer.values import is_records, is_text, is_values
 from torchferry.tree import _spec
 from torchferry.tree._paths import Refusal
 
@@ -37,9 +36,7 @@ class Sample(NamedTuple):
 
 def _split(output: Any, rows: int) -> tuple[list[Any], _spec.Spec]:
     def is_leaf(part: Any) -> bool:
-        if type(part) is list and len(part) == rows and all(isinstance(p, Mapping) for p in part):
-            return True
-        return is_column(part)
+        return (is_records(part) and len(part) == rows) or is_column(part)
 
     return _spec.split(output, is_leaf, "output")
 

@@ -11,7 +11,6 @@ import torch
 from torchferry._base.files import PathLike
 from torchferry._batches.columns import Columns
 from torchferry._batches.rows import Index, count, positions
-from torchferry._calling.probe import traceless
 from torchferry._calling.sizing import PROBE_ROWS, Sizer, sizer_for
 from torchferry._inference import plan
 from torchferry._inference.blocks import Block, LoaderBatch, Zeros, can_split, open_blocks
@@ -180,8 +179,7 @@ class Prediction:
         done: Array | None = self._disk.visit(block, self._options.prepare)
         if block.start == 0 and can_split(source):
             rows = min(source.rows, PROBE_ROWS)
-            with traceless():
-                self._disk.check_model(lambda: self._runner.try_rows(source, slice(0, rows)), rows)
+            self._disk.check_model(lambda: self._runner.try_rows(source, slice(0, rows)), rows)
         if self._shared and not self._disk.is_open:
             self._disk.open(self._runner.look(Job(block, slice(0, source.rows))), self._layout)
         return done

@@ -1,7 +1,7 @@
 """Run batches through a model: one by one, on several threads, or overlapped with a GPU."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -14,7 +14,7 @@ from torchferry._batches.cuda import CudaLink, link_to
 from torchferry._batches.overlap import Behind, ahead
 from torchferry._batches.placing import Placer, copied, unmarked
 from torchferry._batches.rows import Index, count, part, positions, shifted
-from torchferry._calling.caller import Caller
+from torchferry._calling.caller import Caller, split_labels
 from torchferry._calling.modes import EvalMode
 from torchferry._calling.probe import traceless
 from torchferry._calling.sizing import PROBE_ROWS, Cost, bytes_in, measure
@@ -181,8 +181,7 @@ class Runner:
             batch = self._options.prepare(batch)
         if not self._options.has_label:
             return batch, None
-        if isinstance(batch, Mapping) and "labels" in batch:
-            batch = {key: part for key, part in batch.items() if key != "labels"}, batch["labels"]
+        batch = split_labels(batch)
         if not isinstance(batch, tuple | list) or len(batch) < 2 or is_values(batch):
             raise TypeError(
                 'has_label needs batches of (inputs, label, ...) or mappings with "labels", but '

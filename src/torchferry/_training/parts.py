@@ -41,14 +41,15 @@ class Parts:
     def trainable(self) -> list[bool]:
         return [weight.requires_grad for weight in self.weights()]
 
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
     def rates(self) -> list[float]:
         """Each group's learning rate, before any scheduler changed it if that is known."""
-        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
-        return [float(group.get("initial_lr", group.get("lr")) or 0) for group in groups]
+        return [float(group.get("initial_lr", group.get("lr")) or 0) for group in self._groups()]
 
     def optimized(self) -> list[Tensor]:
-        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
-        return [weight for group in groups for weight in group["params"]]
+        return [weight for group in self._groups() for weight in group["params"]]
 
     def loose(self) -> list[Tensor]:
         """Weights that an optimizer changes and no module holds, such as a learnt temperature."""

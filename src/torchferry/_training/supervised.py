@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchferry._batches.columns import Columns
 from torchferry._batches.loader import Batches
 from torchferry._batches.sources import open_rows
-from torchferry._calling.caller import Caller
+from torchferry._calling.caller import Caller, split_labels
 from torchferry.tree import leaves
 
 Loss = Callable[[Any, Any], Any] | str
@@ -82,10 +82,9 @@ def _is_among(target: Any, inputs: Any) -> bool:
 
 
 def _inputs_and_target(batch: Any) -> tuple[Any, Any]:
-    if isinstance(batch, tuple | list) and len(batch) == 2:
-        return batch[0], batch[1]
-    if isinstance(batch, Mapping) and "labels" in batch:
-        return {key: value for key, value in batch.items() if key != "labels"}, batch["labels"]
+    pair = batch if type(batch) is tuple else split_labels(batch)
+    if isinstance(pair, tuple | list) and len(pair) == 2:
+        return pair[0], pair[1]
     raise _not_a_pair(batch)
 
 

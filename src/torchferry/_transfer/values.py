@@ -1,6 +1,6 @@
 """Lists that are one column of values, and options that are given leaf by leaf."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,11 @@ def is_text(data: Any) -> bool:
     return (
         type(data) in (list, tuple) and len(data) > 0 and all(isinstance(row, str) for row in data)
     )
+
+
+def is_records(data: Any) -> bool:
+    """Whether this is a plain list of one mapping a row."""
+    return type(data) is list and all(isinstance(row, Mapping) for row in data)
 
 
 def _only_numbers(data: Any) -> bool:

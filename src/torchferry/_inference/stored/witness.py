@@ -9,8 +9,10 @@ from torch import Tensor
 from torchferry import rng
 from torchferry._batches.digest import digest
 from torchferry._batches.ragged import Ragged
+from torchferry._calling.probe import traceless
 from torchferry._inference.memory import as_array
 from torchferry._transfer.arrays import is_numeric
+from torchferry._transfer.values import is_records
 from torchferry.tree import leaves
 
 _VALUES = 16
@@ -22,17 +24,13 @@ Witness = list[list[list[float]]]
 
 def observe(run: Callable[[], Any], rows: int) -> Witness:
     """The witness of `run()`, an output for `rows` rows. It is empty if the run draws at random."""
-    with rng.fork():
+    with traceless():
         before = digest(rng.state())
         output = run()
         if digest(rng.state()) != before:
             return []
-    found = leaves(output, is_leaf=_is_records)
+    found = leaves(output, is_leaf=is_records)
     return [[_spaced(row) for row in leaf] for leaf in found if _has_rows(leaf, rows)]
-
-
-def _is_records(part: Any) -> bool:
-    return type(part) is list and all(isinstance(row, Mapping) for row in part)
 
 
 def _has_rows(leaf: Any, rows: int) -> bool:
@@ -40,7 +38,7 @@ def _has_rows(leaf: Any, rows: int) -> bool:
         return not (leaf.is_nested or leaf.is_meta) and leaf.shape[:1] == (rows,)
     if isinstance(leaf, np.ndarray):
         return is_numeric(leaf.dtype) and leaf.shape[:1] == (rows,)
-    return (isinstance(leaf, Ragged) or _is_records(leaf)) and len(leaf) == rows
+    return (isinstance(leaf, Ragged) or is_records(leaf)) and len(leaf) == rows
 
 
 def _spaced(row: Any) -> list[float]:
