@@ -9,7 +9,7 @@ to reorder:
 - Changing a pinned buffer during its upload raises "RACE" when the host next waits for it.
 
 Races are tracked for whole allocations, so two streams may not write to parts of one tensor. There
-are no sparse or nested tensors, graphs, compiler or timed events.
+are no sparse or strided nested tensors, graphs, Inductor backend or timed events.
 
 Run a command with the device: `PYTHONPATH=tests python -m simulated_device COMMAND...`
 """

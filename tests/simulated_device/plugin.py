@@ -20,7 +20,7 @@ def register() -> None:
 
     if hasattr(torch, "sim"):
         return
-    from . import autocast, device_module
+    from . import autocast, device_module, distributed, recurrent
 
     library = build.library()
     torch.utils.rename_privateuse1_backend("sim")
@@ -28,6 +28,8 @@ def register() -> None:
     settings.apply(settings.from_environment())
     torch._register_device_module("sim", device_module)
     autocast.register()
+    distributed.register()
+    recurrent.register()
 
 
 def environment(devices: int = 1) -> dict[str, str]:

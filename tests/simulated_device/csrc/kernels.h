@@ -50,7 +50,8 @@ inline void use_device_generator(const c10::FunctionSchema& schema, Arguments ar
 }
 
 inline void drop_nan_from_infinity_norm(const c10::FunctionSchema& schema, Arguments arguments) {
-  if (schema.name() == "aten::linalg_vector_norm" && arguments[1].toScalar().toDouble() == INFINITY) {
+  if (schema.name() != "aten::linalg_vector_norm") return;
+  if (arguments[1].toScalar().toDouble() == INFINITY) {
     arguments[0] = arguments[0].toTensor().cpu().nan_to_num(0, INFINITY, -INFINITY);
   }
 }
@@ -85,7 +86,8 @@ inline void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) 
 }
 
 // The CPU's kernel takes no generator, so it would draw from the CPU's own.
-inline std::tuple<Tensor, Tensor> dropout(const Tensor& input, double p, std::optional<bool> train) {
+inline std::tuple<Tensor, Tensor> dropout(const Tensor& input, double p,
+                                          std::optional<bool> train) {
   double keep = train.value_or(true) ? 1 - p : 1;
   Tensor mask = at::empty_like(input, input.options().dtype(at::kBool)).bernoulli_(keep);
   return {input.mul(mask).mul_(keep == 0 ? 0 : 1 / keep), mask};

@@ -47,7 +47,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
                static_cast<Tensor& (*)(Tensor&, at::Storage)>(at::native::set_));
 
   // These have default kernels, which come before the fallback and do not work through it.
-  for (const char* name : {"convolution", "convolution_backward", "mse_loss"}) {
+  for (const char* name : {"convolution", "convolution_backward", "mse_loss", "smooth_l1_loss"}) {
     library.impl(name, cpu_kernel());
   }
 }

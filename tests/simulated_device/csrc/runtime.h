@@ -46,7 +46,9 @@ struct Runtime final : c10::impl::DeviceGuardImplInterface {
     timeline.synchronize_device(index);
   }
 
-  c10::Stream getStream(c10::Device device) const override { return current_stream(device.index()); }
+  c10::Stream getStream(c10::Device device) const override {
+    return current_stream(device.index());
+  }
   c10::Stream getDefaultStream(c10::Device device) const override {
     return make_stream(device.index(), 0);
   }

@@ -56,7 +56,8 @@ inline void resize_storage(const c10::Storage& storage, size_t bytes) {
   Lock lock;
   c10::DeviceGuard guard(storage.device());
   c10::DataPtr data = DeviceMemory::get().allocate(bytes);
-  if (size_t kept = std::min(bytes, storage.nbytes())) std::memcpy(data.get(), storage.data(), kept);
+  size_t kept = std::min(bytes, storage.nbytes());
+  if (kept > 0) std::memcpy(data.get(), storage.data(), kept);
   storage.set_data_ptr_noswap(std::move(data));
   storage.set_nbytes(bytes);
 }

@@ -84,7 +84,9 @@ class Timeline {
   void synchronize_device(c10::DeviceIndex index) {
     host_waits_++;
     Clock all{};
-    for (int id = 0; id < kStreamsPerDevice; id++) merge(all, clock(lane_of(make_stream(index, id))));
+    for (int id = 0; id < kStreamsPerDevice; id++) {
+      merge(all, clock(lane_of(make_stream(index, id))));
+    }
     host_waits_for(all);
   }
 
