@@ -30,6 +30,8 @@ def register() -> None:
     autocast.register()
     distributed.register()
     recurrent.register()
+    # Otherwise `train` on a pretrained transformers model looks for kernels, and refuses "sim".
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
 
 
 def environment(devices: int = 1) -> dict[str, str]:
