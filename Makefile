@@ -4,14 +4,17 @@ BENCHMARKS ?= importing moving predicting training embedding memory processes op
 PYTEST := -m pytest -n 2 --dist loadfile
 # Two test processes share the cores, and idle OpenMP threads would otherwise spin on them.
 TEST_ENV := OMP_WAIT_POLICY=PASSIVE
+# torch takes one accelerator a process, so the simulated one gets processes of its own.
+simulated = PYTHONPATH=tests $(1) -m simulated_device $(1) -m pytest -n 2 tests/device
 
-.PHONY: demo test lint docs bench bench-gpu
+.PHONY: demo test lint docs bench bench-gpu wheels
 
 demo: .venv/dev.stamp
 	$(BIN)/python examples/digits.py
 
 test: .venv/dev.stamp
 	$(TEST_ENV) $(BIN)/python $(PYTEST)
+	$(TEST_ENV) $(call simulated,$(BIN)/python)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
@@ -27,6 +30,10 @@ bench: .venv/bench.stamp
 
 bench-gpu: .venv/dev.stamp
 	$(BIN)/python benchmarks/gpu.py
+
+# What .ci/gpu needs on a machine with no network, besides torch, NumPy and pytest.
+wheels: .venv/dev.stamp
+	$(BIN)/python -m pip download --quiet --no-deps -c requirements/dev.txt -d wheels tqdm narwhals pytest-timeout
 
 .venv/dev.stamp: requirements/dev.txt pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -51,3 +58,4 @@ $(OTHERS): test-%:
 	test -x .venv-$*/bin/python || $(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/python -m pip install --quiet $(PINS) -r requirements/test.in -e '.[plot,hdf5,tensorboard]'
 	$(TEST_ENV) .venv-$*/bin/python $(PYTEST) $(ARGS)
+	$(TEST_ENV) $(call simulated,.venv-$*/bin/python)

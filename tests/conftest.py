@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import torchferry as ferry
+
 settings.register_profile(
     "quick",
     max_examples=60,
@@ -16,9 +18,16 @@ settings.load_profile("quick")
 os.environ.setdefault("MPLBACKEND", "Agg")
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+# Without an accelerator, `make test` runs these on the simulated one, in a process of their own.
+collect_ignore = [] if torch.accelerator.is_available() else ["device"]
+
+
+@pytest.fixture(autouse=True)
+def default_device():
+    """Tests compare with hand loops on the CPU, also where there is an accelerator."""
+    ferry.set_default_device("cpu")
+    yield
+    ferry.set_default_device(None)
 
 
 @pytest.fixture(autouse=True)

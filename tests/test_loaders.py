@@ -104,14 +104,13 @@ def test_prefetch_reopens():
 
 
 @pytest.mark.parametrize("depth", [1, 3])
-def test_reading_ahead_is_ordered_bounded_and_safe_from_reused_buffers(depth):
-    read, threads, buffer = [], set(), np.zeros(200_000)
+def test_reading_ahead_is_ordered_and_bounded(depth):
+    read, threads = [], set()
 
     def source():
         for number in range(20):
             read.append(threading.current_thread())
-            buffer[:] = number
-            yield buffer
+            yield np.full(3, number)
         raise KeyError("the loader's own")
 
     def stage(array):

@@ -20,7 +20,7 @@ from torch.nn.utils import prune
 
 import torchferry as ferry
 from torchferry._inference.optimize import rewrite, winograd
-from torchferry._inference.optimize.graph import COMPILE, CUDA_GRAPHS, FOLD, PACK, WINOGRAD
+from torchferry._inference.optimize.graph import COMPILE, FOLD, PACK, WINOGRAD
 from torchferry._inference.optimize.module import CHANNELS_LAST
 from torchferry._inference.optimize.trial import Trial
 
@@ -501,20 +501,3 @@ def test_without_a_compiler_one_warning_and_no_setting_changed(tmp_path):
     steps, (warning,) = json.loads(done.stdout)
     assert tuple(steps) == UNCOMPILED
     assert "C++ compiler" in warning
-
-
-@pytest.mark.gpu
-def test_cuda_graphs_do_not_overwrite_earlier_results():
-    model = Net().cuda().eval()
-    fast = ferry.optimize_for_inference(model, images(4).numpy())
-    assert fast.steps == (CHANNELS_LAST, FOLD, COMPILE, CUDA_GRAPHS)
-    batches = [images(rows).cuda() for rows in (4, 1, 7) * 4]
-    for found, x in zip([fast(x) for x in batches], batches, strict=True):
-        torch.testing.assert_close(found, model(x), rtol=1e-2, atol=1e-2)
-
-
-@pytest.mark.gpu
-def test_cuda_graphs_under_predict():
-    model, x = Net().cuda().eval(), images(50)
-    found = ferry.predict(ferry.optimize_for_inference(model, x[:8]), x, batch_size=8)
-    np.testing.assert_allclose(found, model(x.cuda()).detach().cpu(), rtol=1e-2, atol=1e-2)

@@ -20,7 +20,6 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 import torchferry as ferry
 from torchferry import Field, Ragged, predict, prepare_batch
 from torchferry._batches.placing import copied
-from torchferry._inference import runner
 
 x = np.random.default_rng(0).normal(size=(5, 3))
 t = torch.tensor(x, dtype=torch.float32)
@@ -435,25 +434,6 @@ def test_threads_overlap_and_restore_settings(net):
     close(predict(model, x, batch_size=1, threads=2), expected(net))
     with ThreadPoolExecutor(1) as later:
         assert torch.get_num_threads() == later.submit(torch.get_num_threads).result() == before
-
-
-class SlowLink:
-    """A link to the CPU itself, whose results hold NaN until they have been waited for."""
-
-    def upload(self, place, batch):
-        moved = place(batch)
-        return lambda: moved
-
-    def download(self, leaves):
-        real, arriving = copied(leaves), [torch.full_like(leaf, torch.nan) for leaf in leaves]
-        return lambda: [late.copy_(leaf) for late, leaf in zip(arriving, real, strict=True)]
-
-
-def test_the_overlapped_path_keeps_order_and_backs_off(monkeypatch, size):
-    monkeypatch.setattr(runner, "link_to", lambda device: SlowLink())
-    data = np.arange(40.0)
-    close(predict(limited(2), data, batch_size=size), 2 * data)
-    close(np.concatenate(list(ferry.predict_iter(limited(2), data, batch_size=size))), 2 * data)
 
 
 @ferry.Predictor(batch_size=2)

@@ -136,6 +136,7 @@ def test_bad_options(options, error):
 
 
 def test_default_device():
+    ferry.set_default_device(None)
     before = ferry.default_device()
     try:
         ferry.set_default_device("meta")

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torchferry._base.options import whole_number
+from torchferry._transfer.devices import supported
 
 __all__ = [
     "flatten_pair",
@@ -132,7 +133,7 @@ def interp(x: Any, xp: Any, fp: Any, *, extrapolate: bool = False) -> Any:
     tensors = [each for each in given if isinstance(each, Tensor)]
     device = tensors[0].device if tensors else torch.device("cpu")
     # Timestamps and other large positions run together in float32, which is all that MPS has.
-    exact = torch.float32 if device.type == "mps" else torch.float64
+    exact = supported(torch.float64, device)
     x, xp, fp = (_real_tensor(each).to(exact).to(device) for each in given)
     _check_knots(xp, fp, extrapolate)
 

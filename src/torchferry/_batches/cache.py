@@ -1,14 +1,15 @@
 """A dataset that loads each item once."""
 
 import copy
-import io
 import operator
 import os
 import pickle
+import shutil
 import tempfile
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,13 +27,14 @@ from torchferry.tree._nodes import node_of
 from torchferry.tree._walk import apply
 
 _ABSENT = object()
+_FILE_LIMIT = 2**40
 
 
 class CachedDataset(Dataset[Any]):
     """Loads each item of a deterministic dataset once, and keeps it on `device`.
 
     Every access gives a copy, and runs `transform` on its first field. A CPU cache also fills
-    and lasts under DataLoader workers, through a private temporary file.
+    and lasts under DataLoader workers, through private temporary files.
 
     >>> cached = CachedDataset([(torch.zeros(1), "a")], transform=lambda x: x.add_(1))
     >>> cached[0], cached[0]
@@ -110,39 +112,37 @@ class _Pickler(pickle.Pickler):
 
 
 class _Shelf:
-    """Where workers leave items for each other: one file, and its offsets in shared memory.
+    """Where workers leave items for each other: files, and each item's place in shared memory.
 
-    Only this user can open the file, and only this program writes it, so it may hold pickles.
-    If it is gone or the disk is full, an item is simply loaded again.
+    Each process has a file of its own, because appends to one are not atomic on Windows. Only this
+    user can open the folder, and only this program writes there, so it may hold pickles. If it is
+    gone or the disk is full, an item is simply loaded again.
     """
 
     def __init__(self, size: int) -> None:
-        descriptor, self._path = tempfile.mkstemp(prefix="torchferry-cache-")
-        os.close(descriptor)
-        self._offsets = torch.full((size,), -1, device=CPU).share_memory_()
-        weakref.finalize(self, _remove, self._path, os.getpid())
+        self._folder = Path(tempfile.mkdtemp(prefix="torchferry-cache-"))
+        # The writer's process id and the offset share one number, which no reader can see half of.
+        self._places = torch.full((size,), -1, device=CPU).share_memory_()
+        weakref.finalize(self, _remove, self._folder, os.getpid())
 
     def get(self, number: int) -> Any:
-        offset = int(self._offsets[number])
-        if offset >= 0:
-            with suppress(FileNotFoundError), open(self._path, "rb") as file:
+        writer, offset = divmod(int(self._places[number]), _FILE_LIMIT)
+        if writer >= 0:
+            with suppress(FileNotFoundError), (self._folder / str(writer)).open("rb") as file:
                 file.seek(offset)
                 return pickle.load(file)
         return _ABSENT
 
     def put(self, number: int, item: Any) -> None:
-        record = io.BytesIO()
-        _Pickler(record, pickle.HIGHEST_PROTOCOL).dump(item)
-        with (
-            suppress(OSError),
-            open(os.open(self._path, os.O_WRONLY | os.O_APPEND), "wb", 0) as file,
-        ):
-            # One appending write is not interleaved with another worker's.
-            if file.write(record.getbuffer()) == record.tell():
-                self._offsets[number] = file.tell() - record.tell()
+        writer = os.getpid()
+        with suppress(OSError):
+            with (self._folder / str(writer)).open("ab") as file:
+                offset = file.tell()
+                _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(item)
+            if offset < _FILE_LIMIT and writer * _FILE_LIMIT < 2**63:
+                self._places[number] = writer * _FILE_LIMIT + offset
 
 
-def _remove(path: str, owner: int) -> None:
+def _remove(folder: Path, owner: int) -> None:
     if os.getpid() == owner:
-        with suppress(FileNotFoundError):
-            os.unlink(path)
+        shutil.rmtree(folder, ignore_errors=True)

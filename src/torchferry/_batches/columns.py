@@ -21,8 +21,8 @@ class Rows:
     rows: int
     varies = False  # Whether rows vary in length, as text does.
 
-    def take(self, index: Index) -> Any:
-        """A batch of these rows, in memory of its own."""
+    def take(self, index: Index, pin: bool = False) -> Any:
+        """A batch of these rows, in memory of its own. `pin` asks for pinned memory."""
         raise NotImplementedError
 
     def lengths(self, index: Index) -> Array:
@@ -99,11 +99,14 @@ class Columns(Rows):
         self._measures = [r.lengths for r, is_label in pairs if r and r.lengths and not is_label]
         self.varies = bool(self._measures)
 
-    def take(self, index: Index) -> Any:
+    def take(self, index: Index, pin: bool = False) -> Any:
         values: list[Any] = []
         try:
             for reader, leaf in zip(self._readers, self._leaves, strict=True):
-                values.append(own_copy(leaf) if reader is None else reader.read(index))
+                if reader is None:
+                    values.append(own_copy(leaf))
+                else:
+                    values.append(((pin and reader.read_pinned) or reader.read)(index))
         except Refusal as refusal:
             raise refusal.error(self._name(len(values))) from None
         return _spec.build(self._spec, values)

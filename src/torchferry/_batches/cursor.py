@@ -26,8 +26,8 @@ class Cursor:
     the pass's first batch shows whether this gave the same pass.
     """
 
-    def __init__(self, loader: Iterable[Any]) -> None:
-        self.loader = loader
+    def __init__(self, loader: Iterable[Any], pin: bool = False) -> None:
+        self.loader, self._pin = loader, pin
         # The user's own loader, under any sharding.
         self._inner = getattr(loader, "_ferry_inner", loader)
         self.passes = 0
@@ -135,7 +135,9 @@ class Cursor:
             if set_epoch := getattr(owner, "set_epoch", None):
                 set_epoch(passes)
         loader: Any = self.loader
-        batches: Iterator[Any] = loader._ferry_iter(skip) if self._seeks else iter(sliced(loader))
+        if not self._seeks:
+            return iter(sliced(loader, self._pin))
+        batches: Iterator[Any] = loader._ferry_iter(skip, self._pin)
         return batches
 
     def _restore(self, opening: Mapping[str, Any]) -> None:

@@ -10,7 +10,7 @@ from torchferry._base.options import optional_number, whole_number
 from torchferry._batches.columns import Rows
 from torchferry._batches.rows import Index, part
 from torchferry._batches.sources import open_rows
-from torchferry._transfer.devices import Device, as_device
+from torchferry._transfer.devices import Device, as_device, copies_async
 from torchferry._transfer.move import to_device
 
 
@@ -63,9 +63,9 @@ class Batches:
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         self.seed, self.epoch = state["seed"], state["epoch"]
 
-    def _ferry_iter(self, skip: int) -> Iterator[Any]:
+    def _ferry_iter(self, skip: int, pin: bool = False) -> Iterator[Any]:
         """The next pass, without its first `skip` batches, which are not read."""
-        return map(self._read, self._indices(skip))
+        return (self._read(index, pin) for index in self._indices(skip))
 
     def _indices(self, skip: int) -> Iterator[Index]:
         order: Index = slice(0, self._rows.rows)
@@ -77,6 +77,8 @@ class Batches:
         size = self.batch_size
         return (part(order, batch * size, (batch + 1) * size) for batch in range(skip, len(self)))
 
-    def _read(self, index: Index) -> Any:
-        batch = self._rows.take(index)
-        return batch if self._device is None else to_device(batch, self._device)
+    def _read(self, index: Index, pin: bool = False) -> Any:
+        if self._device is None:
+            return self._rows.take(index, pin)
+        batch = self._rows.take(index, pin=copies_async(self._device))
+        return to_device(batch, self._device, non_blocking=copies_async(self._device))

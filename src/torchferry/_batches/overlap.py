@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -12,16 +12,14 @@ U = TypeVar("U")
 def ahead(items: Iterable[T], start: Callable[[T], U], depth: int) -> Iterator[tuple[T, Future[U]]]:
     """Yield each item with `start(item)`, which another thread runs up to `depth` items early.
 
-    `items` is read in the caller's thread, so its random draws keep their order. It is not read
-    while `start` is running, so it may reuse its buffers. Its error comes after the items before.
+    `items` is read in the caller's thread, so its random draws keep their order. Its error comes
+    after the items before.
     """
     source = iter(items)
     queue: deque[tuple[T, Future[U]]] = deque()
     failure: Exception | None = None
     with ThreadPoolExecutor(1, thread_name_prefix="torchferry-staging") as thread:
         while True:
-            if queue:
-                wait([queue[-1][1]])
             try:
                 item = next(source)
             except StopIteration:

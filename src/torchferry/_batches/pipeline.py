@@ -6,24 +6,38 @@ from typing import Any
 import torch
 
 from torchferry._base.options import whole_number
-from torchferry._batches.cuda import link_to, overlaps
+from torchferry._batches.loader import Batches
 from torchferry._batches.overlap import ahead
 from torchferry._batches.placing import Placer, copied
 from torchferry._batches.sources import check_loader, is_fresh, sliced
-from torchferry._transfer.devices import Device, as_device
+from torchferry._batches.streams import copy_streams, current_stream, on_stream
+from torchferry._transfer.devices import Device, as_device, copies_async
 
 
 def placed(
     batches: Iterable[Any], place: Callable[..., Any], device: torch.device | None, depth: int = 2
 ) -> Iterator[tuple[Any, Any]]:
-    """Yield each batch with `place(batch)`. On CUDA, the next `depth` are under way meanwhile."""
-    link = link_to(device) if depth else None
-    if link is None:
+    """Yield each batch with `place(batch)`, while the next `depth` are being uploaded.
+
+    Where copies are asynchronous, nobody may write to a batch once it has been read.
+    """
+    streams = copy_streams(device)
+    if streams is None:
         for batch in batches:
             yield batch, place(batch)
+    elif not depth:
+        for batch in batches:
+            yield batch, streams.upload(place, batch)()
     else:
-        for batch, upload in ahead(batches, lambda batch: link.upload(place, batch), depth):
-            yield batch, upload.result()()
+
+        def upload(task: tuple[Any, torch.Stream | None]) -> Callable[[], Any]:
+            batch, stream = task
+            with on_stream(stream):
+                return streams.upload(place, batch)
+
+        tasks = ((batch, current_stream(device)) for batch in batches)
+        for (batch, _), started in ahead(tasks, upload, depth):
+            yield batch, started.result()()
 
 
 class Prefetcher:
@@ -33,11 +47,13 @@ class Prefetcher:
         self.loader, self._device, self._depth = loader, device, depth
 
     def __iter__(self) -> Iterator[Any]:
-        place = Placer(self._device, for_model=False)
-        batches = sliced(self.loader)
-        if overlaps(self._device) and not is_fresh(self.loader):
-            batches = map(copied, batches)  # Reading ahead may overwrite a buffer that it reuses.
-        pairs = placed(batches, place, self._device, self._depth)
+        pin = copies_async(self._device)
+        batches = sliced(self.loader, pin)
+        if type(batches) is Batches:
+            batches = batches._ferry_iter(0, pin)
+        elif pin and not is_fresh(self.loader):  # It may write its next batch into the same memory.
+            batches = (copied(batch, pin) for batch in batches)
+        pairs = placed(batches, Placer(self._device, for_model=False), self._device, self._depth)
         return (moved for _, moved in pairs)
 
     def __len__(self) -> int:
@@ -45,7 +61,7 @@ class Prefetcher:
 
 
 def prefetch(loader: Iterable[Any], device: Device = "auto", *, depth: int = 2) -> Prefetcher:
-    """The loader's batches, converted and moved. On CUDA the next `depth` copies overlap the step.
+    """The loader's batches, converted and moved. On a GPU the next `depth` copies overlap the step.
 
     >>> [batch.device.type for batch in prefetch([torch.ones(2)], "meta")]
     ['meta']

@@ -12,6 +12,7 @@ from torchferry._batches.ragged import Ragged
 from torchferry._batches.rows import own_copy
 from torchferry._transfer import arrays, frames
 from torchferry._transfer.convert import as_tensor
+from torchferry._transfer.devices import supported
 from torchferry._transfer.dtypes import Cast, cast_rule
 from torchferry._transfer.move import map_inside, move_and_cast, mover
 from torchferry._transfer.values import apply_per_leaf, is_values
@@ -68,7 +69,7 @@ class Placer:
             leaf = self._convert(leaf)
             if not isinstance(leaf, Tensor):
                 return mover(self.device, cast or (floats and Cast(floats, True)))(leaf)
-        dtype = leaf.dtype
+        dtype = supported(leaf.dtype, self.device)
         if cast is not None:
             dtype = cast.target(dtype)
         elif floats is not None and dtype.is_floating_point:
@@ -93,10 +94,23 @@ class Placer:
         return frames.wrap(leaf).to_list() if frames.is_tabular(leaf) else leaf
 
 
-def copied(batch: Any) -> Any:
-    """The batch in memory of its own, so that a model that writes into it reaches nobody's data."""
-    return apply(_copy, batch, is_values)
+def copied(batch: Any, pin: bool = False) -> Any:
+    """The batch in memory of its own, so that a model that writes into it reaches nobody's data.
+
+    With `pin` the copy is made in pinned memory, from which it can be uploaded as it is.
+    """
+    return apply(_pinned_copy, batch, _is_one_part) if pin else apply(_copy, batch, is_values)
 
 
 def _copy(leaf: Any) -> Any:
     return leaf.clone() if type(leaf) is Tensor else map_inside(own_copy(leaf), own_copy)
+
+
+def _is_one_part(part: Any) -> bool:
+    return (type(part) is Marked and not part.move) or is_values(part)
+
+
+def _pinned_copy(leaf: Any) -> Any:
+    if type(leaf) is Marked:  # It stays on the host, so an array stays an array.
+        return copied(leaf)
+    return map_inside(own_copy(leaf, pin=True), own_copy)

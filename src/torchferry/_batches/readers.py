@@ -1,5 +1,6 @@
 """How each kind of column gives its rows: as a tensor of their own, or as a list for text."""
 
+import functools
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -10,19 +11,24 @@ from torch import Tensor
 
 from torchferry._batches.chunks import Chunks
 from torchferry._batches.ragged import Ragged, assemble
-from torchferry._batches.rows import Index, count, take
+from torchferry._batches.rows import Index, count, empty_pinned, is_pinnable, take, take_pinned
 from torchferry._transfer import arrays, exact, frames
 from torchferry._transfer.arrays import Array
+from torchferry._transfer.dtypes import TORCH_DTYPES
 from torchferry._transfer.values import NUMBERS, is_text, is_values
 from torchferry.tree._paths import Refusal
 
 
 class Reader(NamedTuple):
-    """A column. Text and ragged columns also tell how long each of some rows is."""
+    """A column. Text and ragged columns also tell how long each of some rows is.
+
+    A column of numbers can `read_pinned`, which saves a copy on the way to an accelerator.
+    """
 
     rows: int
     read: Callable[[Index], Any]
     lengths: Callable[[Index], Array] | None = None
+    read_pinned: Callable[[Index], Tensor] | None = None
 
 
 def reader_for(
@@ -78,11 +84,16 @@ def _ragged(rows: Ragged) -> Reader:
     return Reader(len(rows), read, lambda index: rows.offsets[1:][index] - rows.offsets[:-1][index])
 
 
+def _dense(column: Tensor | Array, read: Callable[[Index], Tensor]) -> Reader:
+    read_pinned = functools.partial(take_pinned, column) if is_pinnable(column) else None
+    return Reader(column.shape[0], read, None, read_pinned)
+
+
 def _array(array: Array) -> Reader:
     if type(array) is not np.ndarray:
         array = arrays.fill_masked(array)  # At once, so that every batch has one dtype.
     if arrays.is_numeric(array.dtype):
-        return Reader(len(array), lambda index: arrays.from_array(take(array, index)))
+        return _dense(array, lambda index: arrays.from_array(take(array, index)))
     if array.dtype == object and all(isinstance(item, NUMBERS) for item in array.flat):
         return _array(arrays.from_numbers(array.tolist()))
     if array.ndim == 1 and array.dtype == object:
@@ -96,7 +107,7 @@ def _tensor(tensor: Tensor) -> Reader:
     if tensor.is_nested:
         return _ragged(Ragged(tensor.unbind()))
     if tensor.layout is torch.strided:
-        return Reader(tensor.shape[0], lambda index: take(tensor, index))
+        return _dense(tensor, lambda index: take(tensor, index))
 
     # Indexing a sparse tensor reads all of it, so each row's entries are found by offsets.
     entries = tensor.to_sparse_coo().coalesce()
@@ -158,12 +169,18 @@ def _stored(source: Any, rows: int) -> Reader:
 def _tabular(table: Any) -> Reader:
     if frames.is_frame(table):
         blocks, dtype = frames.to_blocks(table)
+        width = frames.width_of(blocks)
 
         def read(index: Index) -> Tensor:
-            rows = [block[index] for block in blocks]
-            return arrays.from_array(frames.side_by_side(rows, count(index), dtype))
+            matrix = np.empty((count(index), width), dtype)
+            return arrays.from_array(frames.side_by_side([b[index] for b in blocks], matrix))
 
-        return Reader(len(table), read)
+        def read_pinned(index: Index) -> Tensor:
+            matrix = empty_pinned((count(index), width), dtype)
+            frames.side_by_side([block[index] for block in blocks], matrix.numpy())
+            return matrix
+
+        return Reader(len(table), read, None, read_pinned if dtype in TORCH_DTYPES else None)
 
     kind = frames.kind_of(table)
     if kind == "text":

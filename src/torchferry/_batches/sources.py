@@ -73,9 +73,9 @@ class DatasetRows(Rows):
         self.rows = len(dataset)
         self._tensors, self._subset = _tensors_of(dataset)
 
-    def take(self, index: Index) -> Any:
+    def take(self, index: Index, pin: bool = False) -> Any:
         if self._tensors is not None:
-            return self._tensors.take(index if self._subset is None else self._subset[index])
+            return self._tensors.take(index if self._subset is None else self._subset[index], pin)
         if not count(index):
             return None
         numbers = positions(index).tolist()
@@ -113,12 +113,12 @@ def _tensors_of(dataset: Any) -> tuple[Columns | None, Any]:
 
 
 class _Gather(torch_data.Dataset[Any]):
-    def __init__(self, rows: Rows) -> None:
-        self._rows = rows
+    def __init__(self, rows: Rows, pin: bool) -> None:
+        self._rows, self._pin = rows, pin
 
     def __getitem__(self, numbers: list[int]) -> Any:
         index = np.asarray(numbers, np.int64)
-        return self._rows.take(np.where(index < 0, index + self._rows.rows, index))
+        return self._rows.take(np.where(index < 0, index + self._rows.rows, index), self._pin)
 
 
 def is_sliceable(loader: Any) -> bool:
@@ -131,12 +131,12 @@ def is_sliceable(loader: Any) -> bool:
     )
 
 
-def sliced(loader: Any) -> Any:
+def sliced(loader: Any, pin: bool = False) -> Any:
     """The same batches and random draws as `loader`, without collating row by row if possible."""
     if not is_sliceable(loader):
         return loader
     return DataLoader(
-        _Gather(DatasetRows(loader.dataset)),
+        _Gather(DatasetRows(loader.dataset), pin),
         sampler=loader.batch_sampler,
         batch_size=None,
         collate_fn=list,

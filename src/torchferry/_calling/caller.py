@@ -13,6 +13,7 @@ from torchferry._batches.fields import Preparer
 from torchferry._calling.discovery import find_modules
 from torchferry._calling.hints import annotate
 from torchferry._transfer.dtypes import as_dtype
+from torchferry._transfer.move import move_module
 
 Call = Callable[[Any, Any], Any]
 Prepare = Callable[[Any], Any]
@@ -85,7 +86,7 @@ class Caller:
         if device is not None:
             for module in self.modules:
                 if any(tensor.device != device for tensor in all_tensors(module)):
-                    module.to(device)
+                    move_module(module, device)
         home, self.floats = _home(self.modules)
         self.device = device or home
 

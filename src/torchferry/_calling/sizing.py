@@ -12,6 +12,7 @@ from torchferry._base.torch_private import all_tensors
 from torchferry._batches.columns import Rows
 from torchferry._batches.rows import Index
 from torchferry._calling.probe import allocations
+from torchferry._transfer.devices import free_memory, is_accelerator
 from torchferry.tree import _spec
 
 UNMEASURED_ROWS = 64
@@ -137,10 +138,8 @@ def sizer_for(
 ) -> Sizer:
     if cost is None:
         return Sizer(UNMEASURED_ROWS)
-    if device is not None and device.type == "cuda":
-        free = torch.cuda.mem_get_info(device)[0]
-        free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return gpu_sizer(cost, free)
+    if device is not None and is_accelerator(device):
+        return gpu_sizer(cost, free_memory(device))
     # Each batch reads all the weights, so it should do at least that much other work.
     tensors = (tensor for module in modules for tensor in all_tensors(module))
     weights = sum(t.numel() * t.element_size() for t in tensors if not nn.parameter.is_lazy(t))

@@ -68,9 +68,9 @@ class LoaderBatch(Rows):
             and getattr(leaf, "shape", None) != ()
         )
 
-    def take(self, index: Index) -> Any:
+    def take(self, index: Index, pin: bool = False) -> Any:
         if isinstance(index, slice) and count(index) == self.rows:
-            return copied(self._batch)
+            return copied(self._batch, pin)
         leaves, spec = _spec.split(self._batch, holds_rows)
         picked = [
             own_copy(leaf) if rows_of(leaf) is None else copied(take(leaf, index))
@@ -179,7 +179,7 @@ class Zeros(Rows):
         # No rows can be made up for a frame that `prepare` reads, so the call gets none.
         self.rows = 0 if any(map(frames.is_tabular, _spec.split(self._empty)[0])) else PROBE_ROWS
 
-    def take(self, index: Index) -> Any:
+    def take(self, index: Index, pin: bool = False) -> Any:
         def fill(leaf: Any) -> Any:
             if isinstance(leaf, Tensor | np.ndarray) and leaf.ndim:
                 shape = (count(index), *(size or 1 for size in leaf.shape[1:]))

@@ -10,10 +10,10 @@ import torch
 
 from torchferry import rng
 from torchferry._batches.columns import Rows
-from torchferry._batches.cuda import CudaLink, link_to
-from torchferry._batches.overlap import Behind, ahead
+from torchferry._batches.overlap import Behind
 from torchferry._batches.placing import Placer, copied, unmarked
 from torchferry._batches.rows import Index, count, part, positions, shifted
+from torchferry._batches.streams import CopyStreams, copy_streams, current_stream, on_stream
 from torchferry._calling.caller import Caller, split_labels
 from torchferry._calling.modes import EvalMode
 from torchferry._calling.probe import traceless
@@ -23,20 +23,13 @@ from torchferry._inference.layout import Layout, Sample, is_squeezed_output, sam
 from torchferry._inference.options import Options
 from torchferry._inference.plan import Job
 from torchferry._transfer.arrays import Array
-from torchferry._transfer.devices import as_device
+from torchferry._transfer.devices import as_device, copies_async, is_accelerator, is_out_of_memory
 from torchferry._transfer.values import is_values
 
 Emit = Callable[[Index, list[Any]], None]
 """Takes rows of the result and their leaves, which it must copy before it returns."""
 
 _IN_FLIGHT = 2
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    text = str(error).lower()
-    return "out of memory" in text or "can't allocate memory" in text or "not enough memory" in text
 
 
 class Runner:
@@ -60,10 +53,13 @@ class Runner:
 
     def run(self, jobs: Iterable[Job], emit: Emit, overlap: bool = True) -> Iterator[None]:
         """Emit each job's result in turn. It pauses after each, and holds no mode meanwhile."""
-        if self._options.threads > 1:
+        device = self.caller.device
+        # A device without streams, as MPS is, cannot take work from two threads.
+        takes_threads = device is None or not is_accelerator(device) or copies_async(device)
+        if self._options.threads > 1 and takes_threads:
             yield from self._on_threads(iter(jobs), emit)
-        elif overlap and (link := link_to(self.caller.device)):
-            yield from self._overlapped(jobs, emit, link)
+        elif overlap and (streams := copy_streams(device)):
+            yield from self._overlapped(jobs, emit, streams)
         else:
             for job in jobs:
                 self._attempt(job, emit)
@@ -76,9 +72,10 @@ class Runner:
             torch.get_num_threads()  # Or torch would later apply its default over our setting.
             torch.set_num_threads(max(cores // threads, 1))
 
-        def work(job: Job) -> list[tuple[Index, list[Any]]]:
+        def work(job: Job, stream: torch.Stream | None) -> list[tuple[Index, list[Any]]]:
             results: list[tuple[Index, list[Any]]] = []
-            self._attempt(job, lambda index, leaves: results.append((index, leaves)), copied)
+            with on_stream(stream):
+                self._attempt(job, lambda index, leaves: results.append((index, leaves)), copied)
             return results
 
         def finish() -> None:
@@ -92,7 +89,7 @@ class Runner:
                 if self.layout is None:  # Lazy modules and our own checks settle on one thread.
                     self._attempt(job, emit)
                 else:
-                    running.append(pool.submit(work, job))
+                    running.append(pool.submit(work, job, current_stream(self.caller.device)))
                 if len(running) >= 2 * threads:
                     finish()
                 yield
@@ -103,19 +100,17 @@ class Runner:
             pool.shutdown(cancel_futures=True)
             torch.set_num_threads(cores)
 
-    def _overlapped(self, jobs: Iterable[Job], emit: Emit, link: CudaLink) -> Iterator[None]:
+    def _overlapped(self, jobs: Iterable[Job], emit: Emit, streams: CopyStreams) -> Iterator[None]:
+        """The host waits only for downloads, so it reads each batch while earlier ones run."""
         results: Behind[tuple[Index, Any]]
         results = Behind(lambda result: emit(result[0], result[1]()), _IN_FLIGHT)
 
         def queue(index: Index, download: Any) -> None:
             results.add((index, download))
 
-        pieces = (piece for job in jobs for piece in self._within_limit(job))
-        hosts = ((job, *self._read(job.block.source, job.rows)) for job in pieces)
-        uploads = ahead(hosts, lambda host: link.upload(self._place, host[1]), _IN_FLIGHT)
         try:
-            for (job, _, labels), upload in uploads:
-                self._attempt(job, queue, link.download, (upload, labels))
+            for job in jobs:
+                self._attempt(job, queue, streams.download)
                 yield
         except (Exception, KeyboardInterrupt):
             results.drain()  # What was computed before an error still counts.
@@ -124,17 +119,11 @@ class Runner:
         results.drain()
         yield
 
-    def _attempt(
-        self,
-        job: Job,
-        emit: Emit,
-        keep: Callable[[list[Any]], Any] = list,
-        sent: tuple[Future[Any], Any] | None = None,
-    ) -> None:
+    def _attempt(self, job: Job, emit: Emit, keep: Callable[[list[Any]], Any] = list) -> None:
         """Emit `keep` of a job's leaves. When memory runs out, halve it and all that follow."""
         for piece in self._within_limit(job):
             try:
-                leaves = keep(self._compute(piece, sent if piece is job else None))
+                leaves = keep(self._compute(piece))
             except (RuntimeError, MemoryError) as error:
                 can_halve = count(piece.rows) > 1 and can_split(piece.block.source)
                 if not (can_halve and is_out_of_memory(error)):
@@ -158,13 +147,9 @@ class Runner:
             yield job._replace(rows=part(job.rows, start, start + size))
             start += size
 
-    def _compute(self, job: Job, sent: tuple[Future[Any], Any] | None = None) -> list[Any]:
+    def _compute(self, job: Job) -> list[Any]:
         source, rows = job.block.source, count(job.rows)
-        if sent is None:
-            inputs, labels = self._read(source, job.rows)
-            output = self._call(self._place(inputs), labels)
-        else:
-            output = self._call(sent[0].result()(), sent[1])
+        output = self._call(*self._load(source, job.rows))
         if self.layout is None:
             if self._needs_another_size(output, rows) and can_split(source):
                 output = copied(output)  # The next call may write into the same buffer.
@@ -175,10 +160,21 @@ class Runner:
             self.is_checked |= self._sample is not None
         return self.layout.leaves(output, rows)
 
-    def _read(self, source: Rows, index: Index) -> tuple[Any, tuple[Any, ...] | None]:
-        batch = source.take(index)
-        if self._options.prepare is not None and type(source) is not LoaderBatch:
-            batch = self._options.prepare(batch)
+    def _load(self, source: Rows, index: Index) -> tuple[Any, tuple[Any, ...] | None]:
+        """The inputs where the model is, and any labels."""
+        streams = copy_streams(self.caller.device)
+        inputs, labels = self._read(source, index, pin=streams is not None)
+        return streams.upload(self._place, inputs)() if streams else self._place(inputs), labels
+
+    def _read(
+        self, source: Rows, index: Index, pin: bool = False
+    ) -> tuple[Any, tuple[Any, ...] | None]:
+        if self._options.prepare is None or type(source) is LoaderBatch:
+            batch = source.take(index, pin)
+        else:
+            batch = self._options.prepare(source.take(index))
+            if pin:  # `prepare` may write its next batch into the same memory during the upload.
+                batch = copied(batch, pin)
         if not self._options.has_label:
             return batch, None
         batch = split_labels(batch)
@@ -211,8 +207,7 @@ class Runner:
     def try_rows(self, source: Rows, index: Index) -> Any:
         """The unchecked output for some rows, or `None` if the call fails."""
         try:
-            inputs, labels = self._read(source, index)
-            return self._call(self._place(inputs), labels)
+            return self._call(*self._load(source, index))
         except Exception:  # The model may take one size only. The real batches are still checked.
             return None
 
@@ -222,8 +217,8 @@ class Runner:
 
         def load(index: Index) -> Any:
             nonlocal labels
-            inputs, labels = self._read(source, index)
-            return self._place(inputs)
+            inputs, labels = self._load(source, index)
+            return inputs
 
         def run(inputs: Any) -> Any:
             output = self._call(inputs, labels)

@@ -10,9 +10,8 @@ from torchferry._calling.caller import Caller
 from torchferry._calling.modes import EvalMode
 from torchferry._inference.memory import on_host
 from torchferry._inference.options import Options
-from torchferry._inference.runner import is_out_of_memory
 from torchferry._transfer.arrays import from_array
-from torchferry._transfer.devices import as_device
+from torchferry._transfer.devices import as_device, is_out_of_memory, supported
 from torchferry._transfer.move import move_and_cast
 from torchferry.tree._walk import apply
 
@@ -67,7 +66,7 @@ def predict_one_batch(options: Options, inputs: tuple[Any, ...], rows: int) -> A
 
 def _placed(value: Any, caller: Caller) -> Tensor:
     tensor = value.clone() if type(value) is Tensor else from_array(value, copy=True)
-    dtype = tensor.dtype
+    dtype = supported(tensor.dtype, caller.device)
     return move_and_cast(
         tensor, caller.device, caller.floats if caller.floats and dtype.is_floating_point else dtype
     )

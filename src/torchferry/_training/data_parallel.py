@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from torchferry._training.parts import Parts
 from torchferry._training.supervised import Supervised
+from torchferry._transfer.move import send_async
 from torchferry.dist._group import init, world_size
 
 
@@ -120,11 +121,12 @@ class DataParallel:
         size = len(gradients) + len(flags)
         if (len(self._message), self._message.dtype) != (size, gradients.dtype):
             self._message = gradients.new_empty(size)
-        used = torch.tensor(flags, dtype=gradients.dtype, pin_memory=gradients.is_cuda)
-        self._users = self._message[len(gradients) :].copy_(used, non_blocking=True)
+        used = send_async(torch.tensor(flags, dtype=gradients.dtype), gradients.device)
+        self._users = self._message[len(gradients) :].copy_(used)
         return self._message
 
-    def _reduce(self, state: None, bucket: engine.GradBucket) -> torch.futures.Future[Tensor]:  # type: ignore[name-defined]
+    # DDP accepts only GradBucket as the annotation, which torch lacks if built without DDP.
+    def _reduce(self, state: None, bucket) -> torch.futures.Future[Tensor]:  # type: ignore[no-untyped-def]
         gradients = bucket.buffer()
         message = self._with_flags(gradients) if bucket.is_last() else gradients
         torch.div(gradients, world_size(), out=message[: len(gradients)])

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from torchferry._batches.cuda import overlaps
 from torchferry._batches.cursor import Cursor, leaves_no_trace
 from torchferry._batches.find import count_rows, lists_as_fields
 from torchferry._batches.identity import identity
@@ -18,6 +17,7 @@ from torchferry._batches.placing import Placer, Send, copied
 from torchferry._batches.sources import as_batch, check_loader, collates, is_fresh
 from torchferry._calling.caller import Prepare
 from torchferry._progress import length_of
+from torchferry._transfer.devices import copies_async
 from torchferry._transfer.move import move_and_cast
 from torchferry.dist._shard import Shard, Share, is_indexed
 
@@ -58,10 +58,12 @@ class Feed:
         self.group, self.shared = group, shared
         self._for_model, self._collated = for_model, collates(loader)
         self._is_fresh = is_fresh(loader)
-        # A pass that evaluates is never resumed, so it may read ahead of anything.
-        may_read_ahead = not in_step or (prepare is None and leaves_no_trace(loader))
-        self._depth = _DEPTH if may_read_ahead and overlaps(place.device) else 0
-        self.cursor = Cursor(Shard(loader, in_step=in_step) if shared else loader)
+        self._pins = copies_async(place.device)
+        # A pass that evaluates is never resumed, so it may read ahead of random draws too.
+        is_safe = leaves_no_trace(loader) or (self._is_fresh and not in_step)
+        self._depth = _DEPTH if is_safe and prepare is None else 0
+        sharded = Shard(loader, in_step=in_step) if shared else loader
+        self.cursor = Cursor(sharded, pin=self._pins and prepare is None)
         self._steps: Iterator[list[Piece]] | None = None
         is_exact = isinstance(loader, Batches | list | tuple) or is_indexed(loader)
         self.length = length_of(self.cursor.loader)
@@ -93,8 +95,6 @@ class Feed:
 
     def _open(self) -> Iterator[list[Piece]]:
         items = self.cursor.batches()
-        if self._depth and not self._is_fresh:
-            items = map(copied, items)  # Reading ahead may overwrite a buffer that it reuses.
         hosts = ((item, self._prepared(item)) for item in items)
         pairs = placed(hosts, self._place, self.place.device, self._depth)
         pieces = (self._piece(item, moved) for (item, _), moved in pairs)
@@ -103,10 +103,15 @@ class Feed:
 
     def _prepared(self, item: Any) -> Any:
         batch = item.batch if type(item) is Share else item
+        is_ours = self._is_fresh
         if self._for_model and type(self.loader) is not Batches:
-            is_ours = self._is_fresh or self._depth
-            batch = as_batch(batch if is_ours else copied(batch), collated=self._collated)
-        return batch if self.prepare is None else self.prepare(batch)
+            if not is_ours and (self.prepare is not None or not self._pins):
+                batch = copied(batch)
+            batch = as_batch(batch, collated=self._collated)
+        if self.prepare is not None:
+            batch, is_ours = self.prepare(batch), False
+        # The loader, or `prepare`, may write its next batch into the same memory during the upload.
+        return copied(batch, pin=True) if self._pins and not is_ours else batch
 
     def _place(self, host: tuple[Any, Any], send: Send = move_and_cast) -> Any:
         return self.place(host[1], send)

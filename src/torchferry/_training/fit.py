@@ -1,6 +1,5 @@
 """Supervised training, as a recipe."""
 
-import math
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 from typing import Any
@@ -36,7 +35,7 @@ from torchferry._training.supervised import (
     check_loss,
     check_same_encoding,
 )
-from torchferry._training.update import Update
+from torchferry._training.update import Update, all_finite
 from torchferry._transfer.devices import Device, as_device
 from torchferry.dist._group import world_size
 
@@ -179,7 +178,7 @@ class _Fit(Recipe):
 
     def _check_savable(self) -> None:
         weights = [w for w in self._parts.optimized() if not nn.parameter.is_lazy(w)]
-        if not all(math.isfinite(w.detach().sum().abs()) or w.isfinite().all() for w in weights):
+        if not all_finite(weights):
             raise FloatingPointError(
                 f"The optimizer made a weight infinite or NaN by step {self.state.steps_done}, so "
                 "no checkpoint is written. Lower the learning rate."

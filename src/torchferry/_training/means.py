@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchferry._transfer.devices import supported
 from torchferry.dist._group import exchange
 
 Sums = dict[str, list[Any]]
@@ -49,7 +50,7 @@ class Means:
                 if not is_number(value):
                     continue
                 if isinstance(value, Tensor) and not value.is_cpu:
-                    value = value.to(torch.float32 if value.is_mps else torch.float64)
+                    value = value.to(supported(torch.float64, value.device))
                 else:
                     value = float(value)
             total, weight = self._sums.get(name, (0.0, 0))

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from torchferry._base.torch_private import all_modules
 from torchferry._calling.modes import restore_modes, set_mode
+from torchferry._transfer.move import move_module, move_weight
 from torchferry.dist._wrap import wrappers_in
 
 
@@ -30,7 +31,10 @@ class Parts:
         self.first_trainable, self.first_rates = self.trainable(), self.rates()
         if device is not None:
             for module in self.modules:
-                module.to(device)
+                move_module(module, device)
+            for weight in self.loose():
+                if weight.is_cpu and weight.device != device:
+                    move_weight(weight, device)
             for optimizer in self.optimizers:
                 if optimizer.state:  # Loading puts each moment where its weight now is.
                     optimizer.load_state_dict(optimizer.state_dict())

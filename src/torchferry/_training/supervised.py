@@ -12,6 +12,7 @@ from torchferry._batches.columns import Columns
 from torchferry._batches.loader import Batches
 from torchferry._batches.sources import open_rows
 from torchferry._calling.caller import Caller, split_labels
+from torchferry._transfer.move import move_module
 from torchferry.tree import leaves
 
 Loss = Callable[[Any, Any], Any] | str
@@ -50,7 +51,7 @@ class Supervised:
     def __init__(self, caller: Caller, loss: Loss | None) -> None:
         self.caller, self.loss = caller, loss
         if isinstance(loss, nn.Module) and caller.device is not None:
-            loss.to(caller.device)
+            move_module(loss, caller.device)
 
     def __call__(self, batch: Any) -> tuple[Any, Any, dict[str, Tensor]]:
         """The output, the target, and the losses. The one to minimise is under "loss"."""

@@ -15,6 +15,7 @@ from torchferry._training.feed import Piece
 from torchferry._training.parts import Parts
 from torchferry._training.state import State
 from torchferry._training.supervised import Supervised
+from torchferry._transfer.devices import supported
 from torchferry.dist._group import combine, world_size
 from torchferry.dist._wrap import wrappers_in
 
@@ -94,7 +95,7 @@ class Update:
                 "parameters, and leave some of them trainable."
             )
         values, checksum = _read(losses, gradients, self._scaler)
-        is_sound = math.isfinite(checksum) or all(_entries(g).isfinite().all() for g in gradients)
+        is_sound = math.isfinite(checksum) or all_finite([_entries(g) for g in gradients])
         scale = values.pop(None, 0.0)
         if self._scaler is not None:
             self._scaler.update()
@@ -145,6 +146,16 @@ class Update:
         return losses
 
 
+def all_finite(tensors: Sequence[Tensor]) -> bool:
+    """Whether no entry is NaN or infinite, with one wait for the device."""
+    # A sum is quick and passes NaN on, but may overflow though every entry is finite.
+    for check in (lambda tensor: tensor.sum().isfinite(), lambda tensor: tensor.isfinite().all()):
+        flags = [check(tensor.detach()).to(tensors[0].device) for tensor in tensors]
+        if not flags or torch.stack(flags).all():
+            return True
+    return False
+
+
 def _entries(gradient: Tensor) -> Tensor:
     return gradient.coalesce().values() if gradient.is_sparse else gradient
 
@@ -163,9 +174,9 @@ def _read(
     if loss.is_cpu:
         checksum = abs(sum([gradient.sum().item() for gradient in gradients]))
         return {name: value.item() for name, value in wanted.items()}, checksum
-    dense = map(_entries, gradients)
-    largest = nn.utils.get_total_norm([grad for grad in dense if grad.numel()], math.inf)
-    exact = torch.float32 if loss.is_mps else torch.float64
-    parts = [value.detach().to(loss.device, exact) for value in (*wanted.values(), largest)]
+    # Not the largest entry: the maximum of MPS passes over NaN.
+    norm = nn.utils.get_total_norm([_entries(gradient) for gradient in gradients])
+    exact = supported(torch.float64, loss.device)
+    parts = [value.detach().to(loss.device, exact) for value in (*wanted.values(), norm)]
     *values, checksum = torch.stack(parts).tolist()
     return dict(zip(wanted, values, strict=True)), checksum

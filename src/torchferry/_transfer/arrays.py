@@ -49,17 +49,16 @@ def from_array(array: Array, *, copy: bool = False) -> Tensor:
     dtype = array.dtype
     if dtype.type not in _TORCH_TAKES or not dtype.isnative:
         return torch.from_numpy(_with_torch_dtype(array))
+    return torch.from_numpy(array.copy() if copy or not can_share(array) else array)
+
+
+def can_share(array: Array) -> bool:
+    """Whether a tensor can safely use the memory of this array, whose dtype torch has."""
     # A write through the tensor would change a read-only frame, or crash on a read-only map.
-    flags = array.flags
-    if copy or not flags.writeable or not flags.aligned or not _has_plain_strides(array):
-        array = array.copy()
-    return torch.from_numpy(array)
-
-
-def _has_plain_strides(array: Array) -> bool:
-    # The flags will not do: they call a reversed axis of length one contiguous.
-    size = array.itemsize
-    return not [stride for stride in array.strides if stride < 0 or stride % size]
+    flags, size = array.flags, array.itemsize
+    # The flags will not do for the strides: they call a reversed axis of length one contiguous.
+    odd_strides = [stride for stride in array.strides if stride < 0 or stride % size]
+    return flags.writeable and flags.aligned and not odd_strides
 
 
 def _with_torch_dtype(array: Array) -> Array:

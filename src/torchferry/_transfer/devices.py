@@ -1,4 +1,4 @@
-"""Devices by any of their spellings, and what "auto" means."""
+"""Devices by any of their spellings, what "auto" means, and what a device can do."""
 
 import functools
 import numbers
@@ -10,12 +10,27 @@ Device = torch.device | str | int | None
 
 CPU = torch.device("cpu")
 _SPELLINGS = (torch.device, str, numbers.Integral)
+_SINGLE_PRECISION = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+_ASSUMED_MEMORY = 4 * 2**30
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",  # The CPU.
+    "not enough memory",  # The CPU, on Windows.
+    "invalid buffer size",  # MPS.
+    "status_alloc_failed",  # cuBLAS, cuDNN, cuSPARSE and their ROCm twins.
+    "out_of_device_memory",  # XPU.
+)
 _chosen: torch.device | None = None
 
 
 @functools.cache
 def _accelerator() -> torch.device | None:
     return torch.accelerator.current_accelerator(check_available=True)
+
+
+def is_accelerator(device: torch.device) -> bool:
+    accelerator = _accelerator()
+    return accelerator is not None and device.type == accelerator.type
 
 
 def default_device() -> torch.device:
@@ -29,15 +44,33 @@ def default_device() -> torch.device:
     accelerator = _accelerator()
     if accelerator is None:
         return CPU
-    for variable in ("LOCAL_RANK", "DEFAULT_GPU"):
-        if text := os.environ.get(variable):
-            if not text.isdecimal() or int(text) >= torch.accelerator.device_count():
-                raise ValueError(
-                    f"{variable}={text}, but this machine has {torch.accelerator.device_count()} "
-                    f"{accelerator.type} device(s). Change it, or call set_default_device."
-                )
-            return torch.device(accelerator.type, int(text))
-    return torch.device(accelerator.type, torch.accelerator.current_device_index())
+    count = torch.accelerator.device_count()
+    if (local_rank := _index_in("LOCAL_RANK")) is not None:
+        # Ranks that share a device talk through gloo, which carries no tensors but CUDA's.
+        if ranks_share_devices() and accelerator.type != "cuda":
+            return CPU
+        return torch.device(accelerator.type, local_rank % count)
+    if (index := _index_in("DEFAULT_GPU")) is None:
+        index = torch.accelerator.current_device_index()
+    elif index >= count:
+        raise ValueError(
+            f"DEFAULT_GPU={index}, but this machine has {count} {accelerator.type} device(s). "
+            "Change it, or call set_default_device."
+        )
+    return torch.device(accelerator.type, index)
+
+
+def ranks_share_devices() -> bool:
+    """Whether this machine runs more ranks than it has accelerators."""
+    ranks = max(_index_in("LOCAL_WORLD_SIZE") or 1, (_index_in("LOCAL_RANK") or 0) + 1)
+    return ranks > torch.accelerator.device_count()
+
+
+def _index_in(variable: str) -> int | None:
+    text = os.environ.get(variable)
+    if text and not text.isdecimal():
+        raise ValueError(f"{variable}={text} is not a number. Change it, or unset it.")
+    return int(text) if text else None
 
 
 def set_default_device(device: Device) -> None:
@@ -62,9 +95,10 @@ def as_device(device: Device) -> torch.device | None:
             f'device={device!r} is not a device. Give a torch.device, a name, an index or "auto".'
         )
     found = _present(device)
-    accelerator = _accelerator()
-    if accelerator is not None and found.index is None and found.type == accelerator.type:
-        return torch.device(found.type, torch.accelerator.current_device_index())
+    if found is not CPU and found.index is None and is_accelerator(found):
+        # Under torchrun every process starts on device 0, until its script chooses another.
+        index = torch.accelerator.current_device_index() or _index_in("LOCAL_RANK") or 0
+        return torch.device(found.type, index % torch.accelerator.device_count())
     return found
 
 
@@ -93,3 +127,57 @@ def _present(device: torch.device | str | int) -> torch.device:
                 'Use "auto" to take the best one present.'
             )
     return found
+
+
+def supported(dtype: torch.dtype, device: torch.device | None) -> torch.dtype:
+    """The dtype itself, or its 32-bit form on a device without float64, such as MPS."""
+    if dtype not in _SINGLE_PRECISION or device is None or _has_float64(device):
+        return dtype
+    return _SINGLE_PRECISION[dtype]
+
+
+@functools.cache
+def _has_float64(device: torch.device) -> bool:
+    try:
+        torch.ones(1, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
+        return False
+    return True
+
+
+@functools.cache
+def copies_async(device: torch.device | None) -> bool:
+    """Whether the device has the pinned memory and the streams for non-blocking copies."""
+    # MPS has them in name only, and can corrupt such a copy.
+    if device is None or not is_accelerator(device) or device.type == "mps":
+        return False
+    try:
+        torch.empty(1, device="cpu", pin_memory=True)
+        torch.Stream(device)
+    except RuntimeError as error:  # A plug-in device need not have either.
+        if is_out_of_memory(error):
+            raise
+        return False
+    return True
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only an accelerator's own allocator raises a class for it. The rest is told by its text."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    text = str(error).lower()
+    return any(phrase in text for phrase in _OUT_OF_MEMORY)
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that new tensors can take on an accelerator, counting the allocator's cache."""
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    try:
+        cached = torch.accelerator.memory_reserved(device)
+        cached -= torch.accelerator.memory_allocated(device)
+        return torch.accelerator.get_memory_info(device)[0] + cached
+    except RuntimeError:  # A plug-in device need not tell.
+        return _ASSUMED_MEMORY

@@ -16,6 +16,7 @@ _SHARED = (
 NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
     getattr(torch, name): np.dtype(name) for name in _SHARED.split()
 }
+TORCH_DTYPES = {numpy_dtype: dtype for dtype, numpy_dtype in NUMPY_DTYPES.items()}
 
 
 class Cast(NamedTuple):

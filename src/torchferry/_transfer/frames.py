@@ -102,13 +102,17 @@ def to_blocks(table: Any) -> tuple[list[Array], np.dtype[Any]]:
     return blocks, np.result_type(*dtypes)
 
 
-def side_by_side(blocks: list[Array], rows: int, dtype: np.dtype[Any]) -> Array:
-    """One new matrix, to which a block of lists adds as many columns as it is wide."""
-    widths = [math.prod(block.shape[1:]) for block in blocks]
-    matrix = np.empty((rows, sum(widths)), dtype)
+def width_of(blocks: list[Array]) -> int:
+    """A block of lists adds as many columns to a matrix as it is wide."""
+    return sum(math.prod(block.shape[1:]) for block in blocks)
+
+
+def side_by_side(blocks: list[Array], matrix: Array) -> Array:
+    """Fill a matrix with the blocks, and return it."""
     start = 0
-    for block, width in zip(blocks, widths, strict=True):
-        matrix[:, start : start + width] = block.reshape(rows, width)
+    for block in blocks:
+        width = math.prod(block.shape[1:])
+        matrix[:, start : start + width] = block.reshape(len(matrix), width)
         start += width
     return matrix
 
@@ -116,7 +120,9 @@ def side_by_side(blocks: list[Array], rows: int, dtype: np.dtype[Any]) -> Array:
 def to_array(table: Any) -> Array:
     """A frame as one new matrix, or a series as a new array."""
     blocks, dtype = to_blocks(table)
-    return side_by_side(blocks, len(table), dtype) if is_frame(table) else blocks[0].copy()
+    if not is_frame(table):
+        return blocks[0].copy()
+    return side_by_side(blocks, np.empty((len(table), width_of(blocks)), dtype))
 
 
 def _holds_objects(series: Any) -> bool:

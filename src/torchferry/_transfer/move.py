@@ -6,10 +6,17 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from torchferry._transfer.devices import CPU, Device, as_device, default_device
+from torchferry._transfer.devices import (
+    CPU,
+    Device,
+    as_device,
+    copies_async,
+    default_device,
+    supported,
+)
 from torchferry._transfer.dtypes import Cast, cast_rule
 from torchferry._transfer.values import apply_per_leaf, is_text, is_tree, is_values
 from torchferry.tree._paths import Refusal
@@ -74,12 +81,15 @@ def mover(
         return _to_host
     # A copy to the host must be complete when we return, and MPS can corrupt one that is not.
     non_blocking = non_blocking and device is not None and device.type not in ("cpu", "mps")
+    lacks_float64 = supported(torch.float64, device) != torch.float64
 
     def move(leaf: Any) -> Any:
         if type(leaf) is not Tensor and not isinstance(leaf, Tensor):
             return _move_object(leaf, device, move, strict)
         if cast is not None:
             return move_and_cast(leaf, device, cast.target(leaf.dtype), non_blocking)
+        if lacks_float64:
+            return move_and_cast(leaf, device, supported(leaf.dtype, device), non_blocking)
         if non_blocking:
             return leaf.to(device, non_blocking=True)
         return leaf if device is None else leaf.to(device)
@@ -90,12 +100,53 @@ def mover(
 def move_and_cast(
     tensor: Tensor, device: torch.device | None, dtype: torch.dtype, non_blocking: bool = False
 ) -> Tensor:
-    """Cast on whichever side sends fewer bytes. MPS lacks float64, so it never gets to see one."""
+    """Cast on whichever side sends fewer bytes, so a device without float64 never sees one."""
     if device is None or tensor.device == device:
         return tensor if tensor.dtype == dtype else tensor.to(dtype)
     if dtype.itemsize <= tensor.dtype.itemsize:
         tensor = tensor.to(dtype)
     return tensor.to(device, non_blocking=non_blocking).to(dtype)
+
+
+def send_async(tensor: Tensor, device: torch.device) -> Tensor:
+    """Send a small host tensor on the current stream, without waiting for that stream."""
+    if not copies_async(device):
+        return tensor.to(device)
+    return torch.empty_like(tensor, pin_memory=True).copy_(tensor).to(device, non_blocking=True)
+
+
+def move_module(module: nn.Module, device: torch.device | None) -> None:
+    """`module.to(device)`, keeping the Parameter objects, which optimizers and tied layers share.
+
+    torch replaces them on XLA and on other plug-in devices.
+    """
+    slots = [
+        (layer, name, weight)
+        for layer in module.modules()
+        for name, weight in layer.named_parameters(recurse=False, remove_duplicate=False)
+    ]
+    module.to(device)
+    for layer, name, weight in slots:
+        if (moved := getattr(layer, name)) is not weight:
+            if weight.device != moved.device:
+                _take_over(weight, moved)
+            setattr(layer, name, weight)
+
+
+def move_weight(weight: Tensor, device: torch.device) -> None:
+    """Move, in place, a weight that no module holds."""
+    moved = weight.detach().to(device)
+    weight.grad = None
+    try:
+        weight.data = moved
+    except RuntimeError:  # A device whose tensors are of another kind than the CPU's.
+        wrap = nn.Parameter if isinstance(weight, nn.Parameter) else Tensor.requires_grad_
+        _take_over(weight, wrap(moved, weight.requires_grad))
+
+
+def _take_over(weight: Tensor, moved: Tensor) -> None:
+    vars(moved).update(vars(weight))
+    torch.utils.swap_tensors(weight, moved)
 
 
 def _move_object(
@@ -126,7 +177,7 @@ def _move_object(
 
 def _moves_itself(leaf: Any) -> bool:
     cls = type(leaf)
-    if not callable(getattr(cls, "to", None)) or isinstance(leaf, torch.nn.Module):
+    if not callable(getattr(cls, "to", None)) or isinstance(leaf, nn.Module):
         return False
     # Physical quantities have a `.to` too, which converts their unit.
     return not hasattr(cls, "unit") and not hasattr(cls, "units")

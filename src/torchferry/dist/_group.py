@@ -8,9 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as engine
-from torch.distributed.rendezvous import rendezvous
 
-from torchferry._transfer.devices import CPU, default_device
+from torchferry._transfer.devices import default_device, is_accelerator, ranks_share_devices
 
 T = TypeVar("T")
 
@@ -48,22 +47,30 @@ def init(*, timeout: float | None = None) -> None:
     """Join the processes that `torchrun` started, or adopt a group that exists. Alone, do nothing.
 
     Whatever needs the group calls this, so call it yourself only to set `timeout`: the seconds
-    that a rank waits for the others. It uses gloo, with NCCL for GPU tensors if each rank has a GPU.
+    that a rank waits for the others. It uses gloo, and for tensors on an accelerator that device's
+    own back end, such as NCCL, if each rank has a device to itself.
     """
     if timeout is not None and not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
     if _is_running() or world_size() == 1:
         return
-    has_devices = torch.accelerator.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    device = default_device() if has_devices else CPU
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    if not engine.is_available():
+        raise RuntimeError(
+            f"There are {world_size()} ranks, but this build of torch has no distributed support. "
+            "Run the script without torchrun."
+        )
+    device, backend = default_device(), "gloo"
+    if is_accelerator(device):
+        torch.accelerator.set_device_index(device)
+        own = engine.Backend.default_device_backend_map.get(device.type, "gloo")
+        if not ranks_share_devices() and own != "gloo" and engine.is_backend_available(own):
+            backend = f"cpu:gloo,{device.type}:{own}"
     limit = timedelta(seconds=timeout) if timeout else engine.default_pg_timeout
-    store, number, size = next(rendezvous("env://", timeout=limit))
+    store, number, size = next(engine.rendezvous("env://", timeout=limit))
     # The launcher's store outlives a restart, and still holds the addresses of the dead ranks.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     engine.init_process_group(
-        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+        backend,
         store=engine.PrefixStore(f"torchferry/{attempt}", store),  # type: ignore[attr-defined]
         rank=number,
         world_size=size,

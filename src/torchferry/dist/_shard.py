@@ -62,18 +62,18 @@ class Shard:
             return len(loader) if self._in_step else mine
         raise TypeError("How many batches a rank gets from this loader is known only afterwards.")
 
-    def _ferry_iter(self, skip: int) -> Iterator[Any]:
+    def _ferry_iter(self, skip: int, pin: bool = False) -> Iterator[Any]:
         loader: Any = self._ferry_inner
-        return self._parts(loader, loader._indices(skip))
+        return self._parts(loader, loader._indices(skip), pin)
 
-    def _parts(self, loader: Batches, indices: Iterator[Any]) -> Iterator[Any]:
+    def _parts(self, loader: Batches, indices: Iterator[Any], pin: bool) -> Iterator[Any]:
         me, ranks = rank(), world_size()
         for index in indices:
             total = count(index)
             each, extra = divmod(total, ranks)
             start, rows = me * each + min(me, extra), each + (me < extra)
             if rows or self._in_step:
-                batch = loader._read(part(index, start, start + rows) if rows else index)
+                batch = loader._read(part(index, start, start + rows) if rows else index, pin)
                 yield Share(batch, rows, total) if self._in_step else batch
 
 

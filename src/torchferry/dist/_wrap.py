@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from torchferry._base.torch_private import sending_no_buffers, shared_buffers
 from torchferry._transfer.devices import Device, as_device
+from torchferry._transfer.move import move_module
 from torchferry.dist._group import init, world_size
 
 
@@ -34,7 +35,7 @@ def wrap(model: nn.Module, *, device: Device = "auto", **options: Any) -> nn.Mod
         raise TypeError(f"wrap takes a module, not a {type(model).__name__}.")
     if wrappers_in([model]):
         return model
-    model.to(as_device(device))
+    move_module(model, as_device(device))
     if world_size() == 1 or not any(weight.requires_grad for weight in model.parameters()):
         return model
     init()

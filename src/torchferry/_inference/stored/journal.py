@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import time
 import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from torchferry._base.files import sync
+from torchferry._base.files import fsync, sync
 from torchferry._batches.rows import Index, positions
 from torchferry._inference.stored.npy import open_raw, runs, write_at
 
@@ -52,11 +51,11 @@ class Journal:
 
     def _write(self, rows: list[Index], samples: dict[int, str]) -> None:
         for file in self._data_files:
-            os.fsync(file.fileno())
+            fsync(file.fileno())
         text = json.dumps({"rows": _ranges(rows), "samples": samples}).encode()
         line = b"%08x %s\n" % (zlib.crc32(text), text)
         write_at(self._file, self._end, line)
-        os.fsync(self._file.fileno())
+        fsync(self._file.fileno())
         self._end += len(line)
 
     def close(self) -> None:

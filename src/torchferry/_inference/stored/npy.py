@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from torchferry._base.files import fsync
 from torchferry._batches.rows import Index
 from torchferry._transfer.arrays import Array
 
@@ -73,4 +74,4 @@ class NpyFile:
         text = repr(header).ljust(room - 1) + "\n"
         write_at(self.file, 0, magic + room.to_bytes(2, "little") + text.encode("latin1"))
         self.file.truncate(HEADER_BYTES + rows * self._row_bytes)
-        os.fsync(self.file.fileno())
+        fsync(self.file.fileno())

@@ -1,0 +1,114 @@
+"""`fit`, `evaluate` and `Recipe` on an accelerator."""
+
+import copy
+
+import pytest
+import torch
+from jobs import augmented_loader, columns, train
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+import torchferry as ferry
+from torchferry.callbacks import EMA, EarlyStopping
+
+
+def assert_equal_weights(found, wanted):
+    torch.testing.assert_close(found.state_dict(), wanted.state_dict(), rtol=0, atol=0)
+
+
+def test_fit_matches_a_hand_loop_on_the_cpu(device):
+    model, (x, y) = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)), columns()
+    twin = copy.deepcopy(model)
+    optimizer = torch.optim.SGD(twin.parameters(), lr=0.1, momentum=0.9)
+    for rows in torch.arange(20).split(4) * 2:
+        optimizer.zero_grad()
+        cross_entropy(twin(x[rows]), y[rows]).backward()
+        optimizer.step()
+
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    options = {"epochs": 2, "batch_size": 4, "shuffle": False, "valid": (x, y)}
+    options["metrics"] = {"right": lambda output, target: (output.argmax(1) == target).sum()}
+    options["callbacks"] = [EMA(model), EarlyStopping(patience=9, restore=False)]
+    state = ferry.fit(model, (x, y), loss=cross_entropy, optimizer=optimizer, **options)
+
+    assert ferry.find_device(model) == device
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), check_device=False)
+    output = twin.eval()(x)
+    assert state.metrics["valid_loss"] == pytest.approx(cross_entropy(output, y).item(), 1e-4)
+    assert state.metrics["valid_right"] == (output.argmax(1) == y).sum()
+
+
+def jitter(batch):
+    return batch[0] + torch.randn_like(batch[0]), batch[1]
+
+
+RUNS = {
+    "columns": {},
+    "float16": {"autocast": "float16"},
+    "bfloat16": {"autocast": "bfloat16"},
+    "random prepare": {"prepare": jitter},
+    "random dataset": {"make_data": augmented_loader},
+    "random dataset on workers": {"make_data": lambda: augmented_loader(2)},
+}
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_resume_is_exact_with_dropout(device, run, tmp_path):
+    options = {"device": device, "valid": columns(), **RUNS[run]}
+    wanted, whole = train(tmp_path / "whole", steps=13, **options)
+    for stop in (2, 5, 7, 13):
+        found, state = train(tmp_path / "parts", steps=stop, **options)
+    assert_equal_weights(found, wanted)
+    assert state.history == whole.history
+
+
+def test_a_checkpoint_from_the_device_resumes_on_the_cpu(device, tmp_path):
+    wanted, _ = train(tmp_path, steps=3, device=device)
+    assert_equal_weights(train(tmp_path, steps=3, device="cpu")[0], wanted.cpu())
+
+
+def test_a_nan_gradient_leaves_the_weights(device):
+    model = nn.Linear(4, 3).to(device)
+    before = copy.deepcopy(model)
+    model.bias.register_hook(lambda gradient: gradient * torch.nan)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with pytest.raises(FloatingPointError, match="A gradient"):
+        ferry.fit(model, columns(), loss=cross_entropy, optimizer=optimizer, steps=1)
+    assert_equal_weights(model, before)
+
+
+def test_huge_gradients_are_not_taken_for_infinite(device):
+    model = nn.Linear(4, 3).to(device)
+    model.weight.register_hook(lambda gradient: torch.full_like(gradient, 3e38))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-38)
+    ferry.fit(model, columns(), loss=cross_entropy, optimizer=optimizer, steps=1)
+    assert model.weight.max() < -2
+
+
+@pytest.mark.parametrize("kind", [nn.Parameter, torch.Tensor.requires_grad_])
+def test_a_weight_that_only_the_optimizer_holds_is_moved(device, kind):
+    model, temperature = nn.Linear(4, 3), kind(torch.ones(3))
+    optimizer = torch.optim.Adam([*model.parameters(), temperature], lr=0.1)
+
+    def loss(output, target):
+        return cross_entropy(output / temperature, target)
+
+    ferry.fit(model, columns(), loss=loss, optimizer=optimizer, steps=2)
+    assert temperature.device == device and (temperature != 1).all()
+
+
+def test_a_frozen_recurrent_layer_passes_gradients(device):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.recurrent = nn.Linear(4, 4), nn.RNN(4, 3, batch_first=True)
+
+        def forward(self, x):
+            return self.recurrent(self.first(x)[:, None])[0][:, 0]
+
+    model = Net().eval()
+    model.recurrent.requires_grad_(False)
+    before = model.first.weight.clone()
+    optimizer = torch.optim.SGD(model.first.parameters(), lr=0.1)
+    ferry.fit(model, columns(), loss=cross_entropy, optimizer=optimizer, steps=1)
+    assert not torch.equal(model.first.weight.cpu(), before)
