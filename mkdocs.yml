@@ -6,6 +6,7 @@ nav:
   - Data:
       - Moving: moving.md
       - Batches: batches.md
+      - Devices: devices.md
   - Inference:
       - Predicting: predicting.md
       - Large results: large-results.md

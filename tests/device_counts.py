@@ -1,9 +1,9 @@
 """Count waits, host copies and reserved memory on an accelerator. As a script, it prints them."""
 
-import sys
 import threading
 import tracemalloc
 import warnings
+from unittest import mock
 
 import numpy as np
 import simulated_device
@@ -83,20 +83,18 @@ def host_copies(run, batch):
     """The host buffers of the size of `batch` that `run` makes, in NumPy or in torch."""
     made = []
 
-    def watch_thread(*event):
-        _HostTensors(batch.size, made).__enter__()
-        sys.setprofile(None)
+    def watched(thread, run=threading.Thread.run):
+        with _HostTensors(batch.size, made):
+            run(thread)
 
     run()
-    threading.setprofile(watch_thread)
     tracemalloc.start()
     try:
-        with _HostTensors(batch.size, made):
+        with _HostTensors(batch.size, made), mock.patch.object(threading.Thread, "run", watched):
             run()
         return len(made) + tracemalloc.get_traced_memory()[1] // batch.nbytes
     finally:
         tracemalloc.stop()
-        threading.setprofile(None)
 
 
 def reserved_after_each_call(device, calls=16):
@@ -120,8 +118,8 @@ def main():
         print(f"| waits in `predict`, 40 batches | {predict_waits(device)} |")
         for data in TRAINING_DATA:
             print(f"| waits in a `fit` step, {data} | {fit_waits_a_step(device, data):g} |")
-    rows = np.ones((1, 2**20), np.float32)
-    copies = host_copies(lambda: ferry.predict(lambda x: x[:, :1], rows, device=device), rows)
+    rows, options = np.ones((8, 2**17), np.float32), {"device": device, "batch_size": 8}
+    copies = host_copies(lambda: ferry.predict(lambda x: x[:, :1], rows, **options), rows)
     print(f"| host copies of a batch | {copies} |")
     first, *_, last = (size / 2**20 for size in reserved_after_each_call(device))
     print(f"| reserved MiB after 1 call, and after 16 | {first:.0f}, {last:.0f} |")

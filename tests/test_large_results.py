@@ -282,3 +282,23 @@ def test_another_formats_name_is_refused(tmp_path):
     with pytest.raises(ValueError, match="does not write"):
         predict(Failing(0), x, out=tmp_path / "scores.csv")
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("is_supported", [True, False])
+def test_macos_gets_a_full_flush_where_the_file_system_has_one(monkeypatch, tmp_path, is_supported):
+    import fcntl
+
+    calls = []
+
+    def control(descriptor, command):
+        calls.append(command)
+        if not is_supported:
+            raise OSError
+
+    monkeypatch.setattr("sys.platform", "darwin")
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", "full", raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", control)
+    monkeypatch.setattr("os.fsync", lambda descriptor: calls.append("plain"))
+    ferry.predict(torch.neg, np.ones(3), out=tmp_path / "y.npy")
+    assert "full" in calls
+    assert calls.count("plain") == (0 if is_supported else calls.count("full"))

@@ -4,6 +4,7 @@ import inspect
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -98,3 +99,32 @@ def test_the_code_in_the_docs_runs(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(blocks(page)), encoding="utf-8")
     run = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
+
+
+def test_a_torch_built_without_distributed_will_do():
+    """As on Jetson, and on ROCm for Windows. torch tells by one name in its C module."""
+    code = """
+import sys
+
+class HideDistributed:
+    def find_spec(self, name, path, target=None):
+        if name == "torch.distributed":
+            del sys.modules["torch._C"]._c10d_init
+
+sys.meta_path.insert(0, HideDistributed())
+import os, torch, torchferry as ferry
+assert not torch.distributed.is_available()
+for name in ferry.__all__:
+    getattr(ferry, name)
+model, x = torch.nn.Linear(1, 1), torch.ones(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+saving = [ferry.callbacks.Checkpoint(sys.argv[1])]
+ferry.fit(model, (x, x), loss=torch.nn.MSELoss(), optimizer=optimizer, epochs=1, callbacks=saving)
+print(ferry.predict(model, x, distributed=True).shape)
+os.environ.update(RANK="0", WORLD_SIZE="2")
+ferry.dist.init()
+"""
+    with tempfile.TemporaryDirectory() as folder:
+        run = subprocess.run([sys.executable, "-c", code, folder], capture_output=True, text=True)
+    assert run.stdout == "(4, 1)\n", run.stderr
+    assert "no distributed support" in run.stderr

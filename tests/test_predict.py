@@ -296,6 +296,23 @@ def limited(rows_that_fit):
     return model
 
 
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Invalid buffer size: 14.40 GB",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "MPS backend out of memory (MPS allocated: 9 GB)",
+    ],
+)
+def test_each_back_ends_words_for_out_of_memory(message):
+    def model(rows):
+        if len(rows) > 2:
+            raise RuntimeError(message)
+        return rows
+
+    assert predict(model, np.arange(8), batch_size=8).tolist() == [*range(8)]
+
+
 @pytest.mark.parametrize("threads", [1, 2])
 def test_out_of_memory_halves_the_batch(size, threads):
     for data in (x, DataLoader(list(x), 4)):

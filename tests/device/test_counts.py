@@ -1,5 +1,7 @@
 """Waits, copies and memory: what decides the speed on an accelerator, counted and not timed."""
 
+import gc
+
 import device_counts as counts
 import numpy as np
 import pytest
@@ -105,6 +107,7 @@ def test_batches_in_flight_are_bounded(device):
 
 def test_pixels_travel_as_bytes_and_are_widened_on_the_device(device):
     pixels = np.ones((4, 2**18), np.uint8)
+    gc.collect()
     before = torch.accelerator.memory_allocated()
     torch.accelerator.reset_peak_memory_stats()
     ferry.predict(lambda x: x[:, :1], pixels, device=device, dtype="float32", batch_size=4)

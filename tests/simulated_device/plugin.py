@@ -20,7 +20,7 @@ def register() -> None:
 
     if hasattr(torch, "sim"):
         return
-    from . import autocast, device_module, distributed, recurrent
+    from . import autocast, device_module, distributed, layers
 
     library = build.library()
     torch.utils.rename_privateuse1_backend("sim")
@@ -29,7 +29,7 @@ def register() -> None:
     torch._register_device_module("sim", device_module)
     autocast.register()
     distributed.register()
-    recurrent.register()
+    layers.register()
     # Otherwise `train` on a pretrained transformers model looks for kernels, and refuses "sim".
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
 

@@ -1,4 +1,4 @@
-"""The fused LSTM and GRU cells, which torch calls on an accelerator and lacks for the CPU."""
+"""Kernels that cannot simply run on the CPU: batch norm, and the fused LSTM and GRU cells."""
 
 import torch
 from torch import Tensor
@@ -10,10 +10,18 @@ libraries: list[torch.library.Library] = []
 def register() -> None:
     aten = torch.library.Library("aten", "IMPL")
     libraries.append(aten)
+    aten.impl("native_batch_norm", batch_norm, "PrivateUse1")
     # Above autograd too, so that it follows these formulas and needs no fused backward kernels.
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         aten.impl("_thnn_fused_lstm_cell", lstm_cell, key)
         aten.impl("_thnn_fused_gru_cell", gru_cell, key)
+
+
+def batch_norm(x, weight, bias, mean, variance, *settings):
+    """Its schema hides that it updates the statistics, so the fallback would lose the update."""
+    if mean is None:
+        return torch.ops.aten._native_batch_norm_legit.no_stats(x, weight, bias, *settings)
+    return torch.ops.aten._native_batch_norm_legit(x, weight, bias, mean, variance, *settings)
 
 
 def lstm_cell(

@@ -1,0 +1,52 @@
+"""The README, the doc pages and the examples, with the accelerator as what "auto" means."""
+
+import gc
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.simulated
+
+ROOT = Path(__file__).parents[2]
+SMALL = {
+    "detection.py": ["--epochs=1", "--scenes=4"],
+    "digits.py": ["--epochs=1", "--timed-rows=100"],
+    "embed_parquet.py": [],
+    "finetune.py": ["--steps=1", "--max-length=8"],
+    "gan.py": ["--steps=3"],
+    "ner.py": ["We sail to Oslo."],
+    "score_frame.py": ["--epochs=1"],
+    "semi_supervised.py": ["--epochs=2"],
+}
+
+
+def code_in(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
+
+
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))) if code_in(page)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_runs(page, tmp_path):
+    (tmp_path / "page.py").write_text(code_in(page), encoding="utf-8")
+    run = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def test_an_example_runs_on_the_device(example, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [example.name, *SMALL[example.name]])
+    if example.stem == "embed_parquet":  # It embeds Python's help pages.
+        monkeypatch.setattr("pydoc_data.topics.topics", {"a": "One.\n\nTwo.", "b": "Three."})
+    gc.collect()
+    torch.accelerator.reset_peak_memory_stats()
+    before = torch.accelerator.memory_allocated()
+    runpy.run_path(str(example), run_name="__main__")
+    assert torch.accelerator.max_memory_allocated() > before
