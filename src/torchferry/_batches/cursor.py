@@ -135,9 +135,9 @@ class Cursor:
             if set_epoch := getattr(owner, "set_epoch", None):
                 set_epoch(passes)
         loader: Any = self.loader
-        if not self._seeks:
-            return iter(sliced(loader, self._pin))
-        batches: Iterator[Any] = loader._ferry_iter(skip, self._pin)
+        batches: Iterator[Any] = (
+            loader._ferry_iter(skip, self._pin) if self._seeks else iter(sliced(loader, self._pin))
+        )
         return batches
 
     def _restore(self, opening: Mapping[str, Any]) -> None:

@@ -148,12 +148,13 @@ class Update:
 
 def all_finite(tensors: Sequence[Tensor]) -> bool:
     """Whether no entry is NaN or infinite, with one wait for the device."""
+    if not tensors:
+        return True
+    device = tensors[0].device
     # A sum is quick and passes NaN on, but may overflow though every entry is finite.
-    for check in (lambda tensor: tensor.sum().isfinite(), lambda tensor: tensor.isfinite().all()):
-        flags = [check(tensor.detach()).to(tensors[0].device) for tensor in tensors]
-        if not flags or torch.stack(flags).all():
-            return True
-    return False
+    if torch.stack([tensor.detach().sum().isfinite().to(device) for tensor in tensors]).all():
+        return True
+    return bool(torch.stack([tensor.isfinite().all().to(device) for tensor in tensors]).all())
 
 
 def _entries(gradient: Tensor) -> Tensor:

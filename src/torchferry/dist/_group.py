@@ -59,6 +59,8 @@ def init(*, timeout: float | None = None) -> None:
             f"There are {world_size()} ranks, but this build of torch has no distributed support. "
             "Run the script without torchrun."
         )
+    from torch.distributed.rendezvous import rendezvous
+
     device, backend = default_device(), "gloo"
     if is_accelerator(device):
         torch.accelerator.set_device_index(device)
@@ -66,7 +68,7 @@ def init(*, timeout: float | None = None) -> None:
         if not ranks_share_devices() and own != "gloo" and engine.is_backend_available(own):
             backend = f"cpu:gloo,{device.type}:{own}"
     limit = timedelta(seconds=timeout) if timeout else engine.default_pg_timeout
-    store, number, size = next(engine.rendezvous("env://", timeout=limit))
+    store, number, size = next(rendezvous("env://", timeout=limit))
     # The launcher's store outlives a restart, and still holds the addresses of the dead ranks.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     engine.init_process_group(
