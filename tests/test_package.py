@@ -102,14 +102,15 @@ def test_the_code_in_the_docs_runs(page, tmp_path):
 
 
 def test_a_torch_built_without_distributed_will_do():
-    """As on Jetson, and on ROCm for Windows. torch tells by one name in its C module."""
+    """As on Jetson, and on ROCm for Windows. torch tells by names in its C module."""
     code = """
 import sys
 
 class HideDistributed:
     def find_spec(self, name, path, target=None):
         if name == "torch.distributed":
-            del sys.modules["torch._C"]._c10d_init
+            for flag in ("_c10d_init", "_rpc_init", "_dist_autograd_init", "_faulty_agent_init"):
+                delattr(sys.modules["torch._C"], flag)
 
 sys.meta_path.insert(0, HideDistributed())
 import os, torch, torchferry as ferry

@@ -1,0 +1,68 @@
+"""Pickles that the first release wrote. They name private modules as they were called then."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+import torchferry as ferry
+
+X = np.arange(12, dtype=np.float32).reshape(6, 2)
+
+
+def load(name):
+    """The sample, which must also survive being pickled again."""
+    found = pickle.loads((Path(__file__).parent / f"samples/pickles-v1/{name}.pkl").read_bytes())
+    return pickle.loads(pickle.dumps(found))
+
+
+def test_ragged():
+    assert load("ragged").padded().tolist() == [[1, 2, 3], [4, -1, -1]]
+
+
+def test_chunks():
+    assert load("chunks")[[4, 0]] == [4, 0]
+
+
+def test_prepare_batch():
+    (a, b), c = load("prepare_batch")({"a": [1.5], "b": [2.0]})
+    assert (a.tolist(), b.dtype, c) == ([1.5], torch.int64, None)
+
+
+def test_predictors():
+    np.testing.assert_array_equal(load("predictor")(X), 2 * X)
+    assert torch.equal(load("predictor-prepare")({"x": X}), torch.tensor(2 * X))
+
+
+def test_an_optimized_module():
+    fast, images = load("optimized"), torch.randn(3, 1, 4, 4)
+    torch.testing.assert_close(fast(images), 2 * images)
+    assert fast.steps[:2] == ("channels-last", "folded batch norm")
+
+
+def test_loaders_go_on_where_they_were():
+    assert [batch.tolist() for batch in load("batches")] == [[2, 1, 4, 0], [5, 3]]
+    numbers = load("cycle")
+    assert [next(numbers) for _ in range(3)] == [2, 3, 1]
+    assert [batch.tolist() for batch in load("prefetch")] == [X.tolist()]
+
+
+def test_a_cached_dataset():
+    cached = load("cached")
+    assert [cached[number] for number in range(3)] == [1, 2, 3]
+
+
+def test_a_state():
+    state = load("state")
+    assert (state.steps_done, len(state.history), state.metrics["other_n"]) == (2, 2, 3)
+
+
+def test_callbacks(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, optimizer, callbacks = load("callbacks")
+    options = {"loss": nn.MSELoss(), "optimizer": optimizer, "callbacks": callbacks}
+    state = ferry.fit(model, (X, 2 * X), valid=(X, X), epochs=2, **options)
+    assert (state.metrics["other_n"], state.metrics["avg_loss"]) == (3, 0)
+    assert Path("run/best.pt").exists() and Path("log.csv").read_text().count("\n") == 3
