@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import torchferry as ferry
 from torchferry import rng
-from torchferry._batches.overlap import Behind, ahead
+from torchferry._data.ordered_map import Behind, ahead
 
 
 def order(loader):

@@ -19,10 +19,10 @@ from torch import nn
 from torch.nn.utils import prune
 
 import torchferry as ferry
-from torchferry._inference.optimize import rewrite, winograd
-from torchferry._inference.optimize.graph import COMPILE, FOLD, PACK, WINOGRAD
-from torchferry._inference.optimize.module import CHANNELS_LAST
-from torchferry._inference.optimize.trial import Trial
+from torchferry._optimize import rewrite, winograd
+from torchferry._optimize.graph import COMPILE, FOLD, PACK, WINOGRAD
+from torchferry._optimize.module import CHANNELS_LAST
+from torchferry._optimize.trial import Trial
 
 UNCOMPILED = (CHANNELS_LAST, FOLD, PACK)
 real_time_ratio = Trial.time_ratio
@@ -466,7 +466,7 @@ import json, warnings, torch, torchferry as ferry
 from torch import nn
 from torch._dynamo import config as dynamo
 from torch._inductor import config as inductor
-from torchferry._inference.optimize.trial import Trial
+from torchferry._optimize.trial import Trial
 
 def settings():
     return [

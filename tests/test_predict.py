@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import torchferry as ferry
 from torchferry import Field, Ragged, predict, prepare_batch
-from torchferry._batches.placing import copied
+from torchferry._batch.placing import copied
 
 x = np.random.default_rng(0).normal(size=(5, 3))
 t = torch.tensor(x, dtype=torch.float32)
@@ -548,7 +548,7 @@ def test_probes_on_two_threads_leave_the_compiler_on():
 
 
 def test_a_gpu_batch_is_bounded_in_rows_and_in_output():
-    from torchferry._calling.sizing import gpu_sizer, measure
+    from torchferry._model.sizing import gpu_sizer, measure
 
     def size(model, rows):
         data = ferry.Batches(rows)._rows

@@ -17,8 +17,8 @@ from torch.nn.functional import softplus
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchferry as ferry
-from torchferry._batches.cursor import Cursor, leaves_no_trace
-from torchferry._batches.digest import digest
+from torchferry._batch.digest import digest
+from torchferry._data.resume import Cursor, leaves_no_trace
 from torchferry.callbacks import EMA, Checkpoint, Schedule
 
 

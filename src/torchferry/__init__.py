@@ -7,41 +7,41 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that a pool worker whose task needs no torch never imports it.
 _HOMES = {
-    "CachedDataset": "_batches.cache",
-    "Chunks": "_batches.chunks",
-    "cycle": "_batches.cursor",
-    "Field": "_batches.fields",
-    "prepare_batch": "_batches.fields",
-    "find_batch_size": "_batches.find",
-    "find_device": "_batches.find",
-    "first_leaf": "_batches.find",
-    "concat": "_batches.join",
-    "stack": "_batches.join",
-    "unbatch": "_batches.join",
-    "Batches": "_batches.loader",
-    "prefetch": "_batches.pipeline",
-    "Ragged": "_batches.ragged",
-    "Predictor": "_inference.api",
-    "predict": "_inference.api",
-    "predict_iter": "_inference.api",
-    "optimize_for_inference": "_inference.optimize",
-    "load_predictions": "_inference.stored",
+    "CachedDataset": "_data.cache",
+    "Chunks": "_batch.chunks",
+    "cycle": "_data.resume",
+    "Field": "_batch.fields",
+    "prepare_batch": "_batch.fields",
+    "find_batch_size": "_batch.find",
+    "find_device": "_batch.find",
+    "first_leaf": "_batch.find",
+    "concat": "_batch.collate",
+    "stack": "_batch.collate",
+    "unbatch": "_batch.collate",
+    "Batches": "_data.batches",
+    "prefetch": "_data.prefetch",
+    "Ragged": "_batch.ragged",
+    "Predictor": "_predict.api",
+    "predict": "_predict.api",
+    "predict_iter": "_predict.api",
+    "optimize_for_inference": "_optimize",
+    "load_predictions": "_predict.stored",
     "progress_bar": "_progress",
-    "evaluate": "_training.evaluate",
-    "fit": "_training.fit",
-    "optimizer_step": "_training.optimizer",
-    "Recipe": "_training.recipe",
-    "State": "_training.state",
-    "tensor": "_transfer.convert",
-    "to_numpy": "_transfer.convert",
-    "to_tensor": "_transfer.convert",
-    "default_device": "_transfer.devices",
-    "set_default_device": "_transfer.devices",
-    "detach": "_transfer.move",
-    "to_cpu": "_transfer.move",
-    "to_device": "_transfer.move",
-    "to_float": "_transfer.move",
-    "to_half": "_transfer.move",
+    "evaluate": "_train.evaluate",
+    "fit": "_train.fit",
+    "optimizer_step": "_train.optimizer",
+    "Recipe": "_train.recipe",
+    "State": "_train.state",
+    "tensor": "_convert.tensors",
+    "to_numpy": "_convert.tensors",
+    "to_tensor": "_convert.tensors",
+    "default_device": "_convert.devices",
+    "set_default_device": "_convert.devices",
+    "detach": "_convert.move",
+    "to_cpu": "_convert.move",
+    "to_device": "_convert.move",
+    "to_float": "_convert.move",
+    "to_half": "_convert.move",
 }
 
 __all__ = [
@@ -107,27 +107,27 @@ if typing.TYPE_CHECKING:
         tree,
         typed,
     )
-    from torchferry._batches.cache import CachedDataset
-    from torchferry._batches.chunks import Chunks
-    from torchferry._batches.cursor import cycle
-    from torchferry._batches.fields import Field, prepare_batch
-    from torchferry._batches.find import find_batch_size, find_device, first_leaf
-    from torchferry._batches.join import concat, stack, unbatch
-    from torchferry._batches.loader import Batches
-    from torchferry._batches.pipeline import prefetch
-    from torchferry._batches.ragged import Ragged
-    from torchferry._inference.api import Predictor, predict, predict_iter
-    from torchferry._inference.optimize import optimize_for_inference
-    from torchferry._inference.stored import load_predictions
+    from torchferry._batch.chunks import Chunks
+    from torchferry._batch.collate import concat, stack, unbatch
+    from torchferry._batch.fields import Field, prepare_batch
+    from torchferry._batch.find import find_batch_size, find_device, first_leaf
+    from torchferry._batch.ragged import Ragged
+    from torchferry._convert.devices import default_device, set_default_device
+    from torchferry._convert.move import detach, to_cpu, to_device, to_float, to_half
+    from torchferry._convert.tensors import tensor, to_numpy, to_tensor
+    from torchferry._data.batches import Batches
+    from torchferry._data.cache import CachedDataset
+    from torchferry._data.prefetch import prefetch
+    from torchferry._data.resume import cycle
+    from torchferry._optimize import optimize_for_inference
+    from torchferry._predict.api import Predictor, predict, predict_iter
+    from torchferry._predict.stored import load_predictions
     from torchferry._progress import progress_bar
-    from torchferry._training.evaluate import evaluate
-    from torchferry._training.fit import fit
-    from torchferry._training.optimizer import optimizer_step
-    from torchferry._training.recipe import Recipe
-    from torchferry._training.state import State
-    from torchferry._transfer.convert import tensor, to_numpy, to_tensor
-    from torchferry._transfer.devices import default_device, set_default_device
-    from torchferry._transfer.move import detach, to_cpu, to_device, to_float, to_half
+    from torchferry._train.evaluate import evaluate
+    from torchferry._train.fit import fit
+    from torchferry._train.optimizer import optimizer_step
+    from torchferry._train.recipe import Recipe
+    from torchferry._train.state import State
 else:
 
     def __getattr__(name: str) -> object:

@@ -195,7 +195,7 @@ def _libraries() -> tuple[Any, Any]:
 def _storable(array: Any) -> NDArray[Any] | StoredArray:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
-        from torchferry._transfer.convert import to_numpy
+        from torchferry._convert.tensors import to_numpy
 
         array = to_numpy(array)
     if np.ma.is_masked(array):

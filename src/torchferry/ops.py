@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchferry._base.options import whole_number
-from torchferry._transfer.devices import supported
+from torchferry._convert.devices import supported
 
 __all__ = [
     "flatten_pair",

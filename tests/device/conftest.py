@@ -7,7 +7,7 @@ import torch
 from simulated_device import configured
 
 import torchferry as ferry
-from torchferry._transfer import devices, move
+from torchferry._convert import devices, move
 
 ACCELERATOR = torch.accelerator.current_accelerator(check_available=True)
 KIND = ACCELERATOR.type if ACCELERATOR else None

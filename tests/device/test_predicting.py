@@ -150,7 +150,7 @@ compiles = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Tens
 @pytest.mark.cuda
 def test_cuda_graphs_do_not_overwrite_earlier_results(monkeypatch):
     # So small a model gains too little from each step for the clock to keep them all.
-    monkeypatch.setattr("torchferry._inference.optimize.trial.Trial.time_ratio", lambda *_: 0.5)
+    monkeypatch.setattr("torchferry._optimize.trial.Trial.time_ratio", lambda *_: 0.5)
     model = convolution().cuda()
     fast = ferry.optimize_for_inference(model, np.ones((4, 3, 6, 6)))
     assert fast.steps == ("channels-last", "folded batch norm", "torch.compile", "CUDA graphs")

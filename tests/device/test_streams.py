@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import torchferry as ferry
-from torchferry._batches.streams import on_stream
+from torchferry._data.streams import on_stream
 
 IS_SIMULATED = hasattr(torch, "sim")
 WIDE = 64 if IS_SIMULATED else 2**22  # 16 MB a row of float32.

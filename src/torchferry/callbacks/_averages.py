@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchferry._base.options import optional_number
-from torchferry._training.means import is_number
-from torchferry._training.state import State
-from torchferry.dist._group import exchange
+from torchferry._strategy.group import exchange
+from torchferry._train.means import is_number
+from torchferry._train.state import State
 
 
 class Average:

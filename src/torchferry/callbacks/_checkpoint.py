@@ -9,13 +9,13 @@ from torchferry import rng
 from torchferry._base.files import PathLike
 from torchferry._base.options import optional_number
 from torchferry._progress import announce
-from torchferry._training import snapshot
-from torchferry._training.hooks import CHECKPOINT
-from torchferry._training.state import State
-from torchferry._training.storable import decode
+from torchferry._strategy.group import from_main
+from torchferry._train import snapshot
+from torchferry._train.hooks import CHECKPOINT
+from torchferry._train.state import State
+from torchferry._train.storable import decode
 from torchferry.callbacks import _checkpoint_files as files
 from torchferry.callbacks._monitor import Best, Monitor
-from torchferry.dist._group import from_main
 
 
 class Checkpoint:

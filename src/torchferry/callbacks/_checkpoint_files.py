@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torchferry._base.files import replacing
-from torchferry._training.snapshot import FORMAT, VERSION
+from torchferry._train.snapshot import FORMAT, VERSION
 
 BEST = "best.pt"
 _NAME = re.compile(r"step-(\d{9,})\.pt")

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from torchferry._training.state import State
+from torchferry._train.state import State
 from torchferry.models import unwrap
 
 

@@ -10,9 +10,9 @@ from typing import Any
 from torchferry._base.extras import require
 from torchferry._base.files import PathLike, replacing, sync
 from torchferry._base.options import optional_number
-from torchferry._training.means import numbers
-from torchferry._training.state import State
-from torchferry.dist._group import is_main
+from torchferry._strategy.group import is_main
+from torchferry._train.means import numbers
+from torchferry._train.state import State
 
 
 class _Logger:

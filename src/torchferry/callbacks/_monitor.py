@@ -5,10 +5,10 @@ import math
 import warnings
 from collections.abc import Iterable
 
-from torchferry._training.hooks import EVALUATION, turn_of
-from torchferry._training.means import is_number
-from torchferry._training.state import State
-from torchferry.dist._group import from_main
+from torchferry._strategy.group import from_main
+from torchferry._train.hooks import EVALUATION, turn_of
+from torchferry._train.means import is_number
+from torchferry._train.state import State
 
 
 class Monitor:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from torchferry._training.state import State
+from torchferry._train.state import State
 from torchferry.callbacks._monitor import Monitor
 
 

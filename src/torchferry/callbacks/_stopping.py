@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from torchferry._base.options import whole_number
-from torchferry._training.state import State
+from torchferry._train.state import State
 from torchferry.callbacks._monitor import Best, Monitor
 from torchferry.models import unwrap
 

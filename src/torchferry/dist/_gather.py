@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchferry._batches.find import find_device
-from torchferry._batches.join import concat, is_rows
-from torchferry._transfer.arrays import dense, plain
-from torchferry._transfer.move import detach, to_device
-from torchferry._transfer.values import NUMBERS
-from torchferry.dist._group import exchange, world_size
+from torchferry._batch.find import find_device
+from torchferry._batch.collate import concat, is_rows
+from torchferry._convert.arrays import dense, plain
+from torchferry._convert.move import detach, to_device
+from torchferry._convert.values import NUMBERS
+from torchferry._strategy.group import exchange, world_size
 from torchferry.tree import _spec
 from torchferry.tree._walk import apply
 

@@ -12,15 +12,15 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 
 from torchferry import rng
-from torchferry._batches.columns import Rows
-from torchferry._batches.digest import digest
-from torchferry._batches.find import count_rows
-from torchferry._batches.identity import identity
-from torchferry._batches.loader import Batches
-from torchferry._batches.rows import count, part
-from torchferry._batches.sources import as_batch, check_loader, collates, sampler_of, sliced
+from torchferry._data.columns import Rows
+from torchferry._batch.digest import digest
+from torchferry._batch.find import count_rows
+from torchferry._data.fingerprint import identity
+from torchferry._data.batches import Batches
+from torchferry._batch.index import count, part
+from torchferry._data.open import as_batch, check_loader, collates, sampler_of, sliced
 from torchferry._progress import length_of
-from torchferry.dist._group import combine, common_seed, exchange, from_main, rank, world_size
+from torchferry._strategy.group import combine, common_seed, exchange, from_main, rank, world_size
 
 _END: Any = object()
 

@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torchferry._base.torch_private import sending_no_buffers, shared_buffers
-from torchferry._transfer.devices import Device, as_device
-from torchferry._transfer.move import move_module
-from torchferry.dist._group import init, world_size
+from torchferry._convert.devices import Device, as_device
+from torchferry._convert.move import move_module
+from torchferry._strategy.group import init, world_size
 
 
 def wrappers_in(modules: Iterable[nn.Module]) -> list[DistributedDataParallel]:

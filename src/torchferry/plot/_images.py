@@ -10,9 +10,9 @@ from torch import Tensor
 
 from torchferry import tree
 from torchferry._base.options import check_callable, whole_number
-from torchferry._batches.join import unbatch
-from torchferry._transfer.convert import to_numpy
-from torchferry._transfer.values import is_values
+from torchferry._batch.collate import unbatch
+from torchferry._convert.tensors import to_numpy
+from torchferry._convert.values import is_values
 from torchferry.plot import _figures, _pixels
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchferry._transfer.convert import to_numpy
+from torchferry._convert.tensors import to_numpy
 
 Pixels = NDArray[Any]
 

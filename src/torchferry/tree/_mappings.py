@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torchferry.tree._objects import attributes, with_attributes
-from torchferry.tree._paths import Refusal
+from torchferry.tree._paths import LeafError
 
 Parts = tuple[Sequence[Any], Sequence[Any], Any]
 
@@ -68,7 +68,7 @@ def _construct(cls: Any, items: dict[Any, Any], shell: _Shell) -> Any:
     except Exception:  # A constructor that we guessed at can fail in any way.
         faithful = False
     if not faithful:
-        raise Refusal(
+        raise LeafError(
             TypeError,
             f"is a {cls.__name__}, a mapping that cannot be rebuilt from its items. "
             "Pass dict(it), or describe the class with ferry.tree.register.",

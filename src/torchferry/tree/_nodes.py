@@ -15,7 +15,7 @@ from torchferry.tree._mappings import (
     split_tensordict,
 )
 from torchferry.tree._objects import attributes, with_attributes
-from torchferry.tree._paths import Attribute, Refusal
+from torchferry.tree._paths import Attribute, LeafError
 
 T = TypeVar("T")
 
@@ -155,7 +155,7 @@ def register(
     def build(wanted: type, keys: Sequence[Any], values: list[Any], context: Any) -> Any:
         rebuilt = unflatten(context, values)
         if not isinstance(rebuilt, wanted):
-            raise Refusal(
+            raise LeafError(
                 TypeError,
                 f"is a {wanted.__name__} but was rebuilt as a {type(rebuilt).__name__}. "
                 f"Register {wanted.__name__} with an unflatten function that returns one.",

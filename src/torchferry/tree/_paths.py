@@ -19,7 +19,7 @@ class Path(tuple[Hashable, ...]):
         return "".join(f".{key}" if isinstance(key, Attribute) else f"[{key!r}]" for key in self)
 
 
-class Refusal(Exception):
+class LeafError(Exception):
     """A complaint by code that sees one leaf and cannot know its path. Users never see it.
 
     The walk adds keys as it unwinds, so a path is built only once something has failed.
@@ -33,17 +33,17 @@ class Refusal(Exception):
     def passes(self, container: object, key: Hashable) -> None:
         self.trail.insert(0, (container, key))
 
-    def error(self, name: str) -> Exception:
+    def at(self, name: str) -> Exception:
         return self.kind(f"{name}{Path(key for _, key in self.trail)} {self.complaint}")
 
 
-class TooDeep(Refusal):
+class TooDeep(LeafError):
     """The depth limit was reached, which is also how a cycle shows."""
 
     def __init__(self, limit: int) -> None:
         super().__init__(ValueError, f"is nested more than {limit} levels deep. Flatten it.")
 
-    def error(self, name: str) -> Exception:
+    def at(self, name: str) -> Exception:
         seen = set()
         for depth, (container, _) in enumerate(self.trail):
             if id(container) in seen:
@@ -60,5 +60,5 @@ def located(name: str) -> Iterator[None]:
     """Turn a refusal into a built-in error about `name`."""
     try:
         yield
-    except Refusal as refusal:
-        raise refusal.error(name) from None
+    except LeafError as error:
+        raise error.at(name) from None

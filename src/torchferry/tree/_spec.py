@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torchferry.tree._nodes import node_of
-from torchferry.tree._paths import Path, Refusal, TooDeep
+from torchferry.tree._paths import LeafError, Path, TooDeep
 from torchferry.tree._walk import MAX_DEPTH, IsLeaf
 
 
@@ -45,8 +45,8 @@ def split(data: Any, is_leaf: IsLeaf = None, name: str = "data") -> tuple[list[A
     leaves: list[Any] = []
     try:
         return leaves, _split(data, is_leaf, leaves, 0)
-    except Refusal as refusal:
-        raise refusal.error(name) from None
+    except LeafError as error:
+        raise error.at(name) from None
 
 
 def _split(data: Any, is_leaf: IsLeaf, leaves: list[Any], depth: int) -> Spec:
@@ -61,8 +61,8 @@ def _split(data: Any, is_leaf: IsLeaf, leaves: list[Any], depth: int) -> Spec:
     try:
         for value in values:
             children.append(_split(value, is_leaf, leaves, depth + 1))
-    except Refusal as refusal:
-        refusal.passes(data, keys[len(children)])
+    except LeafError as error:
+        error.passes(data, keys[len(children)])
         raise
     return Spec(type(data), keys, children, rest)
 
@@ -70,8 +70,8 @@ def _split(data: Any, is_leaf: IsLeaf, leaves: list[Any], depth: int) -> Spec:
 def build(spec: Spec, leaves: Iterable[Any], name: str = "data") -> Any:
     try:
         return _build(spec, iter(leaves))
-    except Refusal as refusal:
-        raise refusal.error(name) from None
+    except LeafError as error:
+        raise error.at(name) from None
 
 
 def _build(spec: Spec, leaves: Iterator[Any]) -> Any:
@@ -82,8 +82,8 @@ def _build(spec: Spec, leaves: Iterator[Any]) -> Any:
     try:
         for child in spec.children:
             values.append(_build(child, leaves))
-    except Refusal as refusal:
-        refusal.passes(spec, spec.keys[len(values)])
+    except LeafError as error:
+        error.passes(spec, spec.keys[len(values)])
         raise
     return node.build(spec.cls, spec.keys, values, spec.rest)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchferry.tree._nodes import known, leaf_types, node_of
-from torchferry.tree._paths import Refusal, TooDeep
+from torchferry.tree._paths import LeafError, TooDeep
 
 MAX_DEPTH = 128
 
@@ -12,11 +12,11 @@ IsLeaf = Callable[[Any], bool] | None
 
 
 def apply(fn: Callable[[Any], Any], data: Any, is_leaf: IsLeaf = None, name: str = "data") -> Any:
-    """Rebuild `data` with `fn` of each leaf. A `Refusal` from `fn` is given the leaf's path."""
+    """Rebuild `data` with `fn` of each leaf. A `LeafError` from `fn` is given the leaf's path."""
     try:
         return _walk(fn, data, is_leaf, 0)
-    except Refusal as refusal:
-        raise refusal.error(name) from None
+    except LeafError as error:
+        raise error.at(name) from None
 
 
 def _walk(fn: Callable[[Any], Any], data: Any, is_leaf: IsLeaf, depth: int) -> Any:
@@ -40,8 +40,8 @@ def _walk(fn: Callable[[Any], Any], data: Any, is_leaf: IsLeaf, depth: int) -> A
             for key, value in data.items():
                 is_known = type(value) in leaf_types
                 items[key] = fn(value) if is_known else _walk(fn, value, is_leaf, depth + 1)
-        except Refusal as refusal:
-            refusal.passes(data, key)
+        except LeafError as error:
+            error.passes(data, key)
             raise
         return items
     else:
@@ -52,8 +52,8 @@ def _walk(fn: Callable[[Any], Any], data: Any, is_leaf: IsLeaf, depth: int) -> A
         for value in values:
             is_known = type(value) in leaf_types
             results.append(fn(value) if is_known else _walk(fn, value, is_leaf, depth + 1))
-    except Refusal as refusal:
-        refusal.passes(data, len(results) if keys is None else keys[len(results)])
+    except LeafError as error:
+        error.passes(data, len(results) if keys is None else keys[len(results)])
         raise
     if keys is None:
         return results if cls is list else tuple(results)

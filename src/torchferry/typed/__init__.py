@@ -19,7 +19,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torchferry import tree
 from torchferry._base.torch_private import run_plainly
-from torchferry._transfer.convert import tensor, to_tensor
+from torchferry._convert.tensors import tensor, to_tensor
 from torchferry.typed import _rules
 from torchferry.typed._rules import TYPING_ARGUMENTS, Meta, pass_on
 from torchferry.typed._shortcuts import SHORTCUTS

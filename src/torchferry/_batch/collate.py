@@ -1,0 +1,195 @@
+"""Join batches or samples leaf by leaf, and split a batch into samples."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchferry._base.options import optional_number
+from torchferry._batch import ragged as ragged_rows
+from torchferry._batch.find import holds_rows, lists_as_fields, rows_of
+from torchferry._batch.ragged import Ragged
+from torchferry._convert import frames
+from torchferry._convert.tensors import as_tensor, to_tensor
+from torchferry._convert.values import NUMBERS, is_records, is_text, is_values
+from torchferry.tree import _spec
+from torchferry.tree._paths import LeafError
+from torchferry.tree._walk import IsLeaf
+
+
+def is_rows(part: Any) -> bool:
+    """A list of values, or of one mapping a row, grows longer when batches are joined."""
+    return is_values(part) or is_records(part)
+
+
+def concat(batches: Iterable[Any], *, dim: int = 0, ragged: bool = False) -> Any:
+    """Join batches leaf by leaf along `dim`.
+
+    Shapes that don't fit raise, or with `ragged` give a `Ragged` of the rows. Lists of numbers,
+    of strings and of mappings are chained. A lone value that all batches share is kept once.
+
+    >>> concat([{"x": torch.ones(1), "id": ["a"]}, {"x": torch.zeros(2), "id": ["b", "c"]}])
+    {'x': tensor([1., 0., 0.]), 'id': ['a', 'b', 'c']}
+    >>> concat([(1, 2), (3,)])
+    (1, 2, 3)
+    """
+    if ragged and dim != 0:
+        raise ValueError("A Ragged is made of rows, so ragged=True needs dim=0.")
+
+    def is_leaf(part: Any) -> bool:
+        return is_rows(part) or (type(part) is tuple and not part)
+
+    return _join(batches, "batches", is_leaf, lambda parts: _concat(parts, dim, ragged))
+
+
+def stack(samples: Iterable[Any], *, dim: int = 0) -> Any:
+    """Stack samples leaf by leaf along a new axis. Python numbers become tensors, text a list.
+
+    >>> stack([(torch.ones(2), 0, "a"), (torch.zeros(2), 1, "b")])
+    (tensor([[1., 1.],
+            [0., 0.]]), tensor([0, 1]), ['a', 'b'])
+    """
+    return _join(samples, "samples", is_values, lambda parts: _stack(parts, dim))
+
+
+def _join(trees: Iterable[Any], name: str, is_leaf: IsLeaf, fn: Callable[[list[Any]], Any]) -> Any:
+    if isinstance(trees, Mapping | str):
+        raise TypeError(f"{name} must be a sequence of {name}, not one {type(trees).__name__}.")
+    trees = list(trees)
+    if not trees:
+        raise ValueError(f"There are no {name} to join, so the result has no structure.")
+    first, spec = _spec.split(trees[0], is_leaf, f"{name}[0]")
+    others = [
+        _spec.align(spec, tree, is_leaf, names=(f"{name}[0]", f"{name}[{number}]"))
+        for number, tree in enumerate(trees[1:], 1)
+    ]
+    joined: list[Any] = []
+    try:
+        for parts in zip(first, *others, strict=True):
+            joined.append(fn(list(parts)))
+    except LeafError as error:
+        raise error.at(f"{name}[...]{_spec.paths(spec)[len(joined)]}") from None
+    return _spec.build(spec, joined)
+
+
+def _concat(parts: list[Any], dim: int, ragged: bool) -> Any:
+    first = parts[0]
+    if all(type(part) in (list, tuple) for part in parts):
+        if dim == 0 or not any(np.ndim(part) > 1 for part in parts):
+            return type(first)(itertools.chain.from_iterable(parts))
+        return _concat([np.asarray(part) for part in parts], dim, ragged).tolist()
+    if any(isinstance(part, Ragged) for part in parts):
+        if dim != 0:
+            raise LeafError(ValueError, "is a Ragged, which joins along dim=0 only.")
+        return ragged_rows.join([_as_ragged(part) for part in parts])
+    if all(map(frames.is_tabular, parts)) and dim == 0:
+        return frames.join([frames.wrap(part) for part in parts])
+    if all(rows_of(part) is None and not hasattr(part, "shape") for part in parts):
+        if any(part is not first and part != first for part in parts):
+            raise LeafError(ValueError, "is a lone value that differs between batches. Use stack.")
+        return first
+
+    parts = _as_one_kind(parts)
+    if any(not -part.ndim <= dim < part.ndim for part in parts):
+        raise LeafError(ValueError, f"has no axis {dim} to join along. Use stack to add one.")
+    other_axes = {(part.ndim, *np.delete(part.shape, dim)) for part in parts}
+    if len(other_axes) > 1:
+        if ragged and all(part.ndim == parts[0].ndim for part in parts):
+            return ragged_rows.join([_as_ragged(part) for part in parts])
+        raise _misfit(parts, "Pad them, or pass ragged=True.")
+    if isinstance(parts[0], Tensor):
+        return torch.cat(parts, dim)
+    return (np.ma if any(map(np.ma.isMaskedArray, parts)) else np).concatenate(parts, dim)
+
+
+def _stack(parts: list[Any], dim: int) -> Any:
+    if all(part is None for part in parts):
+        return None
+    if all(isinstance(part, NUMBERS) and not isinstance(part, np.generic) for part in parts):
+        return to_tensor(parts)
+    if all(is_values(part) and not is_text(part) for part in parts):
+        parts = [to_tensor(part) for part in parts]
+    elif not any(isinstance(part, Tensor | np.ndarray | np.number | np.bool_) for part in parts):
+        converted = [as_tensor(part) for part in parts]
+        if not all(isinstance(part, Tensor) for part in converted):
+            return parts
+        parts = converted
+    parts = _as_one_kind(parts)
+    if len({tuple(part.shape) for part in parts}) > 1:
+        raise _misfit(parts, "Pad them, or wrap them in ferry.Ragged.")
+    if not -parts[0].ndim - 1 <= dim <= parts[0].ndim:
+        raise LeafError(ValueError, f"has {parts[0].ndim} axes, so dim={dim} is out of range.")
+    if isinstance(parts[0], Tensor):
+        return torch.stack(parts, dim)
+    return (np.ma if any(map(np.ma.isMaskedArray, parts)) else np).stack(parts, dim)
+
+
+def _as_one_kind(parts: list[Any]) -> list[Any]:
+    """All arrays, or else all tensors."""
+    if all(isinstance(part, np.ndarray | np.generic) for part in parts):
+        if len({part.dtype.kind in "biufc" for part in parts}) > 1:
+            raise LeafError(TypeError, "mixes numbers with other values. Give them one dtype.")
+        return parts
+    tensors = [as_tensor(np.array(p) if isinstance(p, NUMBERS) else p) for p in parts]
+    if not all(isinstance(part, Tensor) for part in tensors):
+        kinds = sorted({type(part).__name__ for part in parts})
+        raise LeafError(TypeError, f"holds {' and '.join(kinds)}, which cannot be joined.")
+    if len(devices := {str(part.device) for part in tensors}) > 1:
+        raise LeafError(ValueError, f"is on {' and '.join(sorted(devices))}. Use to_device first.")
+    return tensors
+
+
+def _as_ragged(part: Any) -> Ragged:
+    if isinstance(part, Ragged) or getattr(part, "ndim", 0) < 2:
+        return Ragged(part, pad=getattr(part, "pad", 0))
+    shapes = np.tile(np.array(part.shape[1:], np.int64), (len(part), 1))
+    return ragged_rows.from_flat(part.reshape(-1), shapes)
+
+
+def _misfit(parts: list[Any], fix: str) -> LeafError:
+    shapes = list(dict.fromkeys(tuple(part.shape) for part in parts))
+    return LeafError(
+        ValueError, f"has shapes that don't fit: {', '.join(map(str, shapes[:6]))}. {fix}"
+    )
+
+
+def unbatch(batch: Any, *, limit: int | None = None) -> list[Any]:
+    """The samples of a batch, or the first `limit` of them. Lone values go to every sample.
+
+    Lists are read as in `find_batch_size`.
+
+    >>> unbatch({"x": torch.arange(2), "id": ["a", "b"]})
+    [{'x': tensor(0), 'id': 'a'}, {'x': tensor(1), 'id': 'b'}]
+    """
+    limit = optional_number("limit", limit, least=0)
+    _spec.split(batch, is_values, "batch")  # Refuses a cycle.
+    fields = lists_as_fields(batch)
+    leaves, spec = _spec.split(fields, holds_rows, "batch")
+    counts = [rows_of(leaf) for leaf in leaves]
+    sized = [pair for pair in zip(_spec.paths(spec), counts, strict=True) if pair[1] is not None]
+    if not sized:
+        raise ValueError(f"batch is a {type(batch).__name__} with no rows to split.")
+    first, rows = sized[0]
+    for path, found in sized:
+        if found != rows:
+            raise ValueError(
+                f"batch{path} has {found} rows but batch{first} has {rows}. Leave it out."
+            )
+    columns = [
+        itertools.repeat(leaf) if found is None else _each_row(leaf)
+        for leaf, found in zip(leaves, counts, strict=True)
+    ]
+    samples = [_spec.build(spec, row) for row in itertools.islice(zip(*columns), limit)]  # noqa: B905
+    return samples if fields is batch else [list(sample) for sample in samples]
+
+
+def _each_row(leaf: Any) -> Any:
+    if frames.is_tabular(leaf):
+        table = frames.wrap(leaf)
+        return table.iter_rows(named=True) if frames.is_frame(table) else table.to_list()
+    if isinstance(leaf, torch.nn.utils.rnn.PackedSequence):
+        return torch.nn.utils.rnn.unpack_sequence(leaf)
+    return (leaf[row] for row in range(rows_of(leaf) or 0))

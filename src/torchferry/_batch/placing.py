@@ -1,0 +1,116 @@
+"""Convert a batch from the host and put it where the model is."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchferry._batch.fields import Marked
+from torchferry._batch.index import own_copy
+from torchferry._batch.ragged import Ragged
+from torchferry._convert import arrays, frames
+from torchferry._convert.devices import supported
+from torchferry._convert.dtypes import Cast, cast_rule
+from torchferry._convert.move import map_inside, move_and_cast, mover
+from torchferry._convert.tensors import as_tensor
+from torchferry._convert.values import apply_per_leaf, is_values
+from torchferry.tree._paths import LeafError
+from torchferry.tree._walk import apply
+
+Send = Callable[[Tensor, torch.device | None, torch.dtype], Any]
+
+
+def is_whole(part: Any) -> bool:
+    return type(part) is Marked or is_values(part)
+
+
+def unmarked(batch: Any) -> Any:
+    """The batch without the marks of `prepare_batch`."""
+    return apply(lambda leaf: leaf.value if type(leaf) is Marked else leaf, batch, is_whole)
+
+
+class Placer:
+    """Makes tensors of a batch and sends them to `device`, with floats in the dtype `floats`.
+
+    `dtype` is the user's own choice, and comes first. With `for_model`, sparse matrices and
+    `Ragged` rows become dense, typed tensors plain, and a text series a list.
+    """
+
+    def __init__(
+        self,
+        device: torch.device | None,
+        floats: torch.dtype | None = None,
+        dtype: Any = None,
+        *,
+        for_model: bool = True,
+    ) -> None:
+        self.device, self._floats, self._dtype, self._for_model = device, floats, dtype, for_model
+
+    def __call__(self, batch: Any, send: Send = move_and_cast) -> Any:
+        if self._dtype is None:
+            return apply(lambda leaf: self._place(leaf, self._floats, send), batch, is_whole)
+        read = cast_rule(self._dtype, batch)
+
+        def place(leaf: Any, dtype: Any) -> Any:
+            return self._place(leaf, self._floats, send, read(dtype))
+
+        return apply_per_leaf(place, batch, is_whole, dtype=self._dtype)
+
+    def _place(
+        self, leaf: Any, floats: torch.dtype | None, send: Send, cast: Cast | None = None
+    ) -> Any:
+        if type(leaf) is not Tensor:
+            if type(leaf) is Marked:
+                if not leaf.move:
+                    return leaf.value
+                return apply(lambda part: self._place(part, None, send), leaf.value, is_values)
+            leaf = self._convert(leaf)
+            if not isinstance(leaf, Tensor):
+                return mover(self.device, cast or (floats and Cast(floats, True)))(leaf)
+        dtype = supported(leaf.dtype, self.device)
+        if cast is not None:
+            dtype = cast.target(dtype)
+        elif floats is not None and dtype.is_floating_point:
+            dtype = floats
+        return send(leaf, self.device, dtype)
+
+    def _convert(self, leaf: Any) -> Any:
+        if not self._for_model:
+            try:
+                return as_tensor(leaf)
+            except LeafError:  # The step is the user's own, and may well want its dates.
+                return leaf
+        if isinstance(leaf, Ragged):
+            leaf = leaf.padded()
+        elif arrays.is_sparse_matrix(leaf):
+            leaf = leaf.toarray()
+        leaf = as_tensor(leaf)
+        if isinstance(leaf, Tensor):
+            return arrays.plain(leaf)
+        if isinstance(leaf, np.ndarray):
+            return leaf.tolist()
+        return frames.wrap(leaf).to_list() if frames.is_tabular(leaf) else leaf
+
+
+def copied(batch: Any, pin: bool = False) -> Any:
+    """The batch in memory of its own, so that a model that writes into it reaches nobody's data.
+
+    With `pin` the copy is made in pinned memory, from which it can be uploaded as it is.
+    """
+    return apply(_pinned_copy, batch, _is_one_part) if pin else apply(_copy, batch, is_values)
+
+
+def _copy(leaf: Any) -> Any:
+    return leaf.clone() if type(leaf) is Tensor else map_inside(own_copy(leaf), own_copy)
+
+
+def _is_one_part(part: Any) -> bool:
+    return (type(part) is Marked and not part.move) or is_values(part)
+
+
+def _pinned_copy(leaf: Any) -> Any:
+    if type(leaf) is Marked:  # It stays on the host, so an array stays an array.
+        return copied(leaf)
+    return map_inside(own_copy(leaf, pin=True), own_copy)

@@ -1,0 +1,146 @@
+"""Between one array and one tensor."""
+
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchferry._convert.dtypes import NUMPY_DTYPES, numpy_stand_in
+from torchferry._convert.values import NUMBERS
+from torchferry.tree._paths import LeafError
+
+Array = np.ndarray[Any, np.dtype[Any]]
+
+_TORCH_TAKES = frozenset(dtype.type for dtype in NUMPY_DTYPES.values())
+
+
+def is_sparse_matrix(value: Any) -> bool:
+    sparse = sys.modules.get("scipy.sparse")
+    return sparse is not None and bool(sparse.issparse(value))
+
+
+def is_image(value: Any) -> bool:
+    image = sys.modules.get("PIL.Image")
+    return image is not None and isinstance(value, image.Image)
+
+
+def is_array_like(value: Any) -> bool:
+    """An array that another library keeps, perhaps on disk: an HDF5 dataset, for one."""
+    cls = type(value)
+    return hasattr(cls, "__getitem__") and hasattr(value, "shape") and hasattr(value, "dtype")
+
+
+def is_numeric(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biufc"
+
+
+def holds_text(array: Array) -> bool:
+    if array.dtype.kind == "O":
+        return array.size > 0 and all(isinstance(item, str | bytes) for item in array.flat)
+    return array.dtype.kind in "UST"
+
+
+def from_array(array: Array, *, copy: bool = False) -> Tensor:
+    """A tensor of the same values, which shares the array's memory only where that is safe."""
+    if type(array) is not np.ndarray:
+        array = fill_masked(array) if isinstance(array, np.ma.MaskedArray) else np.asarray(array)
+    dtype = array.dtype
+    if dtype.type not in _TORCH_TAKES or not dtype.isnative:
+        return torch.from_numpy(_with_torch_dtype(array))
+    return torch.from_numpy(array.copy() if copy or not can_share(array) else array)
+
+
+def can_share(array: Array) -> bool:
+    """Whether a tensor can safely use the memory of this array, whose dtype torch has."""
+    # A write through the tensor would change a read-only frame, or crash on a read-only map.
+    flags, size = array.flags, array.itemsize
+    # The flags will not do for the strides: they call a reversed axis of length one contiguous.
+    odd_strides = [stride for stride in array.strides if stride < 0 or stride % size]
+    return flags.writeable and flags.aligned and not odd_strides
+
+
+def _with_torch_dtype(array: Array) -> Array:
+    if array.dtype.kind == "O" and all(isinstance(item, NUMBERS) for item in array.flat):
+        array = from_numbers(array.tolist())
+    dtype = array.dtype
+    if dtype.kind == "O":
+        raise LeafError(
+            TypeError,
+            "is an array of Python objects, not all of them numbers. Convert it with .astype, "
+            "or wrap rows of different lengths in ferry.Ragged.",
+        )
+    if not is_numeric(dtype) or not hasattr(torch, dtype.name):
+        raise LeafError(
+            TypeError,
+            f"is an array of {dtype}, which a tensor cannot hold. "
+            "Convert it to numbers first, for instance with .astype.",
+        )
+    plain = np.dtype(dtype.name)
+    return array.astype(plain, order="C").view(plain)  # The view makes ulonglong uint64.
+
+
+def fill_masked(array: Any) -> Array:
+    """Masked entries become NaN."""
+    if not np.ma.is_masked(array) or not is_numeric(array.dtype):
+        return np.asarray(array)
+    dtype = np.promote_types(array.dtype, np.float32) if array.dtype.kind in "biu" else array.dtype
+    return np.asarray(array.astype(dtype).filled(np.nan))
+
+
+def from_numbers(values: Any) -> Array:
+    """An array of the numbers in nested lists, at full precision."""
+    try:
+        array = np.array(values)
+    except ValueError:
+        raise LeafError(
+            ValueError,
+            "holds rows of different lengths. Wrap it in ferry.Ragged, or pad the rows.",
+        ) from None
+    if array.dtype.kind == "O":
+        raise LeafError(ValueError, "holds an integer beyond 64 bits. Convert it to float first.")
+    return array
+
+
+def from_sparse_matrix(matrix: Any) -> Tensor:
+    entries = matrix.tocoo()
+    indices = np.array(getattr(entries, "coords", None) or (entries.row, entries.col), np.int64)
+    values = from_array(entries.data, copy=True)
+    with torch.sparse.check_sparse_tensor_invariants():  # torch 2.11 warns of the keyword alone.
+        return torch.sparse_coo_tensor(torch.from_numpy(indices), values, entries.shape).coalesce()
+
+
+def from_image(image: Any) -> Tensor:
+    """The pixels as `np.array` lays them out: height, width, then any channels."""
+    pixels = np.array(image)
+    # Pillow stores a true pixel as 255, which is not a valid bool.
+    return from_array(pixels.view(np.uint8) != 0 if pixels.dtype == bool else pixels)
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """Strip one of our typed tensors of its class."""
+    if type(tensor) is Tensor or not hasattr(tensor, "_ferry_plain"):
+        return tensor
+    stripped: Tensor = tensor._ferry_plain()
+    return stripped
+
+
+def dense(tensor: Tensor) -> Tensor:
+    if tensor.is_nested:
+        raise LeafError(TypeError, "is a nested tensor. Convert it with ferry.Ragged(it.unbind()).")
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    return tensor if tensor.layout is torch.strided else tensor.to_dense()
+
+
+def to_array(tensor: Tensor) -> Array:
+    """An array of the same values. It shares a CPU tensor's memory where the dtype allows."""
+    try:
+        return tensor.numpy()
+    except (TypeError, RuntimeError):  # Asking first would cost more than the common case does.
+        pass
+    if tensor.is_meta:
+        raise LeafError(ValueError, "is on the meta device, which holds no values. Use a real one.")
+    tensor = dense(plain(tensor).detach())
+    return tensor.cpu().to(numpy_stand_in(tensor.dtype)).numpy(force=True)

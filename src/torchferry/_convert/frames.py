@@ -1,0 +1,256 @@
+"""pandas, Polars and Arrow data as NumPy arrays, through narwhals."""
+
+import importlib
+import math
+import sys
+from typing import Any
+
+import numpy as np
+
+from torchferry._convert.arrays import Array, holds_text, is_numeric
+from torchferry._convert.values import NUMBERS
+from torchferry.tree._paths import LeafError
+
+_CLASSES = {
+    "pandas": ("DataFrame", "Series", "Index", "Categorical"),
+    "polars": ("DataFrame", "Series", "LazyFrame"),
+    "pyarrow": ("Table", "RecordBatch", "ChunkedArray", "Array"),
+}
+
+
+def is_tabular(value: Any) -> bool:
+    """Whether this is a frame or a series. No library is imported to find out."""
+    for library, names in _CLASSES.items():
+        module = sys.modules.get(library)
+        if module and isinstance(value, tuple(getattr(module, name) for name in names)):
+            return True
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, pandas.api.extensions.ExtensionArray)
+
+
+def wrap(value: Any) -> Any:
+    """The narwhals DataFrame or Series over a frame or a series."""
+    import narwhals as nw
+
+    pandas, arrow = sys.modules.get("pandas"), sys.modules.get("pyarrow")
+    if arrow and isinstance(value, arrow.RecordBatch):
+        value = arrow.Table.from_batches([value])
+    elif arrow and isinstance(value, arrow.Array):
+        value = arrow.chunked_array([value])
+    elif pandas and isinstance(value, pandas.Index | pandas.api.extensions.ExtensionArray):
+        value = pandas.Series(value)
+    elif pandas and isinstance(value, pandas.DataFrame) and not value.columns.is_unique:
+        names = [f"{name} ({position})" for position, name in enumerate(value.columns)]
+        value = value.set_axis(names, axis="columns")
+    wrapped = nw.from_native(value, allow_series=True)
+    if isinstance(wrapped, nw.LazyFrame):
+        raise LeafError(TypeError, "is a lazy frame. Call .collect() on it first.")
+    return wrapped
+
+
+def series_of(table: Any) -> list[Any]:
+    return list(table.iter_columns()) if is_frame(table) else [table]
+
+
+def is_frame(table: Any) -> bool:
+    return hasattr(table, "iter_columns")
+
+
+def kind_of(series: Any) -> str:
+    """One of "number", "category", "list", "text" and "other"."""
+    import narwhals as nw
+
+    dtype = series.dtype
+    if dtype.is_numeric() or dtype == nw.Boolean:
+        return "number"
+    if dtype in (nw.Categorical, nw.Enum):
+        return "category"
+    if dtype in (nw.List, nw.Array):
+        return "list"
+    if dtype == nw.String:
+        return "text"
+    if dtype in (nw.Object, nw.Unknown):  # Only the values can tell.
+        present = series.head(64).drop_nulls().to_list() or series.drop_nulls().head(1).to_list()
+        if all(isinstance(value, NUMBERS) for value in present):
+            return "number"
+        if isinstance(present[0], list | tuple | np.ndarray):
+            return "list"
+    return "other"
+
+
+def categories(series: Any) -> list[Any] | None:
+    """The categories of a pandas category or a Polars enum, in the order of their codes."""
+    if kind_of(series) != "category":
+        return None
+    found: Any = getattr(getattr(series.to_native(), "dtype", None), "categories", None)
+    return found.to_list() if hasattr(found, "to_list") else None
+
+
+def to_blocks(table: Any) -> tuple[list[Array], np.dtype[Any]]:
+    """Each column as an array, which may share its memory, and one dtype for them all."""
+    columns = series_of(table)
+    blocks = [_values(series) for series in columns]
+    categories = [series.name for series in columns if kind_of(series) == "category"]
+    floats = [s.name for s, block in zip(columns, blocks, strict=True) if block.dtype.kind in "fc"]
+    if categories and floats:
+        raise LeafError(
+            TypeError,
+            f"has the category column {categories[0]!r} beside the float column {floats[0]!r}, "
+            "and its codes would become floats. Pass (df[numbers], df[categories]).",
+        )
+    dtypes = {block.dtype for block in blocks} or {np.dtype(np.float64)}
+    return blocks, np.result_type(*dtypes)
+
+
+def width_of(blocks: list[Array]) -> int:
+    """A block of lists adds as many columns to a matrix as it is wide."""
+    return sum(math.prod(block.shape[1:]) for block in blocks)
+
+
+def side_by_side(blocks: list[Array], matrix: Array) -> Array:
+    """Fill a matrix with the blocks, and return it."""
+    start = 0
+    for block in blocks:
+        width = math.prod(block.shape[1:])
+        matrix[:, start : start + width] = block.reshape(len(matrix), width)
+        start += width
+    return matrix
+
+
+def to_array(table: Any) -> Array:
+    """A frame as one new matrix, or a series as a new array."""
+    blocks, dtype = to_blocks(table)
+    if not is_frame(table):
+        return blocks[0].copy()
+    return side_by_side(blocks, np.empty((len(table), width_of(blocks)), dtype))
+
+
+def _holds_objects(series: Any) -> bool:
+    import narwhals as nw
+
+    return series.dtype in (nw.Object, nw.Unknown)
+
+
+def _refuse(series: Any, kind: type[Exception], complaint: str) -> LeafError:
+    subject = "is a column" if series.name in (None, "") else f"has the column {series.name!r}"
+    return LeafError(kind, f"{subject}{complaint}")
+
+
+def _values(series: Any) -> Array:
+    kind = kind_of(series)
+    if kind == "number":
+        return _numbers(series)
+    if kind == "category":
+        return _codes(series)
+    if kind == "list":
+        return _lists(series)
+    raise _refuse(
+        series,
+        TypeError,
+        f" of {'text' if kind == 'text' else series.dtype}, which a matrix of numbers cannot hold. "
+        "Drop it, encode it, or pass it apart: (df[numbers], df[name]).",
+    )
+
+
+def _numbers(series: Any) -> Array:
+    import narwhals as nw
+
+    if _holds_objects(series):
+        gaps = series.is_null().to_list()
+        values = [np.nan if gap else value for value, gap in zip(series, gaps, strict=True)]
+        if not all(isinstance(value, NUMBERS) for value in values):
+            raise _refuse(series, TypeError, " that mixes numbers with other objects. Clean it.")
+        array = np.array(values)
+    elif series.dtype in (nw.Decimal, nw.Int128, nw.UInt128):
+        array = series.cast(nw.Float64).to_numpy()
+    elif series.null_count() and not series.dtype.is_float():
+        # float32 holds every bool, 8-bit and 16-bit integer.
+        is_small = series.dtype in (nw.Boolean, nw.Int8, nw.UInt8, nw.Int16, nw.UInt16)
+        # Arrow refuses to cast what would be rounded, but converts to floats by itself.
+        if is_small or not series.implementation.is_pyarrow():
+            series = series.cast(nw.Float32 if is_small else nw.Float64)
+        array = series.to_numpy()
+    else:
+        array = series.to_numpy()
+    if not is_numeric(array.dtype):
+        raise _refuse(series, TypeError, f" that NumPy reads as {array.dtype}. Cast it to floats.")
+    return np.asarray(array)
+
+
+def _codes(series: Any) -> Array:
+    import narwhals as nw
+
+    if series.null_count():
+        raise _refuse(series, ValueError, " with a missing category. Give gaps a category first.")
+    native = series.to_native()
+    if series.implementation.is_polars():
+        if series.dtype != nw.Enum:
+            raise _refuse(
+                series,
+                TypeError,
+                " of Polars Categorical, whose codes differ between processes. "
+                "Cast it to pl.Enum([...]).",
+            )
+        codes = native.to_physical().to_numpy()
+    elif series.implementation.is_pandas_like():
+        codes = native.cat.codes.to_numpy()
+    else:
+        raise _refuse(
+            series,
+            TypeError,
+            " of Arrow dictionary values, whose codes differ between chunks and files. "
+            "Encode it against a fixed list with pyarrow.compute.index_in.",
+        )
+    return np.asarray(codes, np.int64)
+
+
+def flat_lists(series: Any) -> tuple[Array, Array]:
+    """The values of a list column, joined along the first axis, and each row's length."""
+    import narwhals as nw
+
+    if series.null_count():
+        raise _refuse(series, ValueError, " with a missing list. Fill or drop that row.")
+    native = series.to_native()
+    if series.implementation.is_pandas_like():
+        try:
+            rows = [np.asarray(row) for row in series.to_list()]
+            filled = [row for row in rows if len(row)]
+            values = np.concatenate(filled) if filled else np.empty(0)
+            if values.dtype == object and not holds_text(values):
+                values = values.astype(np.float64)  # This reads None as NaN.
+            if not is_numeric(values.dtype):
+                raise TypeError(values.dtype)
+        except (TypeError, ValueError):
+            raise _refuse(series, TypeError, " whose rows are not all lists of numbers.") from None
+        return values, np.array([len(row) for row in rows], np.int64)
+    if series.implementation.is_polars():
+        lengths = (native.arr if series.dtype == nw.Array else native.list).len().to_numpy()
+        inner = native.filter(lengths > 0).explode()
+        inner = inner if lengths.any() else inner.clear()
+    else:
+        compute = importlib.import_module("pyarrow.compute")
+        lengths = compute.list_value_length(native).to_numpy()
+        inner = compute.list_flatten(native)
+    return _values(wrap(inner).alias(series.name)), lengths.astype(np.int64)
+
+
+def _lists(series: Any) -> Array:
+    values, lengths = flat_lists(series)
+    if len(lengths) and (lengths != lengths[0]).any():
+        raise _refuse(
+            series,
+            ValueError,
+            " of lists with different lengths. Pass it apart, as ferry.Ragged(df[name]).",
+        )
+    width = lengths[0] if len(lengths) else getattr(series.dtype, "size", 0)
+    return values.reshape(len(lengths), width, *values.shape[1:])
+
+
+def join(tables: list[Any]) -> Any:
+    """Frames or series, one after another, in their own library."""
+    import narwhals as nw
+
+    if all(map(is_frame, tables)):
+        return nw.concat(tables).to_native()
+    joined = nw.concat([series.alias("values").to_frame() for series in tables])
+    return joined["values"].alias(tables[0].name).to_native()

@@ -1,0 +1,228 @@
+"""Move, cast and detach the tensors in nested data."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from torchferry._convert.devices import (
+    CPU,
+    Device,
+    as_device,
+    copies_async,
+    default_device,
+    supported,
+)
+from torchferry._convert.dtypes import Cast, cast_rule
+from torchferry._convert.values import apply_per_leaf, is_text, is_tree, is_values
+from torchferry.tree._paths import LeafError
+from torchferry.tree._walk import apply
+
+T = TypeVar("T")
+
+
+def to_device(
+    data: T,
+    device: Any = "auto",
+    *,
+    dtype: Any = None,
+    non_blocking: bool = False,
+    strict: bool = False,
+) -> T:
+    """Move every tensor in nested data, and give the containers back as their own classes.
+
+    An unknown object with a `.to` method is moved by it, on a shallow copy; modules are left
+    alone. Other leaves pass, but with `strict` only strings and bytes do. `device` and `dtype`
+    may be trees that are prefixes of `data`. One floating dtype casts floating leaves only.
+
+    >>> to_device({"x": torch.ones(2), "id": "a"}, "meta")
+    {'x': tensor(..., device='meta', size=(2,)), 'id': 'a'}
+    """
+    if dtype is not None:
+        return _move_leaf_by_leaf(data, device, dtype, non_blocking, strict)
+    if type(device) is str and device == "auto":
+        device = default_device()
+    elif is_tree(device):
+        return _move_leaf_by_leaf(data, device, dtype, non_blocking, strict)
+    else:
+        device = as_device(device)
+    # Asking for a mover takes a seventh of the time that a small batch does.
+    move = _to_host if device is CPU and not strict else mover(device, None, non_blocking, strict)
+    moved: T = apply(move, data, is_values)
+    return moved
+
+
+def _to_host(leaf: Any) -> Any:
+    if type(leaf) is Tensor or isinstance(leaf, Tensor):
+        return leaf if leaf.is_cpu else leaf.cpu()
+    return _move_object(leaf, CPU, _to_host, strict=False)
+
+
+def _move_leaf_by_leaf(data: T, device: Any, dtype: Any, non_blocking: bool, strict: bool) -> T:
+    read = cast_rule(dtype, data)
+
+    def move(leaf: Any, device: Device, dtype: Any) -> Any:
+        return mover(as_device(device), read(dtype), non_blocking, strict)(leaf)
+
+    moved: T = apply_per_leaf(move, data, device=device, dtype=dtype)
+    return moved
+
+
+@functools.lru_cache(maxsize=256)
+def mover(
+    device: torch.device | None, cast: Cast | None, non_blocking: bool = False, strict: bool = False
+) -> Callable[[Any], Any]:
+    """The function that moves one leaf. All that can be decided without a leaf is decided here."""
+    if device == CPU and cast is None and not strict:
+        return _to_host
+    # A copy to the host must be complete when we return, and MPS can corrupt one that is not.
+    non_blocking = non_blocking and device is not None and device.type not in ("cpu", "mps")
+    lacks_float64 = supported(torch.float64, device) != torch.float64
+
+    def move(leaf: Any) -> Any:
+        if type(leaf) is not Tensor and not isinstance(leaf, Tensor):
+            return _move_object(leaf, device, move, strict)
+        if cast is not None:
+            return move_and_cast(leaf, device, cast.target(leaf.dtype), non_blocking)
+        if lacks_float64:
+            return move_and_cast(leaf, device, supported(leaf.dtype, device), non_blocking)
+        if non_blocking:
+            return leaf.to(device, non_blocking=True)
+        return leaf if device is None else leaf.to(device)
+
+    return move
+
+
+def move_and_cast(
+    tensor: Tensor, device: torch.device | None, dtype: torch.dtype, non_blocking: bool = False
+) -> Tensor:
+    """Cast on whichever side sends fewer bytes, so a device without float64 never sees one."""
+    if device is None or tensor.device == device:
+        return tensor if tensor.dtype == dtype else tensor.to(dtype)
+    if dtype.itemsize <= tensor.dtype.itemsize:
+        tensor = tensor.to(dtype)
+    return tensor.to(device, non_blocking=non_blocking).to(dtype)
+
+
+def send_async(tensor: Tensor, device: torch.device) -> Tensor:
+    """Send a small host tensor on the current stream, without waiting for that stream."""
+    if not copies_async(device):
+        return tensor.to(device)
+    return torch.empty_like(tensor, pin_memory=True).copy_(tensor).to(device, non_blocking=True)
+
+
+def move_module(module: nn.Module, device: torch.device | None) -> None:
+    """`module.to(device)`, keeping the Parameter objects, which optimizers and tied layers share.
+
+    torch replaces them on XLA and on other plug-in devices.
+    """
+    slots = [
+        (layer, name, weight)
+        for layer in module.modules()
+        for name, weight in layer.named_parameters(recurse=False, remove_duplicate=False)
+    ]
+    module.to(device)
+    for layer, name, weight in slots:
+        if (moved := getattr(layer, name)) is not weight:
+            if weight.device != moved.device:
+                _take_over(weight, moved)
+            setattr(layer, name, weight)
+
+
+def move_weight(weight: Tensor, device: torch.device) -> None:
+    """Move, in place, a weight that no module holds."""
+    moved = weight.detach().to(device)
+    weight.grad = None
+    try:
+        weight.data = moved
+    except RuntimeError:  # A device whose tensors are of another kind than the CPU's.
+        wrap = nn.Parameter if isinstance(weight, nn.Parameter) else Tensor.requires_grad_
+        _take_over(weight, wrap(moved, weight.requires_grad))
+
+
+def _take_over(weight: Tensor, moved: Tensor) -> None:
+    vars(moved).update(vars(weight))
+    torch.utils.swap_tensors(weight, moved)
+
+
+def _move_object(
+    leaf: Any, device: torch.device | None, move: Callable[[Any], Any], strict: bool
+) -> Any:
+    if isinstance(leaf, (str, bytes)):
+        return leaf
+    if hasattr(type(leaf), "_ferry_map") or isinstance(leaf, PackedSequence):
+        return map_inside(leaf, move)
+    if _moves_itself(leaf):
+        if device is None:
+            return leaf
+        # Some classes move themselves in place and return nothing.
+        twin = copy.copy(leaf)
+        for name, held in getattr(twin, "__dict__", {}).items():
+            if type(held) in (list, dict):
+                vars(twin)[name] = copy.copy(held)
+        moved = twin.to(device)
+        return twin if moved is None else moved
+    if strict and not is_text(leaf) and not (type(leaf) is list and not leaf):
+        raise LeafError(
+            TypeError,
+            f"is a {type(leaf).__name__}, which cannot be moved to a device. "
+            "Convert it with to_tensor first, or drop strict=True to let it pass.",
+        )
+    return leaf
+
+
+def _moves_itself(leaf: Any) -> bool:
+    cls = type(leaf)
+    if not callable(getattr(cls, "to", None)) or isinstance(leaf, nn.Module):
+        return False
+    # Physical quantities have a `.to` too, which converts their unit.
+    return not hasattr(cls, "unit") and not hasattr(cls, "units")
+
+
+def map_inside(leaf: Any, fn: Callable[[Any], Any]) -> Any:
+    """Apply `fn` to the data of a leaf that wraps an array: a `PackedSequence` or a `Ragged`."""
+    if not isinstance(leaf, PackedSequence):
+        return leaf._ferry_map(fn) if hasattr(type(leaf), "_ferry_map") else leaf
+    data = fn(leaf.data)
+    if not isinstance(data, Tensor):
+        return leaf
+    # `batch_sizes` must stay on the CPU, and the indices must stay integers.
+    order, inverse = (None if part is None else part.to(data.device) for part in leaf[2:])
+    return type(leaf)(data, leaf.batch_sizes, order, inverse)
+
+
+def to_cpu(data: T) -> T:
+    """Move every tensor to the CPU. The copies are complete on return."""
+    return to_device(data, CPU)
+
+
+def to_half(data: T) -> T:
+    """Cast the floating tensors to float16, and leave the rest.
+
+    >>> [leaf.dtype for leaf in to_half((torch.ones(1), torch.arange(1)))]
+    [torch.float16, torch.int64]
+    """
+    cast: T = apply(mover(None, Cast(torch.float16, floating_only=True)), data, is_values)
+    return cast
+
+
+def to_float(data: T) -> T:
+    """Cast the floating tensors to float32, and leave the rest."""
+    cast: T = apply(mover(None, Cast(torch.float32, floating_only=True)), data, is_values)
+    return cast
+
+
+def detach(data: T, *, cpu: bool = False) -> T:
+    """Cut every tensor off its autograd graph, and with `cpu` move it to the CPU too."""
+    detached: T = apply(_detach, data, is_values)
+    return to_cpu(detached) if cpu else detached
+
+
+def _detach(leaf: Any) -> Any:
+    if type(leaf) is float:
+        return leaf
+    return leaf.detach() if isinstance(leaf, Tensor) else map_inside(leaf, _detach)

@@ -1,0 +1,172 @@
+"""Turn the leaves of nested data into tensors, or into arrays."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchferry._convert import arrays, exact, frames
+from torchferry._convert.devices import Device, as_device
+from torchferry._convert.dtypes import NUMPY_DTYPES, Cast, as_dtype, cast_rule
+from torchferry._convert.move import map_inside, move_and_cast, mover
+from torchferry._convert.values import NUMBERS, apply_per_leaf, is_text, is_tree, is_values
+from torchferry.tree._paths import LeafError, located
+from torchferry.tree._walk import apply
+
+
+def as_tensor(leaf: Any, copy: bool = False) -> Any:
+    """One leaf as a tensor of the same values. A leaf that is not numeric data passes."""
+    if isinstance(leaf, Tensor):
+        return leaf.clone() if copy else leaf
+    if isinstance(leaf, np.ndarray):
+        return leaf if arrays.holds_text(leaf) else arrays.from_array(leaf, copy=copy)
+    if isinstance(leaf, np.generic):
+        return torch.from_numpy(np.array(leaf)) if arrays.is_numeric(leaf.dtype) else leaf
+    if leaf is None or isinstance(leaf, (str, bytes, int, float, complex)) or is_text(leaf):
+        return leaf
+    if type(leaf) in (list, tuple):
+        return arrays.from_array(arrays.from_numbers(leaf))
+    if frames.is_tabular(leaf):
+        table = frames.wrap(leaf)
+        is_text_series = not frames.is_frame(table) and frames.kind_of(table) == "text"
+        return leaf if is_text_series else arrays.from_array(frames.to_array(table))
+    if arrays.is_sparse_matrix(leaf):
+        return arrays.from_sparse_matrix(leaf)
+    if arrays.is_image(leaf):
+        return arrays.from_image(leaf)
+    if arrays.is_array_like(leaf):
+        return as_tensor(np.asarray(leaf), copy)
+    return map_inside(leaf, lambda values: as_tensor(values, copy))
+
+
+def _holds_python_floats(leaf: Any) -> bool:
+    while type(leaf) in (list, tuple) and leaf:
+        leaf = leaf[0]
+    return type(leaf) in (int, float, bool, list)
+
+
+def _loses_gaps(converted: Any, cast: Cast) -> bool:
+    if cast.dtype.is_floating_point or cast.dtype.is_complex or not isinstance(converted, Tensor):
+        return False
+    return (
+        converted.is_floating_point() and not converted.is_sparse and bool(converted.isnan().any())
+    )
+
+
+def _check_exact(leaf: Any) -> None:
+    is_tabular = not isinstance(leaf, np.ndarray) and frames.is_tabular(leaf)
+    if is_tabular and exact.is_rounded(frames.wrap(leaf)):
+        raise LeafError(
+            ValueError,
+            "holds integers beyond 2**53 among floats or gaps, which would round them. "
+            "Pass those apart and without gaps, or accept that with a floating dtype=.",
+        )
+
+
+def to_tensor(data: Any, *, dtype: Any = None, device: Any = None, copy: bool = False) -> Any:
+    """Turn arrays, frames, sparse matrices, images and lists of numbers into tensors.
+
+    Each keeps its dtype and, unless `copy` is set, shares its memory where that is safe. Python
+    floats have no dtype and take torch's default. Text, `None` and lone Python numbers inside a
+    container pass. `dtype` and `device` may be trees that are prefixes of `data`.
+
+    >>> to_tensor((np.ones(2), [0, 1], "id"), dtype="float32")
+    (tensor([1., 1.]), tensor([0, 1]), 'id')
+    """
+    read = cast_rule(dtype, data)
+
+    def convert(leaf: Any, dtype: Any = dtype, device: Device = device) -> Any:
+        cast = read(dtype)
+        converted = as_tensor(leaf, copy)
+        if converted is not leaf and cast is None and _holds_python_floats(leaf):
+            cast = Cast(torch.get_default_dtype(), floating_only=True)
+        if cast is not None and converted is not leaf and _loses_gaps(converted, cast):
+            raise LeafError(
+                ValueError, f"has missing values, which {cast.dtype} cannot hold. Fill them."
+            )
+        if converted is not leaf and not (cast and cast.dtype.is_floating_point):
+            _check_exact(leaf)
+        if cast is None and device is None:
+            return converted
+        return mover(as_device(device), cast)(converted)
+
+    if isinstance(data, NUMBERS) and not isinstance(data, np.generic):
+        return to_tensor([data], dtype=dtype, device=device)[0]
+    if is_tree(dtype) or is_tree(device):
+        return apply_per_leaf(convert, data, dtype=dtype, device=device)
+    return apply(convert, data, is_values)
+
+
+def to_numpy(data: Any, *, dtype: Any = None) -> Any:
+    """Turn tensors into arrays, whatever their device or grad state.
+
+    bfloat16 and float8 become float32. An array shares the memory of a CPU tensor where it can.
+
+    >>> to_numpy({"y": torch.ones(2, dtype=torch.bfloat16, requires_grad=True)})
+    {'y': array([1., 1.], dtype=float32)}
+    """
+    read = cast_rule(dtype, data)
+
+    def convert(leaf: Any, dtype: Any = dtype) -> Any:
+        cast = read(dtype)
+        if cast is not None and cast.dtype not in NUMPY_DTYPES:
+            raise TypeError(f"NumPy has no {cast.dtype}. Ask for float32, or keep the tensors.")
+        if isinstance(leaf, Tensor):
+            leaf = arrays.to_array(leaf)
+        elif not isinstance(leaf, np.ndarray):
+            return map_inside(leaf, lambda values: convert(values, dtype))
+        if cast is None or leaf.dtype.kind not in ("f" if cast.floating_only else "biufc"):
+            return leaf
+        return leaf.astype(NUMPY_DTYPES[cast.dtype], copy=False)
+
+    if is_tree(dtype):
+        return apply_per_leaf(convert, data, dtype=dtype)
+    return apply(convert, data, is_values)
+
+
+def tensor(*values: Any, dtype: Any = None, device: Device = None) -> Tensor:
+    """Make one model-ready tensor from anything.
+
+    Unless `dtype` is given, float64 becomes float32 and integers other than uint8 become int64.
+
+    >>> tensor(1, 2, 3), tensor(range(2)), tensor(np.float64(0.5))
+    (tensor([1, 2, 3]), tensor([0, 1]), tensor(0.5000))
+    """
+    with located("data"):
+        result = _one_tensor(values[0] if len(values) == 1 else list(values))
+    wanted = result.dtype
+    if dtype is not None:
+        wanted = as_dtype(dtype)
+    elif wanted == torch.float64:
+        wanted = torch.float32
+    elif not (wanted.is_floating_point or wanted.is_complex or wanted in (torch.bool, torch.uint8)):
+        if wanted == torch.uint64 and (result.view(torch.int64) < 0).any():
+            raise ValueError('data holds integers beyond int64. Pass dtype="uint64" to keep them.')
+        wanted = torch.int64
+    return move_and_cast(result, as_device(device), wanted)
+
+
+def _one_tensor(value: Any) -> Tensor:
+    if isinstance(value, range):
+        return torch.from_numpy(np.arange(value.start, value.stop, value.step))
+    if isinstance(value, NUMBERS):
+        return arrays.from_array(arrays.from_numbers(value))
+    converted = value if is_tree(value) and not is_values(value) else as_tensor(value)
+    if isinstance(converted, Tensor):
+        return converted
+    if not isinstance(value, Iterable) or isinstance(value, str | bytes | Mapping | set):
+        raise LeafError(
+            TypeError,
+            f"holds a {type(value).__name__}, which cannot be part of one tensor. "
+            "Give numbers or arrays, or use to_tensor for nested data.",
+        )
+    items = list(value)
+    apply(id, items)  # A cycle would recurse for ever below.
+    if is_values(items) and not is_text(items):
+        return arrays.from_array(arrays.from_numbers(items))
+    rows = [_one_tensor(item) for item in items]
+    if len({row.shape for row in rows}) > 1:
+        raise LeafError(ValueError, "holds rows of different shapes. Wrap them in ferry.Ragged.")
+    return torch.stack(rows)

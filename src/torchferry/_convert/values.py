@@ -1,0 +1,86 @@
+"""Lists that are one column of values, and options that are given leaf by leaf."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from torchferry.tree import _spec
+from torchferry.tree._nodes import node_of
+from torchferry.tree._paths import LeafError
+from torchferry.tree._walk import MAX_DEPTH, IsLeaf
+
+NUMBERS = (int, float, complex, np.number, np.bool_)
+_STARTS_A_COLUMN = (*NUMBERS, str, list, tuple)
+_starts_no_column: set[type] = set()
+
+
+def is_values(data: Any) -> bool:
+    """Whether this is a plain list or tuple of only strings, or of only numbers at one depth."""
+    cls = type(data)
+    if cls is not tuple and cls is not list:
+        return False
+    if not data:
+        return cls is list
+    # A failing isinstance is slow, and nearly every batch fails here, on its first item.
+    first = type(data[0])
+    if first in _starts_no_column:
+        return False
+    if not issubclass(first, _STARTS_A_COLUMN):
+        _starts_no_column.add(first)
+        return False
+    return is_text(data) or _only_numbers(data)
+
+
+def is_text(data: Any) -> bool:
+    """Whether this is a plain list or tuple of one or more strings and nothing else."""
+    return (
+        type(data) in (list, tuple) and len(data) > 0 and all(isinstance(row, str) for row in data)
+    )
+
+
+def is_records(data: Any) -> bool:
+    """Whether this is a plain list of one mapping a row."""
+    return type(data) is list and all(isinstance(row, Mapping) for row in data)
+
+
+def _only_numbers(data: Any) -> bool:
+    # The first path down gives the depth, so that a cycle or a tensor is met early.
+    depth, first = 0, data
+    while type(first) in (list, tuple) and first and depth <= MAX_DEPTH:
+        depth, first = depth + 1, next((row for row in first if not _is_empty(row)), first[0])
+    if depth > MAX_DEPTH or not (isinstance(first, NUMBERS) or _is_empty(first)):
+        return False
+    return _numbers_at(data, depth + _is_empty(first))
+
+
+def _is_empty(row: Any) -> bool:
+    return type(row) is list and not row
+
+
+def _numbers_at(rows: Any, depth: int) -> bool:
+    if depth == 1:
+        return all(issubclass(cls, NUMBERS) for cls in set(map(type, rows)))
+    return all(type(row) in (list, tuple) and _numbers_at(row, depth - 1) for row in rows)
+
+
+def is_tree(option: Any) -> bool:
+    return node_of(type(option)) is not None
+
+
+def apply_per_leaf(
+    fn: Callable[..., Any], data: Any, is_leaf: IsLeaf = is_values, **options: Any
+) -> Any:
+    """Rebuild `data` with `fn(leaf, *options)`, where each option is a prefix of `data`."""
+    leaves, spec = _spec.split(data, is_leaf)
+    columns = [
+        _spec.align(spec, option, names=("data", name), prefix=True)
+        for name, option in options.items()
+    ]
+    results: list[Any] = []
+    try:
+        for arguments in zip(leaves, *columns, strict=True):
+            results.append(fn(*arguments))
+    except LeafError as error:
+        raise error.at(f"data{_spec.paths(spec)[len(results)]}") from None
+    return _spec.build(spec, results)

@@ -1,0 +1,221 @@
+"""How each kind of column gives its rows: as a tensor of their own, or as a list for text."""
+
+import functools
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchferry._batch.chunks import Chunks
+from torchferry._batch.index import Index, count, empty_pinned, is_pinnable, take, take_pinned
+from torchferry._batch.ragged import Ragged, assemble
+from torchferry._convert import arrays, exact, frames
+from torchferry._convert.arrays import Array
+from torchferry._convert.dtypes import TORCH_DTYPES
+from torchferry._convert.values import NUMBERS, is_text, is_values
+from torchferry.tree._paths import LeafError
+
+
+class Reader(NamedTuple):
+    """A column. Text and ragged columns also tell how long each of some rows is.
+
+    A column of numbers can `read_pinned`, which saves a copy on the way to an accelerator.
+    """
+
+    rows: int
+    read: Callable[[Index], Any]
+    lengths: Callable[[Index], Array] | None = None
+    read_pinned: Callable[[Index], Tensor] | None = None
+
+
+def reader_for(
+    leaf: Any, *, keep_frames: bool = False, keep_categories: bool = False, is_label: bool = False
+) -> Reader | None:
+    """The reader of a column, or `None` for a value that all rows share.
+
+    With `keep_frames`, a frame gives its rows as a frame, for `prepare` to pick columns from.
+    With `keep_categories`, so does a series of categories. A label is not padded.
+    """
+    if isinstance(leaf, np.ndarray):
+        return _array(leaf) if leaf.ndim else None
+    if isinstance(leaf, Tensor):
+        return _tensor(leaf) if leaf.ndim else None
+    if isinstance(leaf, Ragged):
+        return Reader(len(leaf), leaf.__getitem__) if is_label else _ragged(leaf)
+    if type(leaf) in (list, tuple, range):
+        return _sequence(leaf)
+    if frames.is_tabular(leaf):
+        table = frames.wrap(leaf)
+        if frames.is_frame(table):
+            if keep_frames:
+                return _frame(table)
+        elif keep_categories and frames.kind_of(table) == "category" and not table.null_count():
+            return _frame(table)  # With gaps it could not be an input.
+        return _labels(table) if is_label else _tabular(table)
+    if arrays.is_sparse_matrix(leaf):
+        matrix = leaf.tocsr()
+        return Reader(leaf.shape[0], lambda index: arrays.from_array(matrix[index].toarray()))
+    if isinstance(leaf, Chunks):
+        return _stored(leaf, len(leaf))
+    if arrays.is_array_like(leaf) and leaf.shape:
+        return _stored(leaf, leaf.shape[0])
+    return None
+
+
+def _frame(table: Any) -> Reader:
+    texts = [series for series in frames.series_of(table) if frames.kind_of(series) == "text"]
+
+    def lengths(index: Index) -> Array:
+        return np.asarray(sum(_text_lengths(series, index) for series in texts))
+
+    return Reader(
+        len(table), lambda index: _pick(table, index).to_native(), lengths if texts else None
+    )
+
+
+def _ragged(rows: Ragged) -> Reader:
+    def read(index: Index) -> Tensor:
+        batch = rows[index].padded()
+        return batch if isinstance(batch, Tensor) else arrays.from_array(batch)
+
+    return Reader(len(rows), read, lambda index: rows.offsets[1:][index] - rows.offsets[:-1][index])
+
+
+def _dense(column: Tensor | Array, read: Callable[[Index], Tensor]) -> Reader:
+    read_pinned = functools.partial(take_pinned, column) if is_pinnable(column) else None
+    return Reader(column.shape[0], read, None, read_pinned)
+
+
+def _array(array: Array) -> Reader:
+    if type(array) is not np.ndarray:
+        array = arrays.fill_masked(array)  # At once, so that every batch has one dtype.
+    if arrays.is_numeric(array.dtype):
+        return _dense(array, lambda index: arrays.from_array(take(array, index)))
+    if array.dtype == object and all(isinstance(item, NUMBERS) for item in array.flat):
+        return _array(arrays.from_numbers(array.tolist()))
+    if array.ndim == 1 and array.dtype == object:
+        return _sequence(array.tolist())
+    if array.ndim == 1 and arrays.holds_text(array):
+        return _text(len(array), lambda index: array[index].tolist())
+    return Reader(len(array), lambda index: take(array, index))  # Dates, say, kept beside results.
+
+
+def _tensor(tensor: Tensor) -> Reader:
+    if tensor.is_nested:
+        return _ragged(Ragged(tensor.unbind()))
+    if tensor.layout is torch.strided:
+        return _dense(tensor, lambda index: take(tensor, index))
+
+    # Indexing a sparse tensor reads all of it, so each row's entries are found by offsets.
+    entries = tensor.to_sparse_coo().coalesce()
+    offsets = np.searchsorted(entries.indices()[0].cpu().numpy(), np.arange(len(tensor) + 1))
+    values = assemble(entries.values(), offsets, None, 0)
+    places = assemble(entries.indices()[1:].T, offsets, None, 0)
+
+    def read(index: Index) -> Tensor:
+        picked = values[index]
+        rows = torch.from_numpy(np.repeat(np.arange(count(index)), picked.lengths))
+        batch: Tensor = picked.values.new_zeros(count(index), *tensor.shape[1:])
+        batch[(rows.to(batch.device), *places[index].values.T)] = picked.values
+        return batch
+
+    return Reader(len(tensor), read)
+
+
+def _sequence(items: Any) -> Reader:
+    if is_text(items) or items == []:
+        return _text(len(items), lambda index: take(items, index))
+    if isinstance(items, range) or is_values(items):
+        return _array(arrays.from_numbers(items))
+    present = [item for item in items if not _is_missing(item)]
+    if len(present) < len(items) and is_values(present):
+        raise LeafError(ValueError, "has missing values. Fill them in or drop those rows.")
+    return Reader(len(items), lambda index: take(items, index))  # Paths or images, for `prepare`.
+
+
+def _is_missing(item: Any) -> bool:
+    return item is None or (isinstance(item, float) and np.isnan(item))
+
+
+def _text(rows: int, fetch: Callable[[Index], list[Any]]) -> Reader:
+    def read(index: Index) -> list[str]:
+        return [row.decode() if isinstance(row, bytes) else str(row) for row in fetch(index)]
+
+    return Reader(rows, read, lambda index: np.array([len(row) for row in fetch(index)], np.int64))
+
+
+def _stored(source: Any, rows: int) -> Reader:
+    """An array on disk or a `Chunks`, whose first row shows what it holds."""
+
+    def fetch(index: Index) -> Any:
+        return source[index] if isinstance(source, Chunks) else take(source, index)
+
+    def read(index: Index) -> Any:
+        piece = fetch(index)
+        if isinstance(piece, np.ndarray) and arrays.is_numeric(piece.dtype):
+            return arrays.from_array(piece, copy=not piece.flags.owndata)
+        if isinstance(piece, Tensor):
+            return piece.clone()
+        return arrays.from_array(arrays.from_numbers(piece)) if is_values(piece) else piece
+
+    if rows and isinstance(fetch(slice(0, 1))[0], str | bytes):
+        return _text(rows, lambda index: list(fetch(index)))
+    return Reader(rows, read)
+
+
+def _tabular(table: Any) -> Reader:
+    if frames.is_frame(table):
+        blocks, dtype = frames.to_blocks(table)
+        width = frames.width_of(blocks)
+
+        def read(index: Index) -> Tensor:
+            matrix = np.empty((count(index), width), dtype)
+            return arrays.from_array(frames.side_by_side([b[index] for b in blocks], matrix))
+
+        def read_pinned(index: Index) -> Tensor:
+            matrix = empty_pinned((count(index), width), dtype)
+            frames.side_by_side([block[index] for block in blocks], matrix.numpy())
+            return matrix
+
+        return Reader(len(table), read, None, read_pinned if dtype in TORCH_DTYPES else None)
+
+    kind = frames.kind_of(table)
+    if kind == "text":
+        if table.null_count():
+            row = table.is_null().to_numpy().argmax()
+            raise LeafError(
+                ValueError, f'has no text in row {row}. Fill the gaps with "" or drop them.'
+            )
+        return Reader(
+            len(table),
+            lambda index: _pick(table, index).to_list(),
+            lambda index: _text_lengths(table, index),
+        )
+    return _array(table.to_numpy() if kind == "other" else frames.to_blocks(table)[0][0])
+
+
+def _labels(table: Any) -> Reader:
+    """Rows are handed on as they are, so that ids are neither rounded nor turned into codes."""
+    if frames.is_frame(table):
+        exact.check_matrix(table)
+        return _tabular(table)
+    with suppress(LeafError):
+        if exact.is_exact(table):
+            return _tabular(table)
+    values = exact.values_of(table)
+    return Reader(len(values), lambda index: take(values, index))
+
+
+def _pick(table: Any, index: Index) -> Any:
+    if isinstance(index, slice) or not len(index):
+        return table[index if isinstance(index, slice) else slice(0, 0)]
+    # Arrow joins all its chunks to gather, so it is first cut to the span that is wanted.
+    first = int(index.min())
+    return table[first : int(index.max()) + 1][index - first]
+
+
+def _text_lengths(series: Any, index: Index) -> Array:
+    return np.asarray(_pick(series, index).str.len_chars().fill_null(0).to_numpy(), np.int64)

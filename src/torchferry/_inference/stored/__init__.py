@@ -1,5 +1,0 @@
-"""Results on disk. The format is described in docs/large-results.md."""
-
-from torchferry._inference.stored.reading import load_predictions
-
-__all__ = ["load_predictions"]

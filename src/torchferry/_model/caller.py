@@ -1,0 +1,117 @@
+"""Call a model on a batch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchferry._base.options import check_callable
+from torchferry._base.torch_private import all_tensors, first_weight
+from torchferry._batch.fields import Preparer
+from torchferry._convert.dtypes import as_dtype
+from torchferry._convert.move import move_module
+from torchferry._model.discovery import find_modules
+from torchferry._model.hints import annotate
+
+Call = Callable[[Any, Any], Any]
+Prepare = Callable[[Any], Any]
+
+_WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def spread(model: Callable[..., Any], inputs: Any) -> Any:
+    """A tuple is spread as positional arguments, a mapping as keywords, and the rest is one."""
+    if type(inputs) is torch.Tensor:
+        return model(inputs)
+    if isinstance(inputs, tuple) and not isinstance(inputs, nn.utils.rnn.PackedSequence):
+        return model(*inputs)
+    if isinstance(inputs, Mapping):
+        return model(**inputs)
+    return model(inputs)
+
+
+def split_labels(batch: Any) -> Any:
+    """A mapping with "labels" as `(the rest, labels)`. Any other batch passes."""
+    if isinstance(batch, Mapping) and "labels" in batch:
+        return {key: value for key, value in batch.items() if key != "labels"}, batch["labels"]
+    return batch
+
+
+def read_autocast(autocast: Any) -> torch.dtype | None:
+    """The dtype of mixed precision. `True` means bfloat16, which needs no loss scaling."""
+    if autocast is None or isinstance(autocast, bool):
+        return torch.bfloat16 if autocast else None
+    dtype = as_dtype(autocast)
+    if dtype not in (torch.float16, torch.bfloat16):
+        raise ValueError(f'autocast must be "bfloat16", "float16", True or None, not {autocast!r}.')
+    return dtype
+
+
+def read_prepare(prepare: Prepare | None) -> Prepare | None:
+    """The function to run on the host, which keeps the marks of a `prepare_batch`."""
+    check_callable(prepare=prepare)
+    return prepare.marked if isinstance(prepare, Preparer) else prepare
+
+
+def read_model(model: Any, call: Call | None) -> Any:
+    """Check a model and its `call`. An exported program is given as its module."""
+    check_callable(call=call)
+    if isinstance(model, torch.export.ExportedProgram):
+        return model.module()
+    if isinstance(model, type) and issubclass(model, nn.Module):
+        raise TypeError(f"model is the class {model.__name__}. Pass an instance of it.")
+    if call is None and not callable(model):
+        raise TypeError(
+            f"model must be a module or a function, not a {type(model).__name__}. "
+            "The model comes first, and then the data."
+        )
+    return model
+
+
+class Caller:
+    """A model, with the modules that it runs and the device and dtype of their weights."""
+
+    def __init__(
+        self,
+        model: Any,
+        call: Call | None = None,
+        device: torch.device | None = None,
+        autocast: torch.dtype | None = None,
+    ) -> None:
+        is_module = isinstance(model, nn.Module)
+        self.model, self._call, self._autocast = model, call or spread, autocast
+        self.modules = [model] if is_module and call is None else find_modules(model, call)
+        if device is not None:
+            for module in self.modules:
+                if any(tensor.device != device for tensor in all_tensors(module)):
+                    move_module(module, device)
+        home, self.floats = _home(self.modules)
+        self.device = device or home
+
+    def __call__(self, inputs: Any) -> Any:
+        try:
+            if self._autocast is None:
+                return self._call(self.model, inputs)
+            with self.precision():
+                return self._call(self.model, inputs)
+        except (RuntimeError, TypeError, ValueError) as error:
+            annotate(error)
+            raise
+
+    def precision(self) -> AbstractContextManager[Any]:
+        """Autocast is per thread and must not outlive a batch, so it is entered for each."""
+        if self._autocast is None:
+            return nullcontext()
+        return torch.autocast(self.device.type if self.device else "cpu", self._autocast)
+
+
+def _home(roots: Sequence[nn.Module]) -> tuple[torch.device | None, torch.dtype | None]:
+    """Where the first floating weight is, and its dtype. Buffers stand in if there is none."""
+    for root in roots:
+        if (weight := first_weight(root, _WEIGHT_DTYPES)) is not None:
+            return weight.device, weight.dtype
+    tensors = [tensor for root in roots for tensor in all_tensors(root)]
+    floating = [tensor.dtype for tensor in tensors if tensor.dtype in _WEIGHT_DTYPES]
+    return tensors[0].device if tensors else None, floating[0] if floating else None

@@ -1,0 +1,148 @@
+"""Choose batch sizes from memory alone, so that the same call always gives the same bits."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchferry._base.torch_private import all_tensors
+from torchferry._batch.index import Index
+from torchferry._convert.devices import free_memory, is_accelerator
+from torchferry._data.columns import Rows
+from torchferry._model.probe import allocations
+from torchferry.tree import _spec
+
+UNMEASURED_ROWS = 64
+PROBE_ROWS = 2
+
+_MIB = 2**20
+# Below this, the cost of a call shows. Far above, activations leave the cache and the allocator
+# returns them to the system between batches.
+_CPU_BUDGET = 8 * _MIB
+# A deep model's sum is large, yet its matrix products are slow until one tensor is about this big.
+_CPU_TENSOR = 4 * _MIB
+_ROWS_FOR_PRODUCTS = 1024  # With this many rows they are quick, however small the tensors.
+_CPU_CEILING = 1024 * _MIB
+# A GPU needs several batches in flight for its copies to overlap, each in pinned memory.
+_GPU_COPY = 32 * _MIB
+_GPU_ROWS = 65_535  # Attention and other kernels put rows on a grid axis that takes no more.
+_DEAR_ROW = _MIB
+
+
+class Cost(NamedTuple):
+    """The bytes that one row takes: at a middling length, and at the shortest."""
+
+    touched: float
+    sent: float
+    largest: float  # Of one tensor.
+    returned: float = 0.0
+    length: int = 1
+    shortest_touched: float = 0.0
+    shortest_length: int = 0
+    shortest_sent: float = 0.0
+
+    def by_prepared_size(self) -> "Cost | None":
+        """The same, with lengths in bytes of prepared input, if it pays to find those out.
+
+        Characters predict tokens poorly, and cost half as much again in padding. Preparing each
+        row alone tells its true size, which is cheap beside a row that takes this much memory.
+        """
+        if self.touched < _DEAR_ROW or not 0 < self.shortest_sent < self.sent:
+            return None
+        return self._replace(length=round(self.sent), shortest_length=round(self.shortest_sent))
+
+    def scale(self, length: int) -> float:
+        """How many middling rows one of this length is worth.
+
+        Longer rows are taken to cost in proportion. Shorter ones are interpolated, since special
+        tokens, or padding to a fixed length, make them dearer than that.
+        """
+        if length >= self.length:
+            return length / self.length
+        least = min(self.shortest_touched / self.touched, 1.0)
+        along = max(length - self.shortest_length, 0) / (self.length - self.shortest_length)
+        return max(least + (1 - least) * along, 1 / self.length)
+
+
+def measure(
+    rows: Rows,
+    load: Callable[[Index], Any],
+    run: Callable[[Any], Any],
+    modules: Sequence[nn.Module],
+) -> Cost | None:
+    """Probe `run(load(index))` on two rows. `None` means that the model cannot be measured."""
+
+    def per_row(index: Index) -> Cost | None:
+        inputs = load(index)
+        sent = bytes_in(inputs)
+        output, sizes = allocations(lambda: run(inputs), modules)
+        if not any(sizes):
+            return None
+        touched, largest = sum(sizes) + sent, max(sent, *sizes)
+        returned = bytes_in(output) / PROBE_ROWS
+        return Cost(touched / PROBE_ROWS, sent / PROBE_ROWS, largest / PROBE_ROWS, returned)
+
+    if not rows.varies:
+        return per_row(slice(0, PROBE_ROWS))
+    lengths = rows.lengths(slice(0, min(rows.rows, 4096)))
+    order = np.argsort(lengths, kind="stable")
+    middle, shortest = order[len(order) // 2], order[0]
+    cost = per_row(np.full(PROBE_ROWS, middle))
+    if cost is None:
+        return None
+    length, least = max(int(lengths[middle]), 1), int(lengths[shortest])
+    if least >= length:
+        return cost._replace(length=length, shortest_touched=cost.touched)
+    short = per_row(np.full(PROBE_ROWS, shortest)) or Cost(0, 0, 0)
+    return cost._replace(
+        length=length,
+        shortest_touched=short.touched,
+        shortest_length=least,
+        shortest_sent=short.sent,
+    )
+
+
+def bytes_in(inputs: Any) -> int:
+    return sum(leaf.nbytes for leaf in _spec.split(inputs)[0] if _is_dense(leaf))
+
+
+def _is_dense(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.layout is torch.strided and not leaf.is_nested
+
+
+class Sizer(NamedTuple):
+    """Tells how many rows of a length make a batch."""
+
+    rows: float
+    cost: Cost | None = None
+    most: float = math.inf
+
+    def __call__(self, length: int | None = None) -> int:
+        scale = 1 if length is None or self.cost is None else self.cost.scale(length)
+        return max(round(min(self.rows / scale, self.most)), 1)
+
+
+def gpu_sizer(cost: Cost, free: int) -> Sizer:
+    # The probe adds up memory that is never all alive at once, so this leaves much room.
+    for_memory = free / 4 / cost.touched
+    # A small batch would slow a model more than a large output costs, so outputs get more room.
+    for_copies = _GPU_COPY / max(cost.sent, cost.returned / 8, 1)
+    return Sizer(min(for_memory, for_copies), cost, _GPU_ROWS)
+
+
+def sizer_for(
+    cost: Cost | None, modules: Sequence[nn.Module], device: torch.device | None
+) -> Sizer:
+    if cost is None:
+        return Sizer(UNMEASURED_ROWS)
+    if device is not None and is_accelerator(device):
+        return gpu_sizer(cost, free_memory(device))
+    # Each batch reads all the weights, so it should do at least that much other work.
+    tensors = (tensor for module in modules for tensor in all_tensors(module))
+    weights = sum(t.numel() * t.element_size() for t in tensors if not nn.parameter.is_lazy(t))
+    for_products = min(_CPU_TENSOR / cost.largest, _ROWS_FOR_PRODUCTS)
+    rows = max(max(_CPU_BUDGET, weights) / cost.touched, for_products)
+    return Sizer(min(rows, _CPU_CEILING / cost.touched), cost)

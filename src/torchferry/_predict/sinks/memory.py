@@ -1,0 +1,188 @@
+"""Collect results in memory, copying each batch once, into its final place."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchferry._batch import ragged
+from torchferry._batch.index import Index, count, positions, shifted
+from torchferry._batch.ragged import Ragged
+from torchferry._convert.arrays import Array, dense, from_array, is_numeric, plain, to_array
+from torchferry._convert.dtypes import NUMPY_DTYPES
+from torchferry._convert.values import is_values
+from torchferry._predict.spec import Layout
+from torchferry.tree._paths import LeafError
+from torchferry.tree._walk import apply
+
+
+def end_of(index: Index) -> int:
+    return int(index.stop if isinstance(index, slice) else index.max(initial=-1) + 1)
+
+
+def as_array(value: Any) -> Array:
+    return to_array(value) if isinstance(value, Tensor) else value
+
+
+class _Growing:
+    """An array that grows in place. The system remaps its pages, so no second copy is needed."""
+
+    def __init__(self, capacity: int, tensors: bool) -> None:
+        self._capacity, self._tensors = capacity, tensors
+        self._array: Array | None = None
+        self._torch_dtype: torch.dtype | None = None
+
+    def put(self, index: Index, value: Any) -> None:
+        if self._tensors and isinstance(value, Tensor) and value.dtype not in NUMPY_DTYPES:
+            self._torch_dtype = value.dtype  # It is kept as integers of the same width.
+            value = value.detach().view(getattr(torch, f"int{8 * value.element_size()}"))
+        rows, end = as_array(value), end_of(index)
+        if self._array is None:
+            dtype = rows.dtype.newbyteorder("=")
+            self._array = np.empty((max(self._capacity, end), *rows.shape[1:]), dtype)
+        elif end > len(self._array):
+            self._resize(end + end // 16)
+        self._array[index] = rows
+
+    def _resize(self, rows: int) -> None:
+        assert self._array is not None
+        self._array.resize((rows, *self._array.shape[1:]), refcheck=False)
+
+    def result(self, rows: int) -> Any:
+        assert self._array is not None
+        if len(self._array) != rows:
+            self._resize(rows)
+        if not self._tensors or not is_numeric(self._array.dtype):
+            return self._array
+        tensor = from_array(self._array)
+        return tensor if self._torch_dtype is None else tensor.view(self._torch_dtype)
+
+
+class _RaggedRows:
+    """Values can only be appended, so the batches of a sorted window wait until it is whole."""
+
+    def __init__(self, tensors: bool) -> None:
+        self._values, self._shapes = _Growing(0, tensors), _Growing(0, False)
+        self._tensors = tensors
+        self._waiting: list[tuple[Array, Ragged]] = []
+        self._seen = self._end = self._rows = self._elements = 0
+        self._first: Ragged | None = None
+
+    def put(self, index: Index, rows: Ragged) -> None:
+        rows = rows._ferry_map(lambda values: on_host(values, self._tensors))
+        if len(rows.values):
+            self._first = self._first or rows[:1]
+            check_alike(rows, self._first)
+        self._waiting.append((positions(index), rows))
+        self._seen, self._end = self._seen + count(index), max(self._end, end_of(index))
+        if self._seen == self._end:
+            self._append_waiting()
+
+    def _append_waiting(self) -> None:
+        if self._first is None:  # Rows without values tell neither the dtype nor the axes.
+            return
+        places = np.concatenate([place for place, _ in self._waiting])
+        window = ragged.join([like(rows, self._first) for _, rows in self._waiting])
+        self._waiting.clear()
+        if (np.diff(places) < 0).any():
+            window = window[np.argsort(places)]
+        flat = window.values.reshape(-1)
+        self._values.put(slice(self._elements, self._elements + len(flat)), flat)
+        self._shapes.put(slice(self._rows, self._seen), ragged.row_shapes(window))
+        self._elements, self._rows = self._elements + len(flat), self._seen
+
+    def result(self, rows: int) -> Ragged:
+        if self._first is None:
+            empty = self._waiting[0][1]
+            return ragged.assemble(empty.values, np.zeros(rows + 1, np.int64), None, empty.pad)
+        flat, shapes = self._values.result(self._elements), self._shapes.result(rows)
+        return ragged.from_flat(flat, shapes, self._first.pad)
+
+
+def _axes(rows: Ragged) -> int:
+    return int(rows.values.ndim if rows.shapes is None else rows.shapes.shape[1])
+
+
+def check_alike(rows: Ragged, first: Ragged) -> None:
+    if (_axes(rows), rows.values.dtype) != (_axes(first), first.values.dtype):
+        raise LeafError(
+            TypeError,
+            f"has rows of {_axes(rows)} axes and {rows.values.dtype} in one batch, and of "
+            f"{_axes(first)} axes and {first.values.dtype} in another. Make them alike.",
+        )
+
+
+def like(rows: Ragged, first: Ragged) -> Ragged:
+    """Give rows that hold no values the dtype of `first`, and its axes if they have others."""
+    if len(rows.values):
+        return rows
+    if _axes(rows) == _axes(first):
+        return ragged.from_flat(first.values.reshape(-1)[:0], ragged.row_shapes(rows), first.pad)
+    shapes = np.tile([0, *ragged.row_shapes(first)[0, 1:]], (len(rows), 1))
+    return ragged.from_flat(first.values.reshape(-1)[:0], shapes, first.pad)
+
+
+def on_host(leaf: Any, tensors: bool) -> Any:
+    """A tensor or array in host memory of its own, as the kind that the result holds."""
+    if isinstance(leaf, Tensor):
+        return (
+            dense(plain(leaf).detach()).to("cpu", copy=True) if tensors else to_array(leaf).copy()
+        )
+    if isinstance(leaf, np.ndarray):
+        return from_array(leaf, copy=True) if tensors and is_numeric(leaf.dtype) else leaf.copy()
+    return copy.copy(leaf) if type(leaf) is list else leaf
+
+
+class _ListRows:
+    def __init__(self, tensors: bool) -> None:
+        self._items: list[Any] = []
+        self._tensors = tensors
+
+    def put(self, index: Index, items: list[Any]) -> None:
+        self._items += [None] * (end_of(index) - len(self._items))
+        for place, item in zip(positions(index).tolist(), items, strict=True):
+            self._items[place] = item if type(item) is str else apply(self._own, item, is_values)
+
+    def _own(self, leaf: Any) -> Any:
+        return on_host(leaf, self._tensors)
+
+    def result(self, rows: int) -> list[Any]:
+        return self._items
+
+
+class MemorySink:
+    """The rows of a result from `start` on. `capacity` is how many are expected."""
+
+    def __init__(self, capacity: int | None, tensors: bool, start: int = 0) -> None:
+        self._capacity, self._tensors, self._start = capacity or 0, tensors, start
+        self._stores: list[_Growing | _RaggedRows | _ListRows | None] | None = None
+        self.rows = self._end = 0
+
+    def put(self, index: Index, leaves: list[Any], layout: Layout) -> None:
+        if self._stores is None:
+            self._stores = [self._store(form.kind) for form in layout.forms]
+        if self._start:
+            index = shifted(index, -self._start)
+        for number, store in enumerate(self._stores):
+            if store is not None:
+                try:
+                    store.put(index, leaves[number])
+                except LeafError as error:
+                    raise error.at(layout.name(number)) from None
+        self.rows, self._end = self.rows + count(index), max(self._end, end_of(index))
+
+    def _store(self, kind: str) -> _Growing | _RaggedRows | _ListRows | None:
+        if kind == "array":
+            return _Growing(self._capacity, self._tensors)
+        if kind == "ragged":
+            return _RaggedRows(self._tensors)
+        return _ListRows(self._tensors) if kind == "list" else None
+
+    def is_whole(self) -> bool:
+        """Whether it holds rows, and none is missing between them."""
+        return 0 < self.rows == self._end
+
+    def leaves(self) -> list[Any]:
+        return [store and store.result(self.rows) for store in self._stores or ()]

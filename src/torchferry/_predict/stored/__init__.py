@@ -1,0 +1,5 @@
+"""Results on disk. The format is described in docs/large-results.md."""
+
+from torchferry._predict.stored.reading import load_predictions
+
+__all__ = ["load_predictions"]

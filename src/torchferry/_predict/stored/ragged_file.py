@@ -1,0 +1,133 @@
+"""Rows of any shape, written in any order by any number of processes, and put in order last."""
+
+import io
+import math
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchferry._batch.index import Index
+from torchferry._batch.ragged import Ragged, row_shapes
+from torchferry._convert.arrays import Array
+from torchferry._predict.stored.npy import HEADER_BYTES, NpyFile, open_raw, write_at
+from torchferry.tree._paths import LeafError
+
+MOST_AXES = 4
+_CHUNK_ROWS = 65536
+_CHUNK_BYTES = 2**24
+
+# Where each row is: in which writer's log, at which byte, and with which dtype and shape.
+_ENTRY = np.dtype(
+    [("log", "<i8"), ("at", "<i8"), ("dtype", "S7"), ("axes", "u1"), ("shape", "<i8", MOST_AXES)]
+)
+
+
+class RaggedFile:
+    """Each writer appends values to a log of its own, and notes them in an index that all share."""
+
+    def __init__(self, scratch: Path, name: str, writer: int) -> None:
+        self._scratch, self._name, self._writer = scratch, name, writer
+        self._index = NpyFile(scratch / f"{name}.index", _ENTRY)
+        self._log = open_raw(self._log_path(writer))
+        self._end = 0
+        self.files = [self._index.file, self._log]
+
+    def _log_path(self, writer: int) -> Path:
+        return self._scratch / f"{self._name}.{writer:x}.log"
+
+    def write(self, index: Index, rows: Ragged) -> None:
+        shapes, values = row_shapes(rows), rows.values
+        if shapes.shape[1] > MOST_AXES:
+            raise LeafError(ValueError, f"has rows of more than {MOST_AXES} axes. Flatten some.")
+        sizes = shapes.prod(1) * values.itemsize
+        entries = np.zeros(len(rows), _ENTRY)
+        entries["log"], entries["at"] = self._writer, self._end + np.cumsum(sizes) - sizes
+        entries["dtype"], entries["axes"] = values.dtype.str, shapes.shape[1]
+        entries["shape"] = 1
+        entries["shape"][:, : shapes.shape[1]] = shapes
+        write_at(self._log, self._end, values)
+        self._end += int(sizes.sum())
+        self._index.write(index, entries)
+
+    def holds(self, rows: int) -> bool:
+        return self._index.holds(rows)
+
+    def _entries(self, rows: int) -> Iterator[tuple[int, Array]]:
+        for start in range(0, rows, _CHUNK_ROWS):
+            yield start, self._index.read(start, min(start + _CHUNK_ROWS, rows))
+
+    def _survey(self, rows: int) -> tuple[Any, int, tuple[int, ...] | None]:
+        """The dtype, the number of axes, and the trailing axes if all rows share them.
+
+        Rows without values count only if there are no others: `[]` has no dtype of its own.
+        """
+        kinds: list[set[tuple[bytes, int]]] = [set(), set()]
+        trailing: dict[int, set[tuple[int, ...]]] = {}
+        for _, entries in self._entries(rows):
+            filled = entries["shape"].prod(1) > 0
+            for found, part in zip(kinds, (entries[filled], entries[~filled]), strict=True):
+                found.update(np.unique(part[["dtype", "axes"]]).tolist())
+            for axes in np.unique(entries["axes"]).tolist():
+                shapes = entries["shape"][entries["axes"] == axes, 1:axes]
+                ends = (shapes.min(0).tolist(), shapes.max(0).tolist())
+                trailing.setdefault(axes, set()).update(map(tuple, ends))
+        if len(kinds[0]) > 1:
+            raise LeafError(TypeError, "has rows of different dtypes or axes. Make them alike.")
+        dtype, axes = max(kinds[0] or kinds[1] or {(b"<f4", 1)})
+        shapes_seen = trailing.get(axes, {()})
+        return np.dtype(dtype.decode()), axes, shapes_seen.pop() if len(shapes_seen) == 1 else None
+
+    def seal(self, folder: Path, rows: int) -> None:
+        """Write the values in order, with their offsets, and their shapes if those are needed."""
+        dtype, axes, trailing = self._survey(rows)
+        with ExitStack() as stack:
+
+            def create(part: str, dtype: Any, shape: tuple[int, ...] = ()) -> NpyFile:
+                file = NpyFile(folder / f"{self._name}.{part}.npy", dtype, shape)
+                stack.enter_context(file.file)
+                return file
+
+            values, offsets = create("values", dtype, trailing or ()), create("offsets", np.int64)
+            shapes = create("shapes", np.int64, (axes,)) if trailing is None else None
+            logs: dict[int, io.FileIO] = {}
+            offsets.write(slice(0, 1), np.zeros(1, np.int64))
+            total, cursor = 0, HEADER_BYTES
+            for start, entries in self._entries(rows):
+                elements = entries["shape"].prod(1)
+                for log, at, size in _stretches(entries, elements * dtype.itemsize):
+                    if log not in logs:
+                        logs[log] = stack.enter_context(io.FileIO(self._log_path(log)))
+                    cursor = _copy(logs[log], at, size, values.file, cursor)
+                ends = total + np.cumsum(elements if trailing is None else entries["shape"][:, 0])
+                offsets.write(slice(start + 1, start + 1 + len(entries)), ends)
+                total = int(ends[-1])
+                if shapes is not None:
+                    shapes.write(slice(start, start + len(entries)), entries["shape"][:, :axes])
+            assert cursor - HEADER_BYTES == total * math.prod(trailing or ()) * dtype.itemsize
+            values.seal(total)
+            offsets.seal(rows + 1)
+            if shapes is not None:
+                shapes.seal(rows)
+
+
+def _stretches(entries: Array, sizes: Array) -> Iterator[tuple[int, int, int]]:
+    """The log, position and size of each stretch of rows that lie one after another."""
+    logs, places = entries["log"], entries["at"]
+    follows = (logs[1:] == logs[:-1]) & (places[1:] == places[:-1] + sizes[:-1])
+    firsts = np.flatnonzero(np.concatenate([[True], ~follows]))
+    totals = np.add.reduceat(sizes, firsts)
+    return zip(logs[firsts].tolist(), places[firsts].tolist(), totals.tolist(), strict=True)
+
+
+def _copy(source: io.FileIO, at: int, size: int, target: io.FileIO, cursor: int) -> int:
+    while size:
+        data = os.pread(source.fileno(), min(size, _CHUNK_BYTES), at)
+        if not data:
+            raise OSError(f"{source.name} has been cut short. Start again without resume=True.")
+        write_at(target, cursor, data)
+        at, size, cursor = at + len(data), size - len(data), cursor + len(data)
+    return cursor

@@ -1,0 +1,107 @@
+"""Open a stored result, memory-mapped."""
+
+import json
+import operator
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchferry._base.files import PathLike
+from torchferry._batch.ragged import Ragged, assemble
+from torchferry._convert.arrays import from_array, is_numeric
+from torchferry._predict.stored.npy import HEADER_BYTES
+from torchferry._predict.stored.schema import MANIFEST, VERSION, Node, leaf_nodes, rebuilt
+
+
+class StoredRows(Sequence[Any]):
+    """Text or mappings on disk, as a read-only list that builds each row when it is asked for."""
+
+    def __init__(self, rows: int, read: Callable[[int], Any]) -> None:
+        self._rows, self._read = rows, read
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self._read(row) for row in range(self._rows)[index]]
+        return self._read(range(self._rows)[operator.index(index)])
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, list | StoredRows):
+            return NotImplemented
+        return len(self) == len(other) and all(map(operator.eq, self, other))
+
+    def __repr__(self) -> str:
+        return f"<{self._rows} stored rows>"
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    try:
+        manifest: dict[str, Any] = json.loads(path.read_bytes())
+        is_newer = manifest["version"] > VERSION
+    except (ValueError, LookupError, TypeError):
+        raise ValueError(f"{path} is damaged. Remove its folder and predict again.") from None
+    if is_newer:
+        raise ValueError(
+            f"{path} has format version {manifest['version']}, and this release reads up to "
+            f"{VERSION}. Upgrade torchferry."
+        )
+    return manifest
+
+
+def load_predictions(out: PathLike, *, tensors: bool = False) -> Any:
+    """Open what `predict(..., out=out)` wrote, memory-mapped and without unpickling anything.
+
+    No class is stored, so mappings, named tuples and dataclasses come back as dicts.
+    """
+    path = Path(out)
+    if not path.exists() and path.with_name(f"{path.name}.partial").exists():
+        raise FileNotFoundError(f"{path} is not finished. Run predict again with resume=True.")
+    if not path.is_dir():
+        return mapped(path, tensors)
+    manifest = read_manifest(path / MANIFEST)
+    return rebuilt(manifest["tree"], iter(read_leaves(path, manifest, tensors)))
+
+
+def read_leaves(folder: Path, manifest: dict[str, Any], tensors: bool) -> list[Any]:
+    return [_leaf(folder, node, manifest["rows"], tensors) for node in leaf_nodes(manifest["tree"])]
+
+
+def mapped(path: Path, tensors: bool = False) -> Any:
+    # A tensor cannot be read-only, so its map is private: a write changes memory, not the file.
+    mode: Any = "c" if tensors else "r"
+    if path.stat().st_size == HEADER_BYTES:  # Before 2.2, NumPy cannot map such an empty array.
+        mode = None
+    array = np.load(path, mmap_mode=mode, allow_pickle=False)
+    return from_array(array) if tensors and is_numeric(array.dtype) else array
+
+
+def _leaf(folder: Path, node: Node, rows: int, tensors: bool) -> Any:
+    kind = node["kind"]
+    if kind == "none":
+        return None
+    if kind == "records":
+        fields = [_leaf(folder, field, rows, tensors) for field in leaf_nodes(node["record"])]
+        return StoredRows(rows, lambda row: rebuilt(node["record"], (f[row] for f in fields)))
+    name = node["name"]
+    if Path(name).name != name:
+        raise ValueError(f"{folder / MANIFEST} names {name!r}, which is outside its folder.")
+    if kind == "array":
+        return mapped(folder / f"{name}.npy", tensors)
+    ragged = _ragged(folder, name, node.get("pad", 0), tensors and kind != "text")
+    if kind == "text":
+        return StoredRows(rows, lambda row: bytes(ragged[row]).decode("utf-8", "surrogatepass"))
+    return ragged.values if kind == "scalar" else ragged
+
+
+def _ragged(folder: Path, name: str, pad: Any, tensors: bool) -> Ragged:
+    shapes = folder / f"{name}.shapes.npy"
+    return assemble(
+        mapped(folder / f"{name}.values.npy", tensors),
+        mapped(folder / f"{name}.offsets.npy"),
+        mapped(shapes) if shapes.exists() else None,
+        pad,
+    )

@@ -1,0 +1,1 @@
+"""One process or many: the collectives, and how gradients are shared."""

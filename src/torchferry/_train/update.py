@@ -1,0 +1,183 @@
+"""One guarded update of the weights, from one or more batches."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import LBFGS, Optimizer
+
+from torchferry._convert.devices import supported
+from torchferry._data.pipeline import Piece
+from torchferry._strategy.gradients import DataParallel
+from torchferry._strategy.group import combine, world_size
+from torchferry._train.parts import Parts
+from torchferry._train.state import State
+from torchferry._train.supervised import Supervised
+from torchferry.dist._wrap import wrappers_in
+
+_SMALLEST_SCALE = 2.0**-14
+
+
+class Update:
+    def __init__(
+        self,
+        supervised: Supervised,
+        parts: Parts,
+        optimizer: Optimizer,
+        clip_norm: float | None,
+        scaler: torch.GradScaler | None,
+    ) -> None:
+        self._supervised, self._optimizer = supervised, optimizer
+        self.loss, self._clip_norm, self._scaler = supervised.loss, clip_norm, scaler
+        self._ranks = world_size()
+        self._theirs = wrappers_in(parts.modules)
+        self._ours: DataParallel | None = None
+        if self._ranks > 1 and self._theirs:
+            parts.check_wrapped()
+        elif self._ranks > 1:
+            self._ours = DataParallel(supervised, parts)
+        # `zero_grad` spends more time on its profiler label than on its work.
+        self._zeroes_plainly = type(optimizer).zero_grad is Optimizer.zero_grad
+        layers = [layer for module in parts.modules for layer in module.modules()]
+        self._norms = [layer for layer in layers if getattr(layer, "track_running_stats", False)]
+
+    @property
+    def wrappers(self) -> list[DistributedDataParallel]:
+        return self._theirs if self._ours is None else [self._ours.wrapper]
+
+    def __call__(self, pieces: Sequence[Piece], state: State) -> dict[str, float]:
+        if not isinstance(self._optimizer, LBFGS):
+            losses = self._gradients(pieces, state)
+            if not state._skipped:
+                self._optimizer.step()
+            return losses
+        seen = []
+
+        def closure() -> float:
+            seen.append(self._gradients(pieces, state))
+            share = sum(piece.rows for piece in pieces) / sum(piece.total for piece in pieces)
+            return combine([seen[-1]["loss"] * share])[0] if self._ranks > 1 else seen[-1]["loss"]
+
+        weights = self._optimizer.param_groups[0]["params"]
+        before = [weight.detach().clone() for weight in weights]
+        try:
+            self._optimizer.step(closure)
+        except FloatingPointError:  # LBFGS moves the weights between its evaluations.
+            for weight, value in zip(weights, before, strict=True):
+                weight.detach().copy_(value)
+            raise
+        return seen[0]
+
+    def _gradients(self, pieces: Sequence[Piece], state: State) -> dict[str, float]:
+        """Leave finite, unscaled and clipped gradients on the weights, and return the losses."""
+        weights = [weight for group in self._optimizer.param_groups for weight in group["params"]]
+        if self._zeroes_plainly:
+            for weight in weights:
+                weight.grad = None
+        else:
+            self._optimizer.zero_grad()
+        statistics = self._statistics()
+        if self._ours is not None:
+            self._ours.begin_step()
+        losses = self._backward(pieces)
+        if self._ours is not None:
+            self._ours.end_step()
+        if self._scaler is not None:
+            self._scaler.unscale_(self._optimizer)
+        gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
+        if not gradients:
+            raise ValueError(
+                "No weight of the optimizer got a gradient. Build the optimizer from this model's "
+                "parameters, and leave some of them trainable."
+            )
+        values, checksum = _read(losses, gradients, self._scaler)
+        is_sound = math.isfinite(checksum) or all_finite([_entries(g) for g in gradients])
+        scale = values.pop(None, 0.0)
+        if self._scaler is not None:
+            self._scaler.update()
+        state._skipped = not is_sound and scale > _SMALLEST_SCALE
+        if not math.isfinite(values["loss"]) or not (is_sound or state._skipped):
+            for buffer, before in statistics:
+                buffer.copy_(before)
+            what = "A gradient" if math.isfinite(values["loss"]) else f"The loss, {values['loss']},"
+            raise FloatingPointError(
+                f"{what} is not finite at step {state.steps_done + 1}, in epoch {state.epoch + 1}. "
+                "The weights are as they were before it. Look for NaN in the data, or lower the "
+                "learning rate."
+            )
+        if is_sound and self._clip_norm is not None:
+            norm = nn.utils.get_total_norm([_entries(gradient) for gradient in gradients])
+            nn.utils.clip_grads_with_norm_(weights, self._clip_norm, norm)
+        return values
+
+    def _statistics(self) -> list[tuple[Tensor, Tensor]]:
+        """Batch norm's statistics and their copies: a NaN reaches them in the forward pass."""
+        buffers = [b for layer in self._norms if layer.training for b in layer.buffers()]
+        return [(buffer, buffer.clone()) for buffer in buffers if not nn.parameter.is_lazy(buffer)]
+
+    def _backward(self, pieces: Sequence[Piece]) -> dict[str, Tensor]:
+        """Go backward through each batch, weighted by its rows, and return the mean losses."""
+        if len(pieces) == 1:
+            return self._backward_one(pieces[0], pieces[0].total)
+        total, rows = sum(piece.total for piece in pieces), sum(piece.rows for piece in pieces)
+        means: dict[str, Tensor] = {}
+        for number, piece in enumerate(pieces, 1):
+            with ExitStack() as stack:
+                for wrapper in self.wrappers if number < len(pieces) else ():
+                    stack.enter_context(wrapper.no_sync())
+                losses = self._backward_one(piece, total)
+            share = piece.rows / rows if rows else 1 / len(pieces)
+            for name, loss in losses.items():
+                means[name] = means.get(name, 0) + loss.detach() * share
+        return means
+
+    def _backward_one(self, piece: Piece, total: int) -> dict[str, Tensor]:
+        batch = piece.moved
+        losses = self._supervised(batch)[2] if self._ours is None else self._ours.losses(batch)
+        loss = losses["loss"]
+        weight = piece.rows * self._ranks / total  # DDP divides by the number of ranks.
+        if weight != 1:
+            loss = loss * weight
+        (loss if self._scaler is None else self._scaler.scale(loss)).backward()
+        return losses
+
+
+def all_finite(tensors: Sequence[Tensor]) -> bool:
+    """Whether no entry is NaN or infinite, with one wait for the device."""
+    if not tensors:
+        return True
+    device = tensors[0].device
+    # A sum is quick and passes NaN on, but may overflow though every entry is finite.
+    if torch.stack([tensor.detach().sum().isfinite().to(device) for tensor in tensors]).all():
+        return True
+    return bool(torch.stack([tensor.isfinite().all().to(device) for tensor in tensors]).all())
+
+
+def _entries(gradient: Tensor) -> Tensor:
+    return gradient.coalesce().values() if gradient.is_sparse else gradient
+
+
+def _read(
+    losses: dict[str, Tensor], gradients: list[Tensor], scaler: torch.GradScaler | None
+) -> tuple[dict[Any, float], float]:
+    """The losses, the loss scale under `None`, and a number that is finite if the gradients are.
+
+    On a GPU they all come in one copy, which is the step's only wait.
+    """
+    loss = losses["loss"]
+    wanted: dict[Any, Tensor] = {**losses}
+    if scaler is not None:
+        wanted[None] = scaler.scale(torch.ones((), device=loss.device))
+    if loss.is_cpu:
+        checksum = abs(sum([gradient.sum().item() for gradient in gradients]))
+        return {name: value.item() for name, value in wanted.items()}, checksum
+    # Not the largest entry: the maximum of MPS passes over NaN.
+    norm = nn.utils.get_total_norm([_entries(gradient) for gradient in gradients])
+    exact = supported(torch.float64, loss.device)
+    parts = [value.detach().to(loss.device, exact) for value in (*wanted.values(), norm)]
+    *values, checksum = torch.stack(parts).tolist()
+    return dict(zip(wanted, values, strict=True)), checksum
