@@ -18,7 +18,7 @@ import torch
 from sklearn.datasets import load_wine
 from sklearn.metrics import f1_score
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 
 

@@ -22,7 +22,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "embed_parquet.py"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "embed_parquet.py"
 ROWS, KILLS = 240, 20
 # Progress is saved about once a second. Slow batches let a small job outlast that on any machine.
 BATCH_SECONDS = 0.1

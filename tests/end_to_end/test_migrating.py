@@ -6,7 +6,7 @@ import pytest
 
 import torchferry
 
-PAGE = (Path(__file__).parents[1] / "docs" / "migrating.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs" / "migrating.md").read_text(encoding="utf-8")
 NAMES = sorted(set(re.findall(r"\bferry\.(\w+(?:\.\w+)*)", PAGE)))
 
 

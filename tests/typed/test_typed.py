@@ -433,5 +433,5 @@ def test_a_subclass_with_its_own_rule_sees_quick_methods_too():
 
 
 def test_a_stored_typed_tensor_opens():
-    image = torch.load(Path(__file__).parent / "samples/typed-v1.pt")
+    image = torch.load(Path(__file__).parents[1] / "samples/typed-v1.pt")
     assert (type(image), image.meta, image.tolist()) == (TensorImage, {"patient": 17}, [[1, 2]])
