@@ -3,8 +3,11 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from torch import nn
 
 import torchferry as ferry
+
+pytest.register_assert_rewrite("predicting", "recipes", "stored_results")
 
 settings.register_profile(
     "quick",
@@ -33,3 +36,15 @@ def default_device():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def net():
+    """A model in training mode, for the rows in predicting.py."""
+    return nn.Sequential(nn.Linear(3, 4), nn.Dropout(0.5))
+
+
+@pytest.fixture(params=[None, 1, 2, 5])
+def size(request):
+    """Batch sizes for the five rows in predicting.py."""
+    return request.param

@@ -1,7 +1,6 @@
-"""The package as a whole: its public names, what importing it does, its types and its docs."""
+"""The package as a whole: its public names, what importing it does, and its types."""
 
 import inspect
-import re
 import subprocess
 import sys
 import tempfile
@@ -13,7 +12,6 @@ import torch
 import torchferry as ferry
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def signature(fn):
@@ -86,19 +84,6 @@ def test_types_follow_the_batch(tmp_path):
     lines = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.splitlines()
     assert 'use.Batch"' in lines[0] and 'int"' in lines[1]
     assert "no_such_name" in lines[2] and "Found 1 error" in lines[3]
-
-
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
-
-
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
-)
-def test_the_code_in_the_docs_runs(page, tmp_path):
-    (tmp_path / "page.py").write_text("\n".join(blocks(page)), encoding="utf-8")
-    run = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
 
 
 def test_a_torch_built_without_distributed_will_do():

@@ -9,11 +9,10 @@ from pathlib import Path
 import jobs
 import numpy as np
 import pytest
-import ranks
 import torch
+from end_to_end import ranks
 
 import torchferry as ferry
-from torchferry import dist
 
 ALONE = ["--standalone"]
 
@@ -21,10 +20,12 @@ ALONE = ["--standalone"]
 def launch(processes, scenario, *arguments, node=ALONE):
     command = [sys.executable, "-m", "torch.distributed.run", *node, "--local-addr=127.0.0.1"]
     command += [f"--nproc-per-node={processes}", ranks.__file__, scenario, *map(str, arguments)]
+    paths = [str(Path(jobs.__file__).parent), os.environ.get("PYTHONPATH")]
     environment = os.environ | {
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
         "CUDA_VISIBLE_DEVICES": "",
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
     }
     return subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
@@ -50,13 +51,6 @@ def two_nodes(scenario, *arguments):
 
 def newest(folder):
     return torch.load(max(Path(folder).glob("step-*.pt")), weights_only=True)
-
-
-def test_alone():
-    dist.init()
-    dist.barrier()
-    assert (dist.rank(), dist.world_size(), dist.is_main()) == (0, 1, True)
-    assert ferry.predict(torch.neg, [1, 2], distributed=True).tolist() == [-1, -2]
 
 
 @pytest.mark.parametrize("processes", [2, 3])

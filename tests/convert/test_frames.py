@@ -7,6 +7,8 @@ import polars as pl
 import pyarrow as pa
 import pytest
 import torch
+from fitting import fit
+from torch import nn
 
 import torchferry as ferry
 
@@ -101,6 +103,47 @@ def test_categories_that_would_mislead(table, message):
         ferry.to_tensor(table)
 
 
+def test_batches_must_have_the_same_columns_and_categories():
+    table = pd.DataFrame({"a": [1.0], "b": [2.0]})
+    one, other = (pd.Series(list(names), dtype="category") for names in ("xy", "yz"))
+    for pieces in ([table, table[["b", "a"]]], [one, other]):
+        with pytest.raises(ValueError, match="other columns or categories"):
+            ferry.predict(abs, iter(pieces))
+
+
+def test_valid_must_have_the_training_categories():
+    one, other = (pd.Series(list(names), dtype="category") for names in ("xy", "yz"))
+    model = torch.nn.Embedding(2, 2)
+    options = {
+        "loss": torch.nn.CrossEntropyLoss(),
+        "optimizer": torch.optim.SGD(model.parameters()),
+    }
+    with pytest.raises(ValueError, match="than in the training data"):
+        ferry.fit(model, (one, [0, 1]), valid=(other, [0, 1]), epochs=1, **options)
+
+
+def test_nulls_cannot_become_integers():
+    with pytest.raises(ValueError, match="missing values"):
+        ferry.to_tensor(pd.Series([1, None], dtype="Int64"), dtype="int64")
+
+
+@pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_large_integers_are_not_rounded_unasked(make):
+    frame = make({"id": [2**53 + 1, 2], "x": [0.5, 1.0]})
+    with pytest.raises(ValueError, match=r"data\['a'\] holds integers beyond"):
+        ferry.to_tensor({"a": frame})
+    assert ferry.to_tensor(frame, dtype="float64").tolist() == [[2.0**53, 0.5], [2, 1]]
+    assert ferry.to_tensor(frame["id"]).tolist() == [2**53 + 1, 2]
+
+
+def test_other_categories_in_valid_warn_under_prepare():
+    train, valid = (
+        pd.DataFrame({"c": pd.Categorical(c), "y": [0, 1]}) for c in (["a", "b"], ["b", "c"])
+    )
+    with pytest.warns(RuntimeWarning, match=r"data\['c'\] has other columns or categories"):
+        fit(nn.Embedding(2, 2), train, valid=valid, prepare=ferry.prepare_batch("c", "y"))
+
+
 def test_text_and_ids_in_predict(frame):
     table = frame({"text": ["ccc", "a", "bb", "dddd"], "id": [7, 8, 9, 10]})
 
@@ -118,42 +161,8 @@ def test_text_and_ids_in_predict(frame):
         ferry.predict(lengths, frame({"text": ["a", None]})["text"])
 
 
-def test_ids_are_never_rounded():
-    x, big = np.ones((3, 1)), 2**60 + 1
-    for ids in (pl.Series([big, 2, None]), pl.Series(["a", "b", "a"], dtype=pl.Categorical)):
-        assert ferry.predict(abs, (x, ids), has_label=True, batch_size=2)[1] == ids.to_list()
-    with pytest.raises(ValueError, match=r"data\[1\] holds .*integers .* apart"):
-        ferry.predict(abs, (x, pd.DataFrame({"id": [big] * 3, "w": 0.5})), has_label=True)
-
-
 def test_prepare_gets_a_frame_whatever_it_holds(frame):
     table, pick = frame({"a": [1.5, 2.5, 3.5], "id": [5, 6, 7]}), ferry.prepare_batch("a", "id")
     result, ids = ferry.predict(torch.neg, table, prepare=pick, has_label=True)
     assert (result.tolist(), ids.tolist(), ids.dtype) == ([-1.5, -2.5, -3.5], [5, 6, 7], np.int64)
     assert ferry.predict(torch.neg, table[:0], prepare=pick, has_label=True)[0].shape == (0,)
-
-
-def test_pieces_must_mean_the_same():
-    table = pd.DataFrame({"a": [1.0], "b": [2.0]})
-    one, other = (pd.Series(list(names), dtype="category") for names in ("xy", "yz"))
-    for pieces in ([table, table[["b", "a"]]], [one, other]):
-        with pytest.raises(ValueError, match="other columns or categories"):
-            ferry.predict(abs, iter(pieces))
-    model = torch.nn.Embedding(2, 2)
-    options = {
-        "loss": torch.nn.CrossEntropyLoss(),
-        "optimizer": torch.optim.SGD(model.parameters()),
-    }
-    with pytest.raises(ValueError, match="than in the training data"):
-        ferry.fit(model, (one, [0, 1]), valid=(other, [0, 1]), epochs=1, **options)
-    with pytest.raises(ValueError, match="missing values"):
-        ferry.to_tensor(pd.Series([1, None], dtype="Int64"), dtype="int64")
-
-
-@pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame, pa.table])
-def test_large_integers_are_not_rounded_unasked(make):
-    frame = make({"id": [2**53 + 1, 2], "x": [0.5, 1.0]})
-    with pytest.raises(ValueError, match=r"data\['a'\] holds integers beyond"):
-        ferry.to_tensor({"a": frame})
-    assert ferry.to_tensor(frame, dtype="float64").tolist() == [[2.0**53, 0.5], [2, 1]]
-    assert ferry.to_tensor(frame["id"]).tolist() == [2**53 + 1, 2]

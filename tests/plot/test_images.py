@@ -7,21 +7,16 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
+from figures import titles
 from matplotlib.figure import Figure
 from PIL import Image
 
-from torchferry import fit, plot
+from torchferry import plot
 from torchferry.typed import TensorCategory, TensorImage, TensorImageBW, TensorMask
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (5, 6, 3), dtype="uint8")
 COLOUR[0, 0], COLOUR[0, 1] = 0, 255
 UNIT = torch.from_numpy(COLOUR).permute(2, 0, 1) / 255
-
-
-@pytest.fixture(autouse=True)
-def close_figures():
-    yield
-    plt.close("all")
 
 
 def seen(ax):
@@ -31,10 +26,6 @@ def seen(ax):
     rows, cols = np.indices(ax.images[0].get_array().shape[:2])
     x, y = ax.transData.transform(np.stack([cols.ravel(), rows.ravel()], 1)).astype(int).T
     return canvas[y, x].reshape(*rows.shape, 3)
-
-
-def titles(figure):
-    return [ax.get_title() for ax in figure.axes]
 
 
 @pytest.mark.parametrize(
@@ -210,29 +201,6 @@ def test_cross_image():
     np.testing.assert_array_equal(plot.cross_image(color=True), [row, row.T, 0 * row])
 
 
-def test_history_pairs_training_and_validation_and_skips_missing_epochs():
-    rows = [{"loss": 3.0}, {"loss": 2.0, "valid_loss": 4.0, "valid_$_$": 0.5}, {"loss": 1.0}]
-    figure = plot.history(rows)
-    figure.canvas.draw()
-    curves = [
-        {line.get_label(): line.get_xydata().tolist() for line in ax.lines} for ax in figure.axes
-    ]
-    assert titles(figure) == ["loss", "$_$"]
-    assert curves == [{"train": [[1, 3], [2, 2], [3, 1]], "valid": [[2, 4]]}, {"valid": [[2, 0.5]]}]
-    for ax in figure.axes:
-        low, high = ax.get_xlim()
-        assert [tick for tick in ax.get_xticks() if low < tick < high] == [1, 2, 3]
-
-
-def test_bad_histories_raise():
-    with pytest.raises(ValueError, match="no values"):
-        plot.history([])
-    with pytest.raises(TypeError, match=r"state\.history"):
-        plot.history({"loss": [1.0]})
-    with pytest.raises(TypeError, match=r"history\[0\]\['loss'\]"):
-        plot.history([{"loss": "low"}])
-
-
 def test_pictures_share_a_figure_without_pyplot():
     left, right = Figure().subfigures(1, 2)
     assert plot.batch(UNIT, figure=left) is left
@@ -251,17 +219,6 @@ plot.image(plot.cross_image())
 """
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "torchferry[plot]" in run.stderr.splitlines()[-1]
-
-
-def test_history_draws_what_fit_returns():
-    net, data = torch.nn.Linear(1, 1), (torch.randn(4, 1), torch.randn(4, 1))
-    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
-    loss = torch.nn.functional.mse_loss
-    state = fit(net, data, loss=loss, optimizer=optimizer, epochs=2, valid=data, device="cpu")
-    (ax,) = plot.history(state.history).axes
-    drawn = {line.get_label(): line.get_ydata().tolist() for line in ax.lines}
-    assert drawn["train"] == [row["loss"] for row in state.history]
-    assert drawn["valid"] == [row["valid_loss"] for row in state.history]
 
 
 def test_a_float_mask_is_filled_and_a_second_outlined_wherever_the_image_stands():

@@ -1,0 +1,77 @@
+import pytest
+import torch
+from jobs import Augmented, columns, train
+from resuming import DATA
+from torch.utils.data import DataLoader
+
+import torchferry as ferry
+from torchferry._batch.digest import digest
+from torchferry._data.resume import Cursor, leaves_no_trace
+
+
+def test_resuming_rows_reads_none_that_are_done(tmp_path):
+    reads = []
+
+    class Counted(Augmented):
+        def __getitem__(self, index):
+            reads.append(index)
+            return super().__getitem__(index)
+
+    train(tmp_path, Counted, steps=3)
+    train(tmp_path, Counted, epochs=1)
+    assert sorted(reads) == list(range(20))
+
+
+class HiddenEpoch:
+    def __init__(self):
+        self.passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        return iter(ferry.Batches(columns(), 4, shuffle=True, seed=self.passes))
+
+
+class LazyShuffle:
+    def __iter__(self):
+        x, y = columns()
+        for _ in range(5):
+            rows = torch.randint(20, (4,))
+            yield x[rows], y[rows]
+
+
+@pytest.mark.parametrize(
+    ("make", "stop", "reason"),
+    [
+        (
+            lambda: DataLoader(Augmented(), 4, num_workers=1, persistent_workers=True),
+            5,
+            "persistent",
+        ),
+        (HiddenEpoch, 7, "another batch"),
+        (HiddenEpoch, 10, "another batch"),
+        (LazyShuffle, 3, "global generators"),
+    ],
+)
+def test_a_loader_that_cannot_resume_exactly_says_so(tmp_path, make, stop, reason):
+    train(
+        tmp_path,
+        make,
+        epochs=stop // 5 if stop % 5 == 0 else None,
+        steps=None if stop % 5 == 0 else stop,
+    )
+    with pytest.warns(RuntimeWarning, match=reason):
+        train(tmp_path, make, epochs=3)
+
+
+@pytest.mark.parametrize("data", [name for name in DATA if name != "cycle"])
+def test_a_gpu_prefetches_only_where_that_draws_nothing(data):
+    loader = DATA[data]()
+    if data in ("columns", "dataset"):
+        loader = ferry.Batches(loader, 4, shuffle=True)
+    cursor = Cursor(loader)
+    next(cursor.batches())
+    before = digest((ferry.rng.state(), cursor.state_dict()))
+    list(cursor.batches())
+    is_traceless = digest((ferry.rng.state(), cursor.state_dict())) == before
+    # What is inside a prefetch is not looked at, so it is taken to draw.
+    assert leaves_no_trace(loader) == (is_traceless and data != "prefetched")

@@ -1,0 +1,52 @@
+import functools
+
+import pytest
+import torch
+from predicting import close, expected, t, x
+
+from torchferry import predict
+
+GLOBAL = {}
+
+
+class Service:
+    def __init__(self, net):
+        self.net = net
+
+    def __call__(self, rows):
+        return self.run(rows)
+
+    def run(self, rows):
+        return self.net(rows)
+
+
+def through_global(rows):
+    return GLOBAL["net"](rows)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda net: lambda rows: net(rows),
+        lambda net: lambda rows, inner=net: inner(rows),
+        lambda net: net.forward,
+        lambda net: functools.partial(lambda inner, rows: inner(rows), net),
+        lambda net: (lambda nets: lambda rows: sum(inner(rows) for inner in nets))([net]),
+        lambda net: (lambda service: lambda rows: service.run(rows))(Service(net)),
+        lambda net: torch.no_grad()(lambda rows: net(rows)),
+        lambda net: GLOBAL.update(net=net) or (lambda rows: through_global(rows)),
+        lambda net: Service(net),
+        lambda net: Service(net).run,
+        lambda net: torch.compile(net, backend="eager", fullgraph=True),
+    ],
+)
+def test_modules_inside_functions_run_in_eval_mode(net, wrap):
+    close(predict(wrap(net), x), expected(net))
+    assert all(module.training for module in net.modules())
+
+
+def test_exported_modules(net):
+    program = torch.export.export(net.eval(), (t,), dynamic_shapes=({0: torch.export.Dim("n")},))
+    close(predict(program.module(), x), expected(net))
+    fixed = torch.export.export(net, (t,))
+    close(predict(fixed, x, batch_size=5), expected(net))

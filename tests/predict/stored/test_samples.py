@@ -1,0 +1,23 @@
+import shutil
+from pathlib import Path
+
+import pytest
+from stored_results import ROWS, Failing, check_everything, everything
+
+import torchferry as ferry
+from torchferry import Ragged, predict
+
+
+def test_stored_samples_of_version_1_open():
+    samples = Path(__file__).parents[2] / "samples"
+    check_everything(ferry.load_predictions(samples / "result-v1"))
+
+
+@pytest.mark.parametrize(("name", "probed"), [("unfinished-v1", 2), ("unfinished-v1-witness", 4)])
+def test_an_unfinished_result_of_version_1_resumes(tmp_path, name, probed):
+    shutil.copytree(Path(__file__).parents[2] / f"samples/{name}.partial", tmp_path / "out.partial")
+    model, rows = Failing(fn=everything), Ragged(ROWS)
+    check_everything(
+        predict(model, (rows, rows.mask()), out=tmp_path / "out", resume=True, batch_size=4)
+    )
+    assert model.seen == 8 + probed

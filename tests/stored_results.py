@@ -1,0 +1,51 @@
+"""Predictions that are interrupted on purpose, and an output with every kind of leaf."""
+
+import numpy as np
+import pytest
+from awkward import Pair
+
+import torchferry as ferry
+from torchferry import Ragged, predict
+
+x = np.arange(40.0).reshape(20, 2)
+ROWS = [list(range(number % 7)) for number in range(20)]
+
+
+class Failing:
+    """Doubles its rows, and fails once it has seen `budget` of them."""
+
+    def __init__(self, budget=10**9, fn=lambda rows: 2 * rows):
+        self.budget, self.fn, self.seen = budget, fn, 0
+
+    def __call__(self, rows, *more):
+        if self.seen >= self.budget:
+            raise KeyboardInterrupt
+        self.seen += len(rows)
+        return self.fn(rows, *more)
+
+
+def interrupt(model, data, out, **options):
+    with pytest.raises(KeyboardInterrupt):
+        predict(model, data, out=out, **{"batch_size": 4, **options})
+    assert not out.exists()
+
+
+def everything(values, mask):
+    kept = [row[flags] for row, flags in zip(values, mask, strict=True)]
+    return {
+        "pair": Pair(values.sum(1), None),
+        "tokens": Ragged.from_padded(values, mask),
+        "squares": Ragged([row[:, None] * row for row in kept]),
+        "text": ["é" * len(row) for row in kept],
+        "found": [{"boxes": row[:, None].repeat(1, 4), "n": len(row), "tag": "t"} for row in kept],
+    }
+
+
+def check_everything(result):
+    assert ferry.first_leaf(result["pair"]).tolist() == [sum(row) for row in ROWS]
+    assert result["tokens"].tolist() == ROWS
+    assert result["squares"].tolist() == [[[a * b for b in row] for a in row] for row in ROWS]
+    assert result["text"] == ["é" * len(row) for row in ROWS]
+    for found, row in zip(result["found"], ROWS, strict=True):
+        assert (found["boxes"].shape, found["n"], found["tag"]) == ((len(row), 4), len(row), "t")
+        assert found["boxes"][:, 0].tolist() == row
