@@ -4,7 +4,10 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 T = TypeVar("T")
 
@@ -36,7 +39,7 @@ class Progress:
         self.done = self._initial = done
         self._forced = show is True
         self._silent = _is_silent(show)
-        self._bar: Any = None
+        self._bar: tqdm[NoReturn] | None = None
         self._logged: int | None = None
         self._start = time.monotonic()
         self._due = self._start + (0 if show else _QUIET_SECONDS)
@@ -91,7 +94,7 @@ class Progress:
         self._bar.set_description_str(_printable(self.label), refresh=False)
         self._bar.set_postfix_str(self._figures())
 
-    def _open_bar(self, *, leave: bool) -> Any:
+    def _open_bar(self, *, leave: bool) -> "tqdm[NoReturn]":
         bar = _bar_class()(
             total=self.total,
             initial=self._initial,
@@ -148,7 +151,7 @@ def _in_notebook() -> bool:
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
-def _bar_class() -> Any:
+def _bar_class() -> "type[tqdm[Any]]":
     from importlib.util import find_spec
 
     if _in_notebook() and find_spec("ipywidgets"):

@@ -126,7 +126,7 @@ def _module_class(function: type[torch.autograd.Function]) -> type[nn.Module]:
     return cast("type[nn.Module]", _MadeClass(function.__name__, (_FunctionModule,), members))
 
 
-def _reduce_class(cls: Any) -> Any:
+def _reduce_class(cls: Any) -> str | tuple[Any, ...]:
     is_made = cls.__bases__ == (_FunctionModule,)  # A user's subclass has a name to go by.
     return (as_module, (cls.function,)) if is_made else cls.__qualname__
 

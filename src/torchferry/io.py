@@ -9,14 +9,19 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from types import EllipsisType, ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from torchferry._base.array_like import ArrayLike
 from torchferry._base.extras import require
 from torchferry._base.files import PathLike, replacing
 from torchferry._base.options import whole_number
+
+if TYPE_CHECKING:
+    from h5py import Dataset, File
 
 __all__ = ["StoredArray", "load_array", "open_array", "save_array"]
 
@@ -27,7 +32,7 @@ _CHUNKS_PER_WRITE = 256
 
 
 def save_array(
-    path: PathLike, array: Any, *, compression: str | None = "lz4", level: int = 3
+    path: PathLike, array: ArrayLike, *, compression: str | None = "lz4", level: int = 3
 ) -> None:
     """Write an array or tensor to `/data` in an HDF5 file, which appears whole or not at all.
 
@@ -180,19 +185,19 @@ class StoredArray:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self._path, self._version)
 
     def __repr__(self) -> str:
         return f"StoredArray({self._path!r}, shape={self.shape}, dtype={self.dtype})"
 
 
-def _libraries() -> tuple[Any, Any]:
+def _libraries() -> tuple[ModuleType, ModuleType]:
     """Importing hdf5plugin is what teaches h5py to read Blosc."""
     return require("h5py", "hdf5"), require("hdf5plugin", "hdf5")
 
 
-def _storable(array: Any) -> NDArray[Any] | StoredArray:
+def _storable(array: ArrayLike) -> NDArray[Any] | StoredArray:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
         from torchferry._convert.tensors import to_numpy
@@ -219,7 +224,7 @@ def _chunk_shape(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple(reversed(lengths))
 
 
-def _slabs(shape: tuple[int, ...], chunks: tuple[int, ...] | None) -> list[Any]:
+def _slabs(shape: tuple[int, ...], chunks: tuple[int, ...] | None) -> list[slice | EllipsisType]:
     """Runs of whole chunks, so that a view or an array on disk is never copied all at once."""
     if chunks is None:
         return [] if shape else [...]
@@ -228,7 +233,7 @@ def _slabs(shape: tuple[int, ...], chunks: tuple[int, ...] | None) -> list[Any]:
     return [slice(start, start + step) for start in range(0, shape[0], step)]
 
 
-def _find_data(file: Any, path: str) -> Any:
+def _find_data(file: "File", path: str) -> "Dataset":
     h5py, _ = _libraries()
     link = file.get("data", getlink=True)
     if link is None:

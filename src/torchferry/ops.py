@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from fractions import Fraction
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchferry._base.array_like import ArrayLike
 from torchferry._base.options import whole_number
 from torchferry._convert.devices import supported
 
@@ -51,7 +52,7 @@ def split_at(sequence: _S, cuts: Iterable[int]) -> list[_S]:
     return [whole[start:stop] for start, stop in itertools.pairwise([*bounds, size])]
 
 
-def one_hot(indices: Any, classes: int) -> Any:
+def one_hot(indices: ArrayLike, classes: int) -> Any:
     """Give each index a float32 row of `classes` zeros, with a one at that index.
 
     NumPy input gives an array, and anything else a tensor.
@@ -66,7 +67,7 @@ def one_hot(indices: Any, classes: int) -> Any:
     return rows.numpy() if _is_numpy(indices) else rows
 
 
-def multi_hot(indices: Any, classes: int) -> Any:
+def multi_hot(indices: ArrayLike | Set[object], classes: int) -> Any:
     """Make one uint8 vector of `classes` entries, with a one at each of the indices.
 
     NumPy input gives an array, and anything else a tensor.
@@ -119,7 +120,7 @@ def unsqueeze_(x: Tensor, dim: int = -1, n: int = 1) -> Tensor:
     return x
 
 
-def interp(x: Any, xp: Any, fp: Any, *, extrapolate: bool = False) -> Any:
+def interp(x: ArrayLike, xp: ArrayLike, fp: ArrayLike, *, extrapolate: bool = False) -> Any:
     """Evaluate at `x` the straight lines between the knots `(xp, fp)`, as `np.interp` does.
 
     It is differentiable in all three. Beyond the knots the end values hold, or with `extrapolate`
@@ -204,7 +205,7 @@ def _is_numpy(values: object) -> bool:
     return isinstance(values, np.ndarray | np.generic)
 
 
-def _real_tensor(values: Any) -> Tensor:
+def _real_tensor(values: object) -> Tensor:
     if not isinstance(values, Tensor):
         array = np.asarray(values)
         if array.dtype.kind not in "biuf" or np.ma.is_masked(values):
@@ -212,11 +213,10 @@ def _real_tensor(values: Any) -> Tensor:
         values = torch.from_numpy(array.astype(array.dtype.name))  # A copy in native byte order.
     if values.is_complex():
         raise TypeError(f"Expected real numbers, but found {values.dtype}.")
-    tensor: Tensor = values
-    return tensor
+    return values
 
 
-def _class_indices(indices: Any, classes: int) -> Tensor:
+def _class_indices(indices: object, classes: int) -> Tensor:
     whole_number("classes", classes, least=0)
     positions = _real_tensor(indices)
     if positions.numel() and (positions.is_floating_point() or positions.dtype == torch.bool):

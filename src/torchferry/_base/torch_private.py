@@ -141,7 +141,7 @@ def pack_linear(weight: Tensor, rows: int) -> Tensor:
     return packed
 
 
-def packed_operators() -> tuple[Any, Any]:
+def packed_operators() -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     """The convolution and linear layer that take packed weights, which the compiler can fuse."""
     return (
         torch.ops.mkldnn._convolution_pointwise.default,

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from torchferry._base.array_like import ArrayLike
 from torchferry._base.options import whole_number
 from torchferry._batch.index import take
 
@@ -88,7 +89,7 @@ class Chunks:
         if not -len(self) <= index < len(self):
             raise IndexError(f"Index {index} is out of range for {len(self)} rows.")
 
-    def _positions(self, index: Any) -> NDArray[np.int64]:
+    def _positions(self, index: ArrayLike) -> NDArray[np.int64]:
         positions = np.asarray(index.cpu() if isinstance(index, Tensor) else index)
         if positions.ndim != 1 or (positions.size and positions.dtype.kind not in "iu"):
             raise TypeError(
@@ -160,7 +161,7 @@ def _common_form(chunks: list[Any], sizes: list[int]) -> Any:
     return _concatenate(empties) if empties else []
 
 
-def _describe(rows: Any) -> str:
+def _describe(rows: object) -> str:
     """Say all that chunks must agree on."""
     if isinstance(rows, Tensor):
         return f"a tensor on {rows.device} with rows of shape {tuple(rows.shape[1:])}"

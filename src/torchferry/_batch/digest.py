@@ -27,7 +27,7 @@ def digest(data: Any) -> str:
     return state.hexdigest()[:16]
 
 
-def _describe(leaf: Any) -> tuple[Any, Any]:
+def _describe(leaf: object) -> tuple[object, Any]:
     if isinstance(leaf, Tensor):
         if leaf.is_meta or leaf.is_nested or torch.nn.parameter.is_lazy(leaf):
             return str(leaf.dtype), b""

@@ -84,7 +84,7 @@ def _look_up(value: Any, key: Any) -> tuple[Any, Any]:
     return value[key], key
 
 
-def _missing(value: Any, key: Any, path: Path) -> LookupError:
+def _missing(value: object, key: object, path: Path) -> LookupError:
     found = f"a {type(value).__name__}"
     if isinstance(value, Mapping):
         found += f" with keys {list(value)}"
@@ -120,7 +120,7 @@ class Preparer:
         return f"prepare_batch({self._layout!r})"
 
 
-def _is_slice(part: Any) -> bool:
+def _is_slice(part: object) -> bool:
     return isinstance(part, Field) and bool(part.path) and isinstance(part.path[-1], slice)
 
 
@@ -140,12 +140,12 @@ def _fill(layout: Any, batch: Any, finish: Callable[[Field, Any], Any]) -> Any:
     return type(layout)(values)
 
 
-def _layout(field: Any) -> Any:
+def _layout(field: object) -> Any:
     if isinstance(field, Field):
         return field
     if isinstance(field, Mapping):
         return {name: _layout(part) for name, part in field.items()}
-    if type(field) in (tuple, list):
+    if type(field) is tuple or type(field) is list:
         return type(field)(map(_layout, field))
     if isinstance(field, int | str | slice):
         return Field(field)

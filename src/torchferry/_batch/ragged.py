@@ -3,16 +3,20 @@
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchferry._base.array_like import ArrayLike, Indexable
 from torchferry._batch.index import take
 from torchferry._convert import arrays, frames
 from torchferry._convert.arrays import Array
+from torchferry._convert.values import NUMBERS
 from torchferry.tree._paths import located
+
+Scalar: TypeAlias = "complex | np.number[Any] | np.bool_"
 
 
 class Ragged:
@@ -37,8 +41,8 @@ class Ragged:
     shapes: Array | None
     pad: Any
 
-    def __init__(self, rows: Iterable[Any], *, pad: Any = 0) -> None:
-        if not isinstance(pad, int | float | complex | np.number | np.bool_):
+    def __init__(self, rows: Iterable[Any], *, pad: Scalar = 0) -> None:
+        if not isinstance(pad, NUMBERS):
             raise TypeError(f"pad must be a number, not {pad!r}.")
         self.pad, self.shapes = pad, None
         with located("rows"):
@@ -54,7 +58,9 @@ class Ragged:
                 self.values, self.offsets, self.shapes = _join_rows(list(rows))
 
     @classmethod
-    def from_offsets(cls, values: Any, offsets: Any, *, pad: Any = 0) -> "Ragged":
+    def from_offsets(
+        cls, values: Indexable, offsets: ArrayLike, *, pad: "Scalar | Tensor" = 0
+    ) -> "Ragged":
         """Wrap joined rows without a copy. `offsets` runs from 0 to `len(values)`."""
         offsets = _integers(offsets, "offsets")
         ends = offsets[[0, -1]].tolist() if len(offsets) else None
@@ -64,7 +70,9 @@ class Ragged:
         return assemble(values, offsets, None, pad)
 
     @classmethod
-    def from_padded(cls, padded: Any, lengths_or_mask: Any, *, pad: Any = 0) -> "Ragged":
+    def from_padded(
+        cls, padded: ArrayLike, lengths_or_mask: ArrayLike, *, pad: "Scalar | Tensor" = 0
+    ) -> "Ragged":
         """Drop the padding of a batch, given each row's length or a mask of what to keep.
 
         >>> Ragged.from_padded(np.array([[1, 2], [3, 0]]), [2, 1]).tolist()
@@ -85,7 +93,7 @@ class Ragged:
         elif ((given != 0) & (given != 1)).any():
             raise ValueError("A mask holds only 1 (keep) and 0 (padding).")
         mask = given.astype(bool)
-        values = padded[torch.from_numpy(mask) if isinstance(padded, Tensor) else mask]
+        values = padded[torch.from_numpy(mask)] if isinstance(padded, Tensor) else padded[mask]
         return assemble(values, offsets_of(mask.sum(1)), None, pad)
 
     @property
@@ -159,13 +167,15 @@ class Ragged:
         return assemble(fn(self.values), self.offsets, self.shapes, self.pad)
 
 
-def assemble(values: Any, offsets: Array, shapes: Array | None, pad: Any) -> Ragged:
+def assemble(
+    values: Tensor | Array, offsets: Array, shapes: Array | None, pad: "Scalar | Tensor"
+) -> Ragged:
     ragged = Ragged.__new__(Ragged)
     ragged.values, ragged.offsets, ragged.shapes, ragged.pad = values, offsets, shapes, pad
     return ragged
 
 
-def offsets_of(sizes: Any) -> Array:
+def offsets_of(sizes: Sequence[int] | Array) -> Array:
     offsets = np.zeros(len(sizes) + 1, np.int64)
     np.cumsum(sizes, out=offsets[1:])
     return offsets
@@ -180,7 +190,7 @@ def row_shapes(ragged: Ragged) -> Array:
     return shapes
 
 
-def from_flat(flat: Any, shapes: Array, pad: Any = 0) -> Ragged:
+def from_flat(flat: Tensor | Array, shapes: Array, pad: Scalar = 0) -> Ragged:
     """Rows from their joined elements and their shapes. Shared trailing axes become real axes."""
     if len(shapes) and (shapes[:, 1:] != shapes[0, 1:]).any():
         return assemble(flat, offsets_of(shapes.prod(1)), shapes, pad)
@@ -193,13 +203,12 @@ def join(parts: Sequence[Ragged]) -> Ragged:
     """One `Ragged` after another."""
     filled = [part for part in parts if len(part)] or parts[:1]
     shapes = [row_shapes(part) for part in filled]
-    if len({table.shape[1] for table in shapes}) > 1:
-        raise ValueError("The rows of a Ragged must all have the same number of axes.")
+    _check_same_ndim(table.shape[1] for table in shapes)
     flat = _concatenate([part.values.reshape(-1) for part in filled])
     return from_flat(flat, np.concatenate(shapes), filled[0].pad)
 
 
-def _join_rows(rows: list[Any]) -> tuple[Any, Array, Array | None]:
+def _join_rows(rows: list[ArrayLike]) -> tuple[Tensor | Array, Array, Array | None]:
     if not rows:
         return np.empty(0, np.float32), offsets_of([]), None
     converted = [_row(row, number) for number, row in enumerate(rows)]
@@ -208,8 +217,7 @@ def _join_rows(rows: list[Any]) -> tuple[Any, Array, Array | None]:
     if any(blank) and not all(blank):
         empty = converted[blank.index(False)][:0]
         converted = [empty if flag else row for row, flag in zip(converted, blank, strict=True)]
-    if len({row.ndim for row in converted}) > 1:
-        raise ValueError("The rows of a Ragged must all have the same number of axes.")
+    _check_same_ndim(row.ndim for row in converted)
     if len({row.shape[1:] for row in converted}) == 1:
         return _concatenate(converted), offsets_of([len(row) for row in converted]), None
     shapes = np.array([row.shape for row in converted], np.int64)
@@ -217,7 +225,12 @@ def _join_rows(rows: list[Any]) -> tuple[Any, Array, Array | None]:
     return flat, offsets_of(shapes.prod(1)), shapes
 
 
-def _row(row: Any, number: int) -> Any:
+def _check_same_ndim(ndims: Iterable[int]) -> None:
+    if len(set(ndims)) > 1:
+        raise ValueError("The rows of a Ragged must all have the same number of axes.")
+
+
+def _row(row: ArrayLike, number: int) -> Tensor | Array:
     if not isinstance(row, Tensor):
         row = arrays.fill_masked(row) if isinstance(row, np.ndarray) else np.asarray(row)
     if not row.ndim or not (isinstance(row, Tensor) or arrays.is_numeric(row.dtype)):
@@ -228,23 +241,23 @@ def _row(row: Any, number: int) -> Any:
     return row
 
 
-def _concatenate(parts: list[Any]) -> Any:
+def _concatenate(parts: Sequence[Tensor | Array]) -> Tensor | Array:
     if any(isinstance(part, Tensor) for part in parts):
         return torch.cat([p if isinstance(p, Tensor) else arrays.from_array(p) for p in parts])
     return np.concatenate(parts)
 
 
-def _is_inexact(values: Any) -> bool:
+def _is_inexact(values: Tensor | Array) -> bool:
     if isinstance(values, Tensor):
         return values.is_floating_point() or values.is_complex()
     return bool(values.dtype.kind in "fc")
 
 
-def _on_host(values: Any) -> Array:
+def _on_host(values: ArrayLike) -> Array:
     return arrays.to_array(values) if isinstance(values, Tensor) else np.asarray(values)
 
 
-def _integers(values: Any, name: str) -> Array:
+def _integers(values: ArrayLike, name: str) -> Array:
     array = _on_host(values)
     if array.ndim != 1 or (array.dtype.kind not in "iu" and array.size):
         raise TypeError(f"{name} must be a vector of integers, not {array.shape} {array.dtype}.")

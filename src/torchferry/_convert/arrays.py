@@ -1,32 +1,36 @@
 """Between one array and one tensor."""
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchferry._base.array_like import ArrayLike
 from torchferry._convert.dtypes import NUMPY_DTYPES, numpy_stand_in
 from torchferry._convert.values import NUMBERS
 from torchferry.tree._paths import LeafError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 Array = np.ndarray[Any, np.dtype[Any]]
 
 _TORCH_TAKES = frozenset(dtype.type for dtype in NUMPY_DTYPES.values())
 
 
-def is_sparse_matrix(value: Any) -> bool:
+def is_sparse_matrix(value: object) -> bool:
     sparse = sys.modules.get("scipy.sparse")
     return sparse is not None and bool(sparse.issparse(value))
 
 
-def is_image(value: Any) -> bool:
+def is_image(value: object) -> "TypeGuard[Image]":
     image = sys.modules.get("PIL.Image")
     return image is not None and isinstance(value, image.Image)
 
 
-def is_array_like(value: Any) -> bool:
+def is_array_like(value: object) -> bool:
     """An array that another library keeps, perhaps on disk: an HDF5 dataset, for one."""
     cls = type(value)
     return hasattr(cls, "__getitem__") and hasattr(value, "shape") and hasattr(value, "dtype")
@@ -81,15 +85,15 @@ def _with_torch_dtype(array: Array) -> Array:
     return array.astype(plain, order="C").view(plain)  # The view makes ulonglong uint64.
 
 
-def fill_masked(array: Any) -> Array:
+def fill_masked(array: Array | np.generic) -> Array:
     """Masked entries become NaN."""
     if not np.ma.is_masked(array) or not is_numeric(array.dtype):
         return np.asarray(array)
     dtype = np.promote_types(array.dtype, np.float32) if array.dtype.kind in "biu" else array.dtype
-    return np.asarray(array.astype(dtype).filled(np.nan))
+    return np.asarray(np.ma.filled(array.astype(dtype), np.nan))
 
 
-def from_numbers(values: Any) -> Array:
+def from_numbers(values: ArrayLike) -> Array:
     """An array of the numbers in nested lists, at full precision."""
     try:
         array = np.array(values)
@@ -111,7 +115,7 @@ def from_sparse_matrix(matrix: Any) -> Tensor:
         return torch.sparse_coo_tensor(torch.from_numpy(indices), values, entries.shape).coalesce()
 
 
-def from_image(image: Any) -> Tensor:
+def from_image(image: "Image") -> Tensor:
     """The pixels as `np.array` lays them out: height, width, then any channels."""
     pixels = np.array(image)
     # Pillow stores a true pixel as 255, which is not a valid bool.

@@ -1,13 +1,17 @@
 """Dtypes by any of their spellings, and which leaves a dtype applies to."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 from torchferry._convert.values import is_tree, is_values
 from torchferry.tree._walk import apply
+
+DTypeLike: TypeAlias = torch.dtype | npt.DTypeLike
+"""A torch dtype, a NumPy dtype, a scalar type or a name."""
 
 _SHARED = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 "
@@ -29,11 +33,11 @@ class Cast(NamedTuple):
         return found if self.floating_only and not found.is_floating_point else self.dtype
 
 
-def as_dtype(dtype: Any) -> torch.dtype:
+def as_dtype(dtype: DTypeLike) -> torch.dtype:
     """Read a torch dtype, a NumPy dtype or a name. Names are torch's first: "float" has 32 bits."""
-    found = dtype
-    if isinstance(dtype, str):
-        found = vars(torch).get(dtype.removeprefix("torch."))
+    if isinstance(dtype, torch.dtype):
+        return dtype
+    found = vars(torch).get(dtype.removeprefix("torch.")) if isinstance(dtype, str) else None
     if not isinstance(found, torch.dtype) and dtype is not None:
         try:
             found = vars(torch).get(np.dtype(dtype).name)
@@ -52,11 +56,11 @@ def parse_dtypes(dtype: Any) -> Any:
     return apply(lambda leaf: None if leaf is None else as_dtype(leaf), dtype, name="dtype")
 
 
-def cast_rule(dtype: Any, data: Any) -> Callable[[Any], Cast | None]:
+def cast_rule(dtype: Any, data: Any) -> Callable[[DTypeLike | None], Cast | None]:
     """How to read each leaf of `dtype`: one floating dtype for a whole tree spares integers."""
     for_whole_tree = not is_tree(dtype) and is_tree(data) and not is_values(data)
 
-    def read(leaf: Any) -> Cast | None:
+    def read(leaf: DTypeLike | None) -> Cast | None:
         if leaf is None:
             return None
         wanted = as_dtype(leaf)

@@ -1,15 +1,13 @@
 """Columns that a matrix of numbers would change: large integers beside floats, and categories."""
 
-from typing import Any
-
 import numpy as np
 
 from torchferry._convert.arrays import Array, is_numeric
-from torchferry._convert.frames import categories, kind_of, series_of, to_blocks
+from torchferry._convert.frames import Series, Table, categories, kind_of, series_of, to_blocks
 from torchferry.tree._paths import LeafError
 
 
-def is_rounded(table: Any) -> bool:
+def is_rounded(table: Table) -> bool:
     """Whether gaps or float columns would turn integers into floats that cannot hold them."""
     columns = series_of(table)
     integers = [series.drop_nulls() for series in columns if series.dtype.is_integer()]
@@ -17,12 +15,12 @@ def is_rounded(table: Any) -> bool:
     return is_large and _is_floating(columns)
 
 
-def is_exact(table: Any) -> bool:
+def is_exact(table: Table) -> bool:
     """Whether `frames.to_array` gives the values themselves, neither rounded nor as codes."""
     return "category" not in map(kind_of, series_of(table)) and not is_rounded(table)
 
 
-def check_matrix(frame: Any) -> None:
+def check_matrix(frame: Table) -> None:
     if not is_exact(frame):
         raise LeafError(
             ValueError,
@@ -31,7 +29,7 @@ def check_matrix(frame: Any) -> None:
         )
 
 
-def values_of(series: Any) -> Array:
+def values_of(series: Series) -> Array:
     """The values of a series that is not exact, as numbers if an array holds them all."""
     gaps = series.is_null().to_list()
     values = [None if gap else value for value, gap in zip(series.to_list(), gaps, strict=True)]
@@ -41,6 +39,6 @@ def values_of(series: Any) -> Array:
     return np.fromiter(values, object, len(values))
 
 
-def _is_floating(columns: list[Any]) -> bool:
+def _is_floating(columns: list[Series]) -> bool:
     numeric = [to_blocks(series)[1] for series in columns if kind_of(series) == "number"]
     return np.result_type(*numeric).kind == "f"

@@ -3,13 +3,24 @@
 import importlib
 import math
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
 from torchferry._convert.arrays import Array, holds_text, is_numeric
 from torchferry._convert.values import NUMBERS
 from torchferry.tree._paths import LeafError
+
+if TYPE_CHECKING:
+    import narwhals as nw
+    from typing_extensions import TypeIs
+
+Frame: TypeAlias = "nw.DataFrame[Any]"
+Series: TypeAlias = "nw.Series[Any]"
+Table: TypeAlias = "Frame | Series"
+"""A frame or a series of any supported library, wrapped by narwhals."""
+
+Kind = Literal["number", "category", "list", "text", "other"]
 
 _CLASSES = {
     "pandas": ("DataFrame", "Series", "Index", "Categorical"),
@@ -18,7 +29,7 @@ _CLASSES = {
 }
 
 
-def is_tabular(value: Any) -> bool:
+def is_tabular(value: object) -> bool:
     """Whether this is a frame or a series. No library is imported to find out."""
     for library, names in _CLASSES.items():
         module = sys.modules.get(library)
@@ -42,22 +53,22 @@ def wrap(value: Any) -> Any:
     elif pandas and isinstance(value, pandas.DataFrame) and not value.columns.is_unique:
         names = [f"{name} ({position})" for position, name in enumerate(value.columns)]
         value = value.set_axis(names, axis="columns")
-    wrapped = nw.from_native(value, allow_series=True)
+    wrapped: Table | nw.LazyFrame[Any] = nw.from_native(value, allow_series=True)
     if isinstance(wrapped, nw.LazyFrame):
         raise LeafError(TypeError, "is a lazy frame. Call .collect() on it first.")
     return wrapped
 
 
-def series_of(table: Any) -> list[Any]:
+def series_of(table: Table) -> list[Series]:
     return list(table.iter_columns()) if is_frame(table) else [table]
 
 
-def is_frame(table: Any) -> bool:
+def is_frame(table: Table) -> "TypeIs[Frame]":
     return hasattr(table, "iter_columns")
 
 
-def kind_of(series: Any) -> str:
-    """One of "number", "category", "list", "text" and "other"."""
+def kind_of(series: Series) -> Kind:
+    """Classify a column by its dtype, or by its first values if it holds objects."""
     import narwhals as nw
 
     dtype = series.dtype
@@ -69,7 +80,7 @@ def kind_of(series: Any) -> str:
         return "list"
     if dtype == nw.String:
         return "text"
-    if dtype in (nw.Object, nw.Unknown):  # Only the values can tell.
+    if _holds_objects(series):  # Only the values can tell.
         present = series.head(64).drop_nulls().to_list() or series.drop_nulls().head(1).to_list()
         if all(isinstance(value, NUMBERS) for value in present):
             return "number"
@@ -78,7 +89,7 @@ def kind_of(series: Any) -> str:
     return "other"
 
 
-def categories(series: Any) -> list[Any] | None:
+def categories(series: Series) -> list[Any] | None:
     """The categories of a pandas category or a Polars enum, in the order of their codes."""
     if kind_of(series) != "category":
         return None
@@ -86,7 +97,7 @@ def categories(series: Any) -> list[Any] | None:
     return found.to_list() if hasattr(found, "to_list") else None
 
 
-def to_blocks(table: Any) -> tuple[list[Array], np.dtype[Any]]:
+def to_blocks(table: Table) -> tuple[list[Array], np.dtype[Any]]:
     """Each column as an array, which may share its memory, and one dtype for them all."""
     columns = series_of(table)
     blocks = [_values(series) for series in columns]
@@ -117,7 +128,7 @@ def side_by_side(blocks: list[Array], matrix: Array) -> Array:
     return matrix
 
 
-def to_array(table: Any) -> Array:
+def to_array(table: Table) -> Array:
     """A frame as one new matrix, or a series as a new array."""
     blocks, dtype = to_blocks(table)
     if not is_frame(table):
@@ -125,18 +136,18 @@ def to_array(table: Any) -> Array:
     return side_by_side(blocks, np.empty((len(table), width_of(blocks)), dtype))
 
 
-def _holds_objects(series: Any) -> bool:
+def _holds_objects(series: Series) -> bool:
     import narwhals as nw
 
     return series.dtype in (nw.Object, nw.Unknown)
 
 
-def _refuse(series: Any, kind: type[Exception], complaint: str) -> LeafError:
+def _refuse(series: Series, kind: type[Exception], complaint: str) -> LeafError:
     subject = "is a column" if series.name in (None, "") else f"has the column {series.name!r}"
     return LeafError(kind, f"{subject}{complaint}")
 
 
-def _values(series: Any) -> Array:
+def _values(series: Series) -> Array:
     kind = kind_of(series)
     if kind == "number":
         return _numbers(series)
@@ -152,7 +163,7 @@ def _values(series: Any) -> Array:
     )
 
 
-def _numbers(series: Any) -> Array:
+def _numbers(series: Series) -> Array:
     import narwhals as nw
 
     if _holds_objects(series):
@@ -177,7 +188,7 @@ def _numbers(series: Any) -> Array:
     return np.asarray(array)
 
 
-def _codes(series: Any) -> Array:
+def _codes(series: Series) -> Array:
     import narwhals as nw
 
     if series.null_count():
@@ -204,7 +215,7 @@ def _codes(series: Any) -> Array:
     return np.asarray(codes, np.int64)
 
 
-def flat_lists(series: Any) -> tuple[Array, Array]:
+def flat_lists(series: Series) -> tuple[Array, Array]:
     """The values of a list column, joined along the first axis, and each row's length."""
     import narwhals as nw
 
@@ -231,10 +242,11 @@ def flat_lists(series: Any) -> tuple[Array, Array]:
         compute = importlib.import_module("pyarrow.compute")
         lengths = compute.list_value_length(native).to_numpy()
         inner = compute.list_flatten(native)
-    return _values(wrap(inner).alias(series.name)), lengths.astype(np.int64)
+    (flat,) = series_of(wrap(inner))
+    return _values(flat.alias(series.name)), lengths.astype(np.int64)
 
 
-def _lists(series: Any) -> Array:
+def _lists(series: Series) -> Array:
     values, lengths = flat_lists(series)
     if len(lengths) and (lengths != lengths[0]).any():
         raise _refuse(

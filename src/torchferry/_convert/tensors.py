@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchferry._convert import arrays, exact, frames
 from torchferry._convert.devices import Device, as_device
-from torchferry._convert.dtypes import NUMPY_DTYPES, Cast, as_dtype, cast_rule
+from torchferry._convert.dtypes import NUMPY_DTYPES, Cast, DTypeLike, as_dtype, cast_rule
 from torchferry._convert.move import map_inside, move_and_cast, mover
 from torchferry._convert.values import NUMBERS, apply_per_leaf, is_text, is_tree, is_values
 from torchferry.tree._paths import LeafError, located
@@ -47,7 +47,7 @@ def _holds_python_floats(leaf: Any) -> bool:
     return type(leaf) in (int, float, bool, list)
 
 
-def _loses_gaps(converted: Any, cast: Cast) -> bool:
+def _loses_gaps(converted: object, cast: Cast) -> bool:
     if cast.dtype.is_floating_point or cast.dtype.is_complex or not isinstance(converted, Tensor):
         return False
     return (
@@ -55,7 +55,7 @@ def _loses_gaps(converted: Any, cast: Cast) -> bool:
     )
 
 
-def _check_exact(leaf: Any) -> None:
+def _check_exact(leaf: object) -> None:
     is_tabular = not isinstance(leaf, np.ndarray) and frames.is_tabular(leaf)
     if is_tabular and exact.is_rounded(frames.wrap(leaf)):
         raise LeafError(
@@ -77,7 +77,7 @@ def to_tensor(data: Any, *, dtype: Any = None, device: Any = None, copy: bool = 
     """
     read = cast_rule(dtype, data)
 
-    def convert(leaf: Any, dtype: Any = dtype, device: Device = device) -> Any:
+    def convert(leaf: Any, dtype: DTypeLike | None = dtype, device: Device = device) -> Any:
         cast = read(dtype)
         converted = as_tensor(leaf, copy)
         if converted is not leaf and cast is None and _holds_python_floats(leaf):
@@ -109,7 +109,7 @@ def to_numpy(data: Any, *, dtype: Any = None) -> Any:
     """
     read = cast_rule(dtype, data)
 
-    def convert(leaf: Any, dtype: Any = dtype) -> Any:
+    def convert(leaf: Any, dtype: DTypeLike | None = dtype) -> Any:
         cast = read(dtype)
         if cast is not None and cast.dtype not in NUMPY_DTYPES:
             raise TypeError(f"NumPy has no {cast.dtype}. Ask for float32, or keep the tensors.")
@@ -126,7 +126,7 @@ def to_numpy(data: Any, *, dtype: Any = None) -> Any:
     return apply(convert, data, is_values)
 
 
-def tensor(*values: Any, dtype: Any = None, device: Device = None) -> Tensor:
+def tensor(*values: Any, dtype: DTypeLike | None = None, device: Device = None) -> Tensor:
     """Make one model-ready tensor from anything.
 
     Unless `dtype` is given, float64 becomes float32 and integers other than uint8 become int64.

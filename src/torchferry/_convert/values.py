@@ -1,6 +1,6 @@
 """Lists that are one column of values, and options that are given leaf by leaf."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,21 +32,22 @@ def is_values(data: Any) -> bool:
     return is_text(data) or _only_numbers(data)
 
 
-def is_text(data: Any) -> bool:
+def is_text(data: object) -> bool:
     """Whether this is a plain list or tuple of one or more strings and nothing else."""
-    return (
-        type(data) in (list, tuple) and len(data) > 0 and all(isinstance(row, str) for row in data)
-    )
+    if type(data) is not list and type(data) is not tuple:
+        return False
+    return len(data) > 0 and all(isinstance(row, str) for row in data)
 
 
-def is_records(data: Any) -> bool:
+def is_records(data: object) -> bool:
     """Whether this is a plain list of one mapping a row."""
     return type(data) is list and all(isinstance(row, Mapping) for row in data)
 
 
-def _only_numbers(data: Any) -> bool:
+def _only_numbers(data: Sequence[Any]) -> bool:
     # The first path down gives the depth, so that a cycle or a tensor is met early.
-    depth, first = 0, data
+    first: Any = data
+    depth = 0
     while type(first) in (list, tuple) and first and depth <= MAX_DEPTH:
         depth, first = depth + 1, next((row for row in first if not _is_empty(row)), first[0])
     if depth > MAX_DEPTH or not (isinstance(first, NUMBERS) or _is_empty(first)):
@@ -54,17 +55,17 @@ def _only_numbers(data: Any) -> bool:
     return _numbers_at(data, depth + _is_empty(first))
 
 
-def _is_empty(row: Any) -> bool:
+def _is_empty(row: object) -> bool:
     return type(row) is list and not row
 
 
-def _numbers_at(rows: Any, depth: int) -> bool:
+def _numbers_at(rows: Sequence[Any], depth: int) -> bool:
     if depth == 1:
         return all(issubclass(cls, NUMBERS) for cls in set(map(type, rows)))
     return all(type(row) in (list, tuple) and _numbers_at(row, depth - 1) for row in rows)
 
 
-def is_tree(option: Any) -> bool:
+def is_tree(option: object) -> bool:
     return node_of(type(option)) is not None
 
 

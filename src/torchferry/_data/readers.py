@@ -1,22 +1,26 @@
 """How each kind of column gives its rows: as a tensor of their own, or as a list for text."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchferry._base.array_like import Indexable
 from torchferry._batch.chunks import Chunks
 from torchferry._batch.index import Index, count, empty_pinned, is_pinnable, take, take_pinned
 from torchferry._batch.ragged import Ragged, assemble
 from torchferry._convert import arrays, exact, frames
 from torchferry._convert.arrays import Array
 from torchferry._convert.dtypes import TORCH_DTYPES
+from torchferry._convert.frames import Frame, Series, Table
 from torchferry._convert.values import NUMBERS, is_text, is_values
 from torchferry.tree._paths import LeafError
+
+_T = TypeVar("_T", Frame, Series)
 
 
 class Reader(NamedTuple):
@@ -65,7 +69,7 @@ def reader_for(
     return None
 
 
-def _frame(table: Any) -> Reader:
+def _frame(table: _T) -> Reader:
     texts = [series for series in frames.series_of(table) if frames.kind_of(series) == "text"]
 
     def lengths(index: Index) -> Array:
@@ -125,7 +129,7 @@ def _tensor(tensor: Tensor) -> Reader:
     return Reader(len(tensor), read)
 
 
-def _sequence(items: Any) -> Reader:
+def _sequence(items: Sequence[Any]) -> Reader:
     if is_text(items) or items == []:
         return _text(len(items), lambda index: take(items, index))
     if isinstance(items, range) or is_values(items):
@@ -136,7 +140,7 @@ def _sequence(items: Any) -> Reader:
     return Reader(len(items), lambda index: take(items, index))  # Paths or images, for `prepare`.
 
 
-def _is_missing(item: Any) -> bool:
+def _is_missing(item: object) -> bool:
     return item is None or (isinstance(item, float) and np.isnan(item))
 
 
@@ -147,7 +151,7 @@ def _text(rows: int, fetch: Callable[[Index], list[Any]]) -> Reader:
     return Reader(rows, read, lambda index: np.array([len(row) for row in fetch(index)], np.int64))
 
 
-def _stored(source: Any, rows: int) -> Reader:
+def _stored(source: Indexable, rows: int) -> Reader:
     """An array on disk or a `Chunks`, whose first row shows what it holds."""
 
     def fetch(index: Index) -> Any:
@@ -166,7 +170,7 @@ def _stored(source: Any, rows: int) -> Reader:
     return Reader(rows, read)
 
 
-def _tabular(table: Any) -> Reader:
+def _tabular(table: Table) -> Reader:
     if frames.is_frame(table):
         blocks, dtype = frames.to_blocks(table)
         width = frames.width_of(blocks)
@@ -197,7 +201,7 @@ def _tabular(table: Any) -> Reader:
     return _array(table.to_numpy() if kind == "other" else frames.to_blocks(table)[0][0])
 
 
-def _labels(table: Any) -> Reader:
+def _labels(table: Table) -> Reader:
     """Rows are handed on as they are, so that ids are neither rounded nor turned into codes."""
     if frames.is_frame(table):
         exact.check_matrix(table)
@@ -209,7 +213,7 @@ def _labels(table: Any) -> Reader:
     return Reader(len(values), lambda index: take(values, index))
 
 
-def _pick(table: Any, index: Index) -> Any:
+def _pick(table: _T, index: Index) -> _T:
     if isinstance(index, slice) or not len(index):
         return table[index if isinstance(index, slice) else slice(0, 0)]
     # Arrow joins all its chunks to gather, so it is first cut to the span that is wanted.
@@ -217,5 +221,5 @@ def _pick(table: Any, index: Index) -> Any:
     return table[first : int(index.max()) + 1][index - first]
 
 
-def _text_lengths(series: Any, index: Index) -> Array:
+def _text_lengths(series: Series, index: Index) -> Array:
     return np.asarray(_pick(series, index).str.len_chars().fill_null(0).to_numpy(), np.int64)

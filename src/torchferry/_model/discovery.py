@@ -3,7 +3,7 @@
 import dis
 import functools
 import sys
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,12 +13,12 @@ _LIBRARIES = frozenset({"torch", "numpy", "torchferry", "transformers", *sys.std
 _LONGEST_LIST = 256  # Anything longer is data, not an ensemble.
 
 
-def find_modules(*callables: Any) -> list[nn.Module]:
+def find_modules(*callables: object) -> list[nn.Module]:
     """The modules among these callables, or named in their closures, globals and attributes."""
     found: dict[int, nn.Module] = {}
-    seen: dict[tuple[int, frozenset[str]], Any] = {}
+    seen: dict[tuple[int, frozenset[str]], object] = {}
 
-    def visit(value: Any, names: frozenset[str], depth: int) -> None:
+    def visit(value: object, names: frozenset[str], depth: int) -> None:
         if isinstance(value, nn.Module):
             found[id(value)] = value
         elif depth < _DEPTH and (id(value), names) not in seen:
@@ -33,7 +33,7 @@ def find_modules(*callables: Any) -> list[nn.Module]:
     return list(found.values())
 
 
-def _parts(value: Any, names: frozenset[str]) -> tuple[list[Any], frozenset[str]]:
+def _parts(value: object, names: frozenset[str]) -> tuple[list[Any], frozenset[str]]:
     """What `value` leads to. `names` are the attributes that the code which reached it reads."""
     parts: list[Any] = []
     if isinstance(value, Tensor | type | str | bytes | int | float) or _is_library_code(value):
@@ -68,7 +68,7 @@ def _parts(value: Any, names: frozenset[str]) -> tuple[list[Any], frozenset[str]
     return parts, names
 
 
-def _is_library_code(value: Any) -> bool:
+def _is_library_code(value: object) -> bool:
     """These libraries hold none of the user's modules, except in a wrapper's closure."""
     if isinstance(value, ModuleType):
         return value.__name__.partition(".")[0] in _LIBRARIES
@@ -77,7 +77,7 @@ def _is_library_code(value: Any) -> bool:
     return False
 
 
-def _is_filled(cell: Any) -> bool:
+def _is_filled(cell: CellType) -> bool:
     try:
         cell.cell_contents  # noqa: B018
     except ValueError:

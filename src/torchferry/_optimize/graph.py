@@ -49,7 +49,7 @@ class Traced:
         return self._compiled(self._model, args, kwargs)
 
 
-def _call(model: nn.Module, args: Any, kwargs: Any) -> Any:
+def _call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return model(*args, **kwargs)
 
 
@@ -57,7 +57,7 @@ def _lower(
     model: nn.Module, steps: Sequence[str], traced: fx.GraphModule, inputs: list[Any]
 ) -> Callable[..., Any]:
     """Apply the steps to one graph. Dynamo passes the weights among its inputs."""
-    owned = {id(tensor) for tensor in itertools.chain(model.parameters(), model.buffers())}
+    owned = {id(tensor) for tensor in torch_private.all_tensors(model)}
     weights = {index: value for index, value in enumerate(inputs) if id(value) in owned}
     stamps = [(index, weight, torch_private.version(weight)) for index, weight in weights.items()]
     free = [index for index in range(len(inputs)) if index not in weights]

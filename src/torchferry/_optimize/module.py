@@ -83,12 +83,13 @@ def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {gist[:300]}"
 
 
-def _wants_gradients(*inputs: Any) -> bool:
+def _wants_gradients(*inputs: object) -> bool:
     return torch.is_grad_enabled() and any(
         isinstance(leaf, Tensor) and leaf.requires_grad for leaf in tree.leaves(inputs)
     )
 
 
-def _contiguous(leaf: Any) -> Any:
-    is_image = isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf.dim() in (4, 5)
-    return leaf.contiguous() if is_image else leaf
+def _contiguous(leaf: object) -> object:
+    if isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf.dim() in (4, 5):
+        return leaf.contiguous()
+    return leaf

@@ -3,7 +3,7 @@
 import numbers
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchferry import rng, tree
 from torchferry._model.caller import spread
+from torchferry.tree._paths import Path
 
 Model = Callable[..., Any]
 
@@ -66,7 +67,7 @@ def _copy(data: Any) -> Any:
     return tree.map(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, data)
 
 
-def _has_rows(leaf: Any) -> bool:
+def _has_rows(leaf: object) -> TypeGuard[Tensor]:
     return isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf.dim() > 0
 
 
@@ -92,7 +93,7 @@ def _wait(data: Any) -> None:
             torch.accelerator.synchronize(device)
 
 
-def _compare(path: Any, expected: Any, found: Any) -> None:
+def _compare(path: Path, expected: Any, found: Any) -> None:
     def message(detail: str) -> str:
         return f"output{path} differs from the original's. {' '.join(detail.split())}"
 

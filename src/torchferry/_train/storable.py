@@ -39,7 +39,7 @@ def encode(value: Any, where: str) -> Any:
     return {_TAG: kind, "content": encode(content, where)}
 
 
-def _tensor(tensor: Tensor) -> Any:
+def _tensor(tensor: Tensor) -> Tensor | dict[str, object]:
     if torch.nn.parameter.is_lazy(tensor):
         return {_TAG: "lazy", "content": []}
     tensor = plain(tensor).detach()

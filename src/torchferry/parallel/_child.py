@@ -98,7 +98,7 @@ class _Failure:
             with suppress(Exception):
                 self.error = next(copy for copy in _copies(error) if _arrives_as(copy, error))
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[Any, ...]:
         return _with_traceback, (self.error, self.text)
 
 
@@ -154,7 +154,7 @@ def run_chunk(
     return results, None
 
 
-def build(factory: Callable[[], Any]) -> Any:
+def build(factory: Callable[[], object]) -> Callable[..., Any]:
     fn = factory()
     if not callable(fn):
         raise TypeError(

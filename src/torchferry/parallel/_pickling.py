@@ -6,10 +6,14 @@ import pickle
 import random
 import sys
 import types
+from collections.abc import Iterable
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import cloudpickle
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # A class from a script or notebook travels by value. Were it to come back by value too,
 # cloudpickle would overwrite the original's methods with copies that see stale globals.
@@ -115,7 +119,7 @@ def reseed() -> None:
             module.seed()
 
 
-def _is_narrow_view(obj: Any) -> bool:
+def _is_narrow_view(obj: object) -> "TypeGuard[Tensor]":
     torch = sys.modules.get("torch")
     return (
         torch is not None
@@ -140,7 +144,7 @@ def _in_python(cls: type, *methods: str) -> bool:
     return any(isinstance(getattr(cls, name), types.FunctionType) for name in methods)
 
 
-def rebuild_error(cls: type[BaseException], args: Any) -> BaseException:
+def rebuild_error(cls: type[BaseException], args: Iterable[object]) -> BaseException:
     """Make an exception with the constructor of its built-in base class."""
     bases = (base for base in cls.__mro__ if not _in_python(base, "__new__", "__init__"))
     base: Any = next(base for base in bases if issubclass(base, BaseException))

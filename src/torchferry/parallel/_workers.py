@@ -103,7 +103,7 @@ class _PackedAtLaunch:
     def __init__(self, call: object, classes: _pickling.Classes) -> None:
         self.call, self.classes = call, classes
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[Any, ...]:
         return bytes, (_pickling.pack_request(self.call, self.classes),)
 
 

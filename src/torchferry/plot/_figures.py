@@ -3,7 +3,7 @@
 import math
 import re
 import textwrap
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torchferry._base.extras import require
 
@@ -16,7 +16,12 @@ _UNDRAWABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def grid(
-    cells: int, cols: int, *, cell_size: tuple[float, float], figsize: Any, figure: Any
+    cells: int,
+    cols: int,
+    *,
+    cell_size: tuple[float, float],
+    figsize: tuple[float, float] | None,
+    figure: "Figure | SubFigure | None",
 ) -> tuple["Figure | SubFigure", list["Axes"]]:
     """Add `cells` axes, row by row, to `figure` or to a new one."""
     cols = min(cols, cells)

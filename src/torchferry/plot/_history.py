@@ -48,7 +48,7 @@ def history(
     return target
 
 
-def _curves(history: Any) -> dict[str, dict[str, dict[int, float]]]:
+def _curves(history: object) -> dict[str, dict[str, dict[int, float]]]:
     """Regroup the values by metric, then by split, then by epoch."""
     rows = list(history) if isinstance(history, Iterable) else [history]
     panels: dict[str, dict[str, dict[int, float]]] = {}
@@ -74,7 +74,7 @@ def _curves(history: Any) -> dict[str, dict[str, dict[int, float]]]:
     return panels
 
 
-def _lines(split: str, value: Any) -> dict[str, Any]:
+def _lines(split: str, value: object) -> dict[str, Any]:
     if type(value) is not list:
         return {split: value}
     return {f"{split} {index}": item for index, item in enumerate(value) if type(item) is not list}

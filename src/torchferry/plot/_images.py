@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchferry import tree
+from torchferry._base.array_like import ArrayLike
 from torchferry._base.options import check_callable, whole_number
 from torchferry._batch.collate import unbatch
 from torchferry._convert.tensors import to_numpy
@@ -20,7 +21,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure, SubFigure
 
 
-def image(image: Any, *, title: Any = None, ax: "Axes | None" = None, **imshow: Any) -> "Axes":
+def image(
+    image: ArrayLike, *, title: object = None, ax: "Axes | None" = None, **imshow: Any
+) -> "Axes":
     """Draw a tensor, array or PIL image, with its channels first or last, and return the axes.
 
     uint8 runs from 0 to 255 and floats from 0 to 1. Other values, as in a normalised image, are
@@ -131,17 +134,17 @@ def _image_first(pictures: list[Any]) -> list[Any]:
     return pictures
 
 
-def _is_picture(leaf: Any) -> bool:
-    return getattr(leaf, "ndim", 0) >= 2 or hasattr(leaf, "getbands")
+def _is_picture(leaf: object) -> bool:
+    return getattr(leaf, "ndim", 0) >= 2 or _pixels.is_pil_image(leaf)
 
 
-def _looks_like_mask(leaf: Any, size: tuple[int, ...]) -> bool:
+def _looks_like_mask(leaf: object, size: tuple[int, ...]) -> bool:
     if tuple(getattr(leaf, "shape", ())) not in (size, (1, *size), (*size, 1)):
         return False
     return _holds_classes(leaf)
 
 
-def _holds_classes(leaf: Any) -> bool:
+def _holds_classes(leaf: object) -> bool:
     """Integers, or the floats 0 and 1 that a binary loss wants."""
     values = np.asarray(to_numpy(leaf))
     return values.dtype.kind in "biu" or bool(np.isin(values, (0, 1)).all())
@@ -161,7 +164,7 @@ def _caption(sample: Any) -> str:
     )
 
 
-def _as_text(label: Any) -> str:
+def _as_text(label: object) -> str:
     if isinstance(label, Tensor | np.ndarray | np.generic):
         label = label.tolist()
     if isinstance(label, list | tuple):

@@ -1,15 +1,17 @@
 """Turn whatever holds a picture into pixels that `imshow` draws without clipping."""
 
 import colorsys
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
+from torchferry._base.array_like import ArrayLike
+from torchferry._convert.arrays import Array
 from torchferry._convert.tensors import to_numpy
 
-Pixels = NDArray[Any]
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 _CHANNELS = (1, 3, 4)
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
@@ -20,11 +22,15 @@ def is_mask(value: object) -> bool:
     return getattr(value, "_ferry_is_mask", False) is True
 
 
-def read(image: Any) -> Pixels:
+def is_pil_image(value: object) -> "TypeGuard[Image]":
+    return hasattr(value, "getbands")
+
+
+def read(image: ArrayLike) -> Array:
     """Return an array of shape (height, width) or (height, width, 3 or 4)."""
-    if hasattr(image, "getbands") and image.mode not in ("1", "L", "I", "I;16", "F", "RGB"):
+    if is_pil_image(image) and image.mode not in ("1", "L", "I", "I;16", "F", "RGB"):
         image = image.convert("RGBA")  # A palette or CMYK image from PIL.
-    pixels: Pixels = np.asanyarray(to_numpy(image))
+    pixels: Array = np.asanyarray(to_numpy(image))
     if pixels.dtype.kind not in "biuf":
         raise TypeError(
             f"An image holds real numbers, but this {type(image).__name__} holds {pixels.dtype}."
@@ -46,7 +52,7 @@ def read(image: Any) -> Pixels:
     return pixels
 
 
-def value_range(pixels: Pixels) -> tuple[float, float]:
+def value_range(pixels: Array) -> tuple[float, float]:
     """Return the values drawn as black and white: the usual ones if they fit, else the extremes."""
     if pixels.dtype == np.uint8:
         return 0, 255
@@ -60,7 +66,7 @@ def value_range(pixels: Pixels) -> tuple[float, float]:
     return (low, high) if low < high else (min(low, 0), max(high, 0))
 
 
-def colours(pixels: Pixels, low: float | None, high: float | None) -> Pixels:
+def colours(pixels: Array, low: float | None, high: float | None) -> Array:
     """Scale a colour image into [0, 1]. A pixel that holds NaN becomes transparent."""
     usual_low, usual_high = value_range(pixels[..., :3])
     low, high = usual_low if low is None else low, usual_high if high is None else high
@@ -75,7 +81,7 @@ def colours(pixels: Pixels, low: float | None, high: float | None) -> Pixels:
     return rgba.clip(0, 1)
 
 
-def mask_colours(pixels: Pixels) -> Pixels:
+def mask_colours(pixels: Array) -> Array:
     """Colour each class by its index alone. The background, 0, and negative indices are clear."""
     classes, places = np.unique(pixels, return_inverse=True)
     if pixels.ndim != 2 or not all(float(index).is_integer() for index in classes):
@@ -87,7 +93,7 @@ def mask_colours(pixels: Pixels) -> Pixels:
     return palette[places.reshape(pixels.shape)]
 
 
-def mask_outlines(pixels: Pixels) -> Pixels:
+def mask_outlines(pixels: Array) -> Array:
     """Like `mask_colours`, but lighter, and only where a class touches another."""
     around = np.pad(pixels, 1, mode="edge")
     neighbours = (around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:])

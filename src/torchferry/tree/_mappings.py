@@ -2,7 +2,7 @@
 
 import copy
 from collections import OrderedDict, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torchferry.tree._objects import attributes, with_attributes
@@ -17,7 +17,7 @@ class _Shell(NamedTuple):
     state: dict[str, Any]
     mirrors: list[str]  # Attributes that repeat an item, as in a ModelOutput.
     stores: dict[str, Any]  # Attributes that hold all the items, as in a UserDict; emptied.
-    factory: Any
+    factory: Callable[[], object] | None
     is_own_dict: bool  # The `self.__dict__ = self` idiom.
 
 
@@ -38,7 +38,7 @@ def split_mapping(mapping: Mapping[Any, Any]) -> Parts:
     return tuple(items), list(items.values()), _Shell(state, mirrors, stores, factory, is_own_dict)
 
 
-def build_mapping(cls: Any, keys: Sequence[Any], values: list[Any], shell: _Shell) -> Any:
+def build_mapping(cls: type[Any], keys: Sequence[Any], values: list[Any], shell: _Shell) -> Any:
     items = dict(zip(keys, values, strict=True))
     if issubclass(cls, dict):
         base: Any = OrderedDict if issubclass(cls, OrderedDict) else dict
@@ -60,7 +60,7 @@ def build_mapping(cls: Any, keys: Sequence[Any], values: list[Any], shell: _Shel
     return with_attributes(mapping, shell.state | mirrors | stores)
 
 
-def _construct(cls: Any, items: dict[Any, Any], shell: _Shell) -> Any:
+def _construct(cls: type[Any], items: dict[Any, Any], shell: _Shell) -> Any:
     """The last resort, for a mapping that hides where it keeps its items."""
     try:
         mapping = cls(items)
@@ -87,7 +87,9 @@ def split_tensordict(mapping: Any) -> Parts:
     return tuple(items), list(items.values()), len(mapping.batch_size)
 
 
-def build_tensordict(cls: Any, keys: Sequence[Any], values: list[Any], batch_axes: int) -> Any:
+def build_tensordict(
+    cls: type[Any], keys: Sequence[Any], values: list[Any], batch_axes: int
+) -> Any:
     """A TensorDict records its device and batch shape, which the new values may have changed."""
     mapping = cls(dict(zip(keys, values, strict=True)))
     mapping.auto_batch_size_(batch_axes)

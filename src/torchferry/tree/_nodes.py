@@ -27,14 +27,16 @@ class Node(NamedTuple):
     build: Callable[[Any, Sequence[Any], list[Any], Any], Any]
 
 
-def _split_sequence(sequence: Any) -> Parts:
+def _split_sequence(sequence: Sequence[Any]) -> Parts:
     names = getattr(type(sequence), "_fields", None) or getattr(sequence, "__match_args__", ())
     named = isinstance(sequence, tuple) and 0 < len(names) == len(sequence)
     keys = tuple(map(Attribute, names)) if named else range(len(sequence))
     return keys, list(sequence), (attributes(sequence), getattr(sequence, "maxlen", None))
 
 
-def _build_sequence(cls: Any, keys: Sequence[Any], values: list[Any], rest: Any) -> Any:
+def _build_sequence(
+    cls: type[Any], keys: Sequence[Any], values: list[Any], rest: tuple[dict[str, Any], int | None]
+) -> Any:
     state, maxlen = rest
     sequence: Any
     if hasattr(cls, "n_sequence_fields"):  # A named tuple written in C, as `torch.max` returns.
@@ -62,7 +64,7 @@ def _split_record(record: Any) -> Parts:
     return tuple(map(Attribute, names)), values, state
 
 
-def _build_record(cls: Any, keys: Sequence[Any], values: list[Any], state: Any) -> Any:
+def _build_record(cls: type, keys: Sequence[Any], values: list[Any], state: dict[str, Any]) -> Any:
     base: Any = SimpleNamespace if issubclass(cls, SimpleNamespace) else object
     return with_attributes(
         base.__new__(cls), dict(zip(map(str, keys), values, strict=True)) | state

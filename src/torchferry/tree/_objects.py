@@ -3,7 +3,9 @@
 import functools
 from collections.abc import Mapping
 from types import MemberDescriptorType
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -44,7 +46,7 @@ def attributes(value: object) -> dict[str, Any]:
     return found
 
 
-def with_attributes(value: Any, state: Mapping[str, Any]) -> Any:
+def with_attributes(value: T, state: Mapping[str, Any]) -> T:
     """Set attributes behind the back of any `__setattr__`, frozen classes included."""
     cls: type = type(value)
     slots = _slots(cls)

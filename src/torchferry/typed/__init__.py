@@ -120,7 +120,7 @@ class TensorBase(Tensor):
     def __format__(self, spec: str) -> str:
         return format(self._ferry_plain(), spec) if spec or self.ndim == 0 else str(self)
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         # torch's own way would bring back a tensor that needs gradients as no longer a leaf.
         values = self._ferry_plain().detach()
         return _rebuild, (type(self), values, self.requires_grad, vars(self))
@@ -179,7 +179,7 @@ def like(new: Any, old: Any) -> Any:
     TensorMask([1.], meta={'classes': 2})
     """
 
-    def retype(leaf: Any, source: Any) -> Any:
+    def retype(leaf: object, source: object) -> object:
         if not (isinstance(source, TensorBase) and isinstance(leaf, Tensor)):
             return leaf
         if isinstance(leaf, TensorBase) and not isinstance(source, type(leaf)):

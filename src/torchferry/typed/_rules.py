@@ -1,6 +1,6 @@
 """Which class and metadata the result of an operation gets."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from torchferry._base.torch_private import attribute_getters
 Meta = dict[str, Any]
 
 # How many leading arguments lend their type to the result, where it is not all of them.
-TYPING_ARGUMENTS: dict[Any, int] = {
+TYPING_ARGUMENTS: dict[Callable[..., Any], int] = {
     # These hand out gradients, or tensors that exist already.
     **dict.fromkeys([*attribute_getters(), torch.autograd.grad], 0),
     # These take only positions, a shape or a dtype from the other arguments.
@@ -74,7 +74,7 @@ def agreed(first: Meta, second: Meta) -> Meta:
     return first
 
 
-def _same(a: Any, b: Any) -> bool:
+def _same(a: object, b: object) -> bool:
     """Compare two values of metadata, for which `==` may not give a truth value."""
     if a is b:
         return True
@@ -84,7 +84,7 @@ def _same(a: Any, b: Any) -> bool:
         return np.array_equal(a, b)
     if isinstance(a, dict) and isinstance(b, dict):
         return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
-    if isinstance(a, list | tuple) and type(a) is type(b):
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple) and type(a) is type(b):
         return len(a) == len(b) and all(map(_same, a, b))
     try:
         equal = a == b

@@ -6,9 +6,9 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from torchferry._base.files import fsync
 from torchferry._batch.index import Index
@@ -21,11 +21,12 @@ def open_raw(path: Path) -> io.FileIO:
     return io.FileIO(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+")
 
 
-def write_at(file: io.FileIO, offset: int, data: Any) -> None:
+def write_at(file: io.FileIO, offset: int, data: bytes | Array) -> None:
     """Plain writes, because a full disk is an OSError here and a bus error through a map."""
     if isinstance(data, np.ndarray):
-        data = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
-    left = memoryview(data)
+        left = np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
+    else:
+        left = memoryview(data)
     while left:
         written = os.pwrite(file.fileno(), left, offset)
         left, offset = left[written:], offset + written
@@ -38,7 +39,7 @@ def runs(places: Array) -> Iterator[tuple[int, int]]:
 
 
 class NpyFile:
-    def __init__(self, path: Path, dtype: Any, shape: tuple[int, ...] = ()) -> None:
+    def __init__(self, path: Path, dtype: npt.DTypeLike, shape: tuple[int, ...] = ()) -> None:
         self.dtype, self.shape = np.dtype(dtype), shape
         self._row_bytes = self.dtype.itemsize * math.prod(shape)
         self.file = open_raw(path)

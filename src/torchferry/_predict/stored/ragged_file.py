@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from torchferry._batch.index import Index
 from torchferry._batch.ragged import Ragged, row_shapes
@@ -60,7 +61,7 @@ class RaggedFile:
         for start in range(0, rows, _CHUNK_ROWS):
             yield start, self._index.read(start, min(start + _CHUNK_ROWS, rows))
 
-    def _survey(self, rows: int) -> tuple[Any, int, tuple[int, ...] | None]:
+    def _survey(self, rows: int) -> tuple[np.dtype[Any], int, tuple[int, ...] | None]:
         """The dtype, the number of axes, and the trailing axes if all rows share them.
 
         Rows without values count only if there are no others: `[]` has no dtype of its own.
@@ -86,7 +87,7 @@ class RaggedFile:
         dtype, axes, trailing = self._survey(rows)
         with ExitStack() as stack:
 
-            def create(part: str, dtype: Any, shape: tuple[int, ...] = ()) -> NpyFile:
+            def create(part: str, dtype: npt.DTypeLike, shape: tuple[int, ...] = ()) -> NpyFile:
                 file = NpyFile(folder / f"{self._name}.{part}.npy", dtype, shape)
                 stack.enter_context(file.file)
                 return file

@@ -4,12 +4,12 @@ import json
 import operator
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, SupportsIndex
 
 import numpy as np
 
 from torchferry._base.files import PathLike
-from torchferry._batch.ragged import Ragged, assemble
+from torchferry._batch.ragged import Ragged, Scalar, assemble
 from torchferry._convert.arrays import from_array, is_numeric
 from torchferry._predict.stored.npy import HEADER_BYTES
 from torchferry._predict.stored.schema import MANIFEST, VERSION, Node, leaf_nodes, rebuilt
@@ -24,7 +24,7 @@ class StoredRows(Sequence[Any]):
     def __len__(self) -> int:
         return self._rows
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: SupportsIndex | slice) -> Any:
         if isinstance(index, slice):
             return [self._read(row) for row in range(self._rows)[index]]
         return self._read(range(self._rows)[operator.index(index)])
@@ -72,7 +72,7 @@ def read_leaves(folder: Path, manifest: dict[str, Any], tensors: bool) -> list[A
 
 def mapped(path: Path, tensors: bool = False) -> Any:
     # A tensor cannot be read-only, so its map is private: a write changes memory, not the file.
-    mode: Any = "c" if tensors else "r"
+    mode: Literal["c", "r"] | None = "c" if tensors else "r"
     if path.stat().st_size == HEADER_BYTES:  # Before 2.2, NumPy cannot map such an empty array.
         mode = None
     array = np.load(path, mmap_mode=mode, allow_pickle=False)
@@ -97,7 +97,7 @@ def _leaf(folder: Path, node: Node, rows: int, tensors: bool) -> Any:
     return ragged.values if kind == "scalar" else ragged
 
 
-def _ragged(folder: Path, name: str, pad: Any, tensors: bool) -> Ragged:
+def _ragged(folder: Path, name: str, pad: Scalar, tensors: bool) -> Ragged:
     shapes = folder / f"{name}.shapes.npy"
     return assemble(
         mapped(folder / f"{name}.values.npy", tensors),
