@@ -1,4 +1,4 @@
-"""One progress display: a bar on a terminal or in a notebook, and plain lines in a log."""
+"""Progress reporting: a bar on a terminal or in a notebook, and plain lines in a log."""
 
 import os
 import sys
@@ -14,13 +14,13 @@ T = TypeVar("T")
 _QUIET_SECONDS = 1.0
 _REDRAW_SECONDS = 0.1
 _FIRST_LINE_SECONDS = 10.0
-_LONGEST_GAP_SECONDS = 300.0
+_MAX_INTERVAL_SECONDS = 300.0
 
 
 class Progress:
-    """Counts finished work and shows it. tqdm is imported only once there is something to show.
+    """A counter of finished work, with its display. tqdm is imported on first draw.
 
-    `details` is asked for figures, such as the loss, only when the display is redrawn.
+    `details` is called for metrics, such as the loss, only when the display is redrawn.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Progress:
 
     def __enter__(self) -> "Progress":
         if not self._silent:
-            _open.append(self)
+            _active.append(self)
             if self._forced:
                 self._show()
         return self
@@ -54,7 +54,7 @@ class Progress:
     def __exit__(self, *error: object) -> None:
         if self._silent:
             return
-        _open.remove(self)
+        _active.remove(self)
         if self._bar is not None:
             self._draw()
             self._bar.close()
@@ -79,20 +79,20 @@ class Progress:
             self._due = now + _REDRAW_SECONDS
         elif self._forced or elapsed >= _FIRST_LINE_SECONDS:
             self._log()
-            # The gaps double, so that a short run shows life and a long one fills no log.
-            self._due = now + min(max(elapsed, _FIRST_LINE_SECONDS), _LONGEST_GAP_SECONDS)
+            # The interval doubles, so that a short run logs early and a long one logs little.
+            self._due = now + min(max(elapsed, _FIRST_LINE_SECONDS), _MAX_INTERVAL_SECONDS)
         else:
             self._due = self._start + _FIRST_LINE_SECONDS
 
     def _draw(self) -> None:
         if self._bar is None:
-            outer = _open[: _open.index(self)] if self in _open else []
+            outer = _active[: _active.index(self)] if self in _active else []
             if outer:
                 outer[-1]._draw()  # tqdm stacks bars in the order in which they open.
             self._bar = self._open_bar(leave=not outer)
         self._bar.n, self._bar.initial, self._bar.total = self.done, self._initial, self.total
         self._bar.set_description_str(_printable(self.label), refresh=False)
-        self._bar.set_postfix_str(self._figures())
+        self._bar.set_postfix_str(self._postfix())
 
     def _open_bar(self, *, leave: bool) -> "tqdm[NoReturn]":
         bar = _bar_class()(
@@ -119,16 +119,16 @@ class Progress:
             unit=self.unit,
             initial=self._initial,
             bar_format=counts + ", {rate_fmt}{postfix}]",
-            postfix=self._figures(),
+            postfix=self._postfix(),
         )
         print(f"{_printable(self.label)}: {line}" if self.label else line, file=sys.stderr)
         self._logged = self.done
 
-    def _figures(self) -> str:
+    def _postfix(self) -> str:
         return _printable(", ".join(f"{key}={value:.4g}" for key, value in self.details().items()))
 
 
-_open: list[Progress] = []
+_active: list[Progress] = []
 
 
 def announce(text: str, show: bool | None) -> None:
@@ -190,7 +190,7 @@ def progress_bar(
 
 
 def length_of(iterable: object) -> int | None:
-    """The length, or `None` where there is none. A DataLoader over a stream only pretends."""
+    """The length, or `None` where there is none. `len` of a streaming DataLoader raises."""
     try:
         return len(iterable) if isinstance(iterable, Sized) else None
     except TypeError:

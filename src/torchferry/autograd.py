@@ -1,4 +1,4 @@
-"""Write a custom autograd Function as two plain functions of tensors, with no `ctx`.
+"""Decorators that define an autograd Function as two plain functions, with no `ctx`.
 
 >>> from torchferry import autograd
 >>> class Cube(torch.autograd.Function):
@@ -46,7 +46,7 @@ def forward(*saved: int, compile: bool = False) -> Callable[[_Fn], Any]:
         if not any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
             _check_saved(fn, saved, len(parameters))
         defaults = [p.default for p in parameters if p.kind is not p.VAR_POSITIONAL]
-        compiled = _compile_later(fn)
+        compiled = _compile_lazily(fn)
 
         def with_context(ctx: Any, *args: Any) -> Any:
             output = (compiled if compile else fn)(*args)
@@ -70,7 +70,7 @@ def backward(fn: _Fn) -> Any:
 
     It returns a gradient, or `None`, for each argument of forward.
     """
-    compiled = _compile_later(fn)
+    compiled = _compile_lazily(fn)
 
     def with_context(ctx: Any, *grads: Tensor) -> Any:
         if not hasattr(ctx, "constants"):
@@ -99,8 +99,8 @@ def _check_saved(fn: _Fn, saved: tuple[int, ...], count: int) -> None:
         )
 
 
-def _compile_later(fn: _Fn) -> _Fn:
-    """Put off `torch.compile`, which takes seconds to load, until the first call."""
+def _compile_lazily(fn: _Fn) -> _Fn:
+    """Defer `torch.compile`, which takes seconds to load, until the first call."""
     compiled = functools.cache(lambda: torch.compile(fn))
 
     def run(*args: Any) -> Any:
@@ -109,11 +109,11 @@ def _compile_later(fn: _Fn) -> _Fn:
     return run
 
 
-class _MadeClass(type):
+class _GeneratedClass(type):
     """The type of `as_module`'s classes, which pickle cannot look up by name."""
 
 
-class _FunctionModule(nn.Module, metaclass=_MadeClass):
+class _FunctionModule(nn.Module, metaclass=_GeneratedClass):
     function: ClassVar[Any]
 
     def forward(self, *args: Any) -> Any:
@@ -123,12 +123,12 @@ class _FunctionModule(nn.Module, metaclass=_MadeClass):
 @functools.cache
 def _module_class(function: type[torch.autograd.Function]) -> type[nn.Module]:
     members = {"function": function, "__doc__": function.__doc__, "__module__": __name__}
-    return cast("type[nn.Module]", _MadeClass(function.__name__, (_FunctionModule,), members))
+    return cast("type[nn.Module]", _GeneratedClass(function.__name__, (_FunctionModule,), members))
 
 
 def _reduce_class(cls: Any) -> str | tuple[Any, ...]:
-    is_made = cls.__bases__ == (_FunctionModule,)  # A user's subclass has a name to go by.
-    return (as_module, (cls.function,)) if is_made else cls.__qualname__
+    is_generated = cls.__bases__ == (_FunctionModule,)  # A user's subclass has a name to go by.
+    return (as_module, (cls.function,)) if is_generated else cls.__qualname__
 
 
-copyreg.pickle(_MadeClass, _reduce_class)
+copyreg.pickle(_GeneratedClass, _reduce_class)

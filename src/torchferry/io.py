@@ -34,7 +34,7 @@ _CHUNKS_PER_WRITE = 256
 def save_array(
     path: PathLike, array: ArrayLike, *, compression: str | None = "lz4", level: int = 3
 ) -> None:
-    """Write an array or tensor to `/data` in an HDF5 file, which appears whole or not at all.
+    """Write an array or tensor to `/data` in an HDF5 file, atomically.
 
     `compression` is a Blosc codec (lz4, lz4hc, blosclz, zlib or zstd) or `None`, and `level` is
     from 0 to 9. A bfloat16 or float8 tensor is stored as float32.
@@ -63,7 +63,11 @@ def save_array(
     # HDF5 crashes if the disk turns out to be full while a dataset closes. So a dataset must hold
     # nothing back: chunks are not cached, and a file without chunks is built in memory.
     access = {"rdcc_nbytes": 0} if options else {"driver": "core"}
-    with _naming(path), replacing(path) as draft, h5py.File(draft, "x", **access) as file:
+    with (
+        _errors_with_path(path),
+        replacing(path) as temporary,
+        h5py.File(temporary, "x", **access) as file,
+    ):
         dataset = file.create_dataset("data", array.shape, stored, **options)
         for where in _slabs(array.shape, dataset.chunks):
             slab = np.asarray(array[where])
@@ -98,7 +102,7 @@ class StoredArray:
     def __init__(self, path: PathLike) -> None:
         h5py, _ = _libraries()
         self._path = os.path.abspath(path)
-        with _naming(self._path):
+        with _errors_with_path(self._path):
             self._version = _version(self._path)
             self._file = h5py.File(self._path, "r")
             try:
@@ -161,7 +165,7 @@ class StoredArray:
         return index.astype(np.int64) % count
 
     def _read(self, index: Any) -> Any:
-        with _naming(self._path):
+        with _errors_with_path(self._path):
             values = self._dataset[index]
         return values.astype(bool) if self.dtype == bool else values
 
@@ -252,8 +256,8 @@ def _find_data(file: "File", path: str) -> "Dataset":
 
 
 @contextmanager
-def _naming(path: PathLike) -> Iterator[None]:
-    """Reword HDF5's errors, which name no file or only the draft."""
+def _errors_with_path(path: PathLike) -> Iterator[None]:
+    """Reword HDF5's errors, which name no file or only the temporary file."""
     try:
         yield
     except (OSError, RuntimeError, KeyError) as error:
@@ -280,7 +284,7 @@ def _reopen(path: str, version: tuple[int, int]) -> StoredArray:
 def _memory() -> int:
     """The bytes of memory in this machine, or in this container if that has less."""
     limits = [sys.maxsize]
-    with suppress(AttributeError, OSError, ValueError):  # Windows refuses the allocation itself.
+    with suppress(AttributeError, OSError, ValueError):  # Windows rejects the allocation itself.
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):

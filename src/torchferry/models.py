@@ -1,4 +1,4 @@
-"""Find, freeze and initialize the parts of a model.
+"""Functions that find, freeze and initialize the parts of a model.
 
 Wherever a function takes `modules`, that is one module or any iterable of them, nested or not.
 """
@@ -107,7 +107,7 @@ def is_trainable(modules: _Modules) -> bool:
 
 
 def set_trainable(modules: _Modules, flag: bool) -> None:
-    """Freeze or thaw every parameter. Train and eval modes stay as they are.
+    """Freeze or unfreeze every parameter. Train and eval modes stay as they are.
 
     Freezing drops the gradient too, since an optimizer moves any parameter that has one.
     Integer parameters cannot be trained, and stay frozen.

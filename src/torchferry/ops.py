@@ -39,8 +39,8 @@ def split_at(sequence: _S, cuts: Iterable[int]) -> list[_S]:
     >>> split_at("ferry", [1, 3])
     ['f', 'er', 'ry']
     """
-    whole: Any = sequence
-    size = len(whole)
+    items: Any = sequence
+    size = len(items)
     bounds = [0]
     for cut in map(operator.index, cuts):
         if not -size <= cut <= size:
@@ -49,7 +49,7 @@ def split_at(sequence: _S, cuts: Iterable[int]) -> list[_S]:
         if position < bounds[-1]:
             raise ValueError(f"The cut {cut} lies before the one at {bounds[-1]}. Sort the cuts.")
         bounds.append(position)
-    return [whole[start:stop] for start, stop in itertools.pairwise([*bounds, size])]
+    return [items[start:stop] for start, stop in itertools.pairwise([*bounds, size])]
 
 
 def one_hot(indices: ArrayLike, classes: int) -> Any:
@@ -209,7 +209,9 @@ def _real_tensor(values: object) -> Tensor:
     if not isinstance(values, Tensor):
         array = np.asarray(values)
         if array.dtype.kind not in "biuf" or np.ma.is_masked(values):
-            raise TypeError(f"Expected real numbers with no gaps, but found {values!r:.80}.")
+            raise TypeError(
+                f"Expected real numbers with no missing values, but found {values!r:.80}."
+            )
         values = torch.from_numpy(array.astype(array.dtype.name))  # A copy in native byte order.
     if values.is_complex():
         raise TypeError(f"Expected real numbers, but found {values.dtype}.")

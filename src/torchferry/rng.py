@@ -1,4 +1,4 @@
-"""Seed, save and restore the global generators of Python, NumPy, torch and its devices."""
+"""The global RNG state of Python, NumPy, torch and its devices: seed, save and restore."""
 
 import random
 from collections.abc import Iterator, Mapping
@@ -44,7 +44,7 @@ def state() -> dict[str, Any]:
 
 
 def restore(state: Mapping[str, Any]) -> None:
-    """Put back what `state()` returned. The state of an absent device is passed over."""
+    """Restore what `state()` returned. The state of an absent device is skipped."""
     if not isinstance(state, Mapping) or not state.keys() >= {"python", "numpy", "torch"}:
         raise ValueError("restore takes what rng.state() returned. To set a seed, use rng.seed.")
     random.setstate(state["python"])

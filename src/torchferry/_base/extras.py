@@ -1,4 +1,4 @@
-"""Optional libraries."""
+"""Imports of optional dependencies."""
 
 import importlib
 from types import ModuleType

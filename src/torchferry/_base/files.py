@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Atomic, durable file writes."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ PathLike = str | os.PathLike[str]
 
 
 def sync(path: Path) -> None:
-    """Force a file's contents, or a folder's list of names, onto the disk."""
+    """Flush a file's contents, or a directory's entries, to disk."""
     is_folder = path.is_dir()
     if is_folder and os.name == "nt":  # Windows cannot open a folder.
         return
@@ -35,15 +35,15 @@ def fsync(descriptor: int) -> None:
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """Give a draft path beside `path`, which takes its place once the block has succeeded."""
+    """Yield a temporary file's path, and rename it to `path` if the block succeeds."""
     final = Path(os.path.realpath(path))  # Write through a link, as `open` does.
-    draft = final.with_name(f".{final.name[:100]}.{os.urandom(4).hex()}.draft")
+    temporary = final.with_name(f".{final.name[:100]}.{os.urandom(4).hex()}.draft")
     try:
-        yield draft
-        sync(draft)
+        yield temporary
+        sync(temporary)
         if final.is_file():
-            shutil.copymode(final, draft)
-        os.replace(draft, final)
+            shutil.copymode(final, temporary)
+        os.replace(temporary, final)
         sync(final.parent)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

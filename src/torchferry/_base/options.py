@@ -1,10 +1,10 @@
-"""Checks that make a bad option fail when it is given."""
+"""Validation of options, so that a bad one fails when it is given."""
 
 import numbers
 
 
 def whole_number(name: str, value: object, *, least: int = 1) -> int:
-    """Return `value` as an int, if it is a whole number of at least `least`."""
+    """Return `value` as an int, if it is an integer of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}.")
     if int(value) < least:

@@ -61,16 +61,17 @@ def pads_with_zeros(layer: nn.Module) -> bool:
     return bool(getattr(layer, "use_nested_tensor", False))
 
 
-# What evaluating under DDP needs. It has no public way to send its buffers, or to hold them back.
+# What evaluating under DDP needs. It has no public way to broadcast its buffers, or to skip that.
 
 
 def shared_buffers(wrapper: DistributedDataParallel) -> list[Tensor]:
-    """The buffers that DDP would send in its next forward pass."""
+    """The buffers that DDP would broadcast in its next forward pass."""
     return list(wrapper.modules_buffers) if wrapper.will_sync_module_buffers() else []
 
 
 @contextmanager
 def sending_no_buffers(wrapper: DistributedDataParallel) -> Iterator[None]:
+    """Stop DDP broadcasting its buffers inside the block."""
     before, wrapper.require_forward_param_sync = wrapper.require_forward_param_sync, False
     try:
         yield
@@ -116,13 +117,13 @@ def compile_errors() -> tuple[type[Exception], ...]:
 
 
 def version(tensor: Tensor) -> int:
-    """A count that goes up when the tensor is changed in place."""
+    """The tensor's version counter, which in-place operations increment."""
     return tensor._version
 
 
 @contextmanager
 def keeping_validation() -> Iterator[None]:
-    """The first `torch.compile` of a process stops all distributions checking their arguments."""
+    """Restore argument validation in distributions, which the first `torch.compile` turns off."""
     validating = Distribution._validate_args
     try:
         yield

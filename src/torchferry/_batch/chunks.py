@@ -1,4 +1,4 @@
-"""Many sequences read as one."""
+"""A lazy concatenation of sequences."""
 
 import bisect
 import functools
@@ -20,7 +20,7 @@ __all__ = ["Chunks"]
 
 
 class Chunks:
-    """Lists, arrays, tensors or arrays on disk, read as one sequence without joining them.
+    """A lazy concatenation of lists, arrays, tensors or arrays on disk, read as one sequence.
 
     Every index, slice and array of indices gives what the joined sequence would. Slices and arrays
     of indices read only the chunks they touch, into fresh memory. `lengths` saves asking each chunk
@@ -49,7 +49,7 @@ class Chunks:
         self._starts = [0, *itertools.accumulate(sizes)]
         self._start_array = np.array(self._starts)
         if lengths is None:
-            self._no_rows = _common_form(self._chunks, sizes)
+            self._no_rows = _empty_result(self._chunks, sizes)
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -66,7 +66,7 @@ class Chunks:
         if isinstance(index, slice):
             start, stop, step = index.indices(len(self))
             if step == 1:
-                return self._run(start, stop)
+                return self._slice(start, stop)
             return self._gather(np.arange(start, stop, step))
         if isinstance(index, list | range) or getattr(index, "ndim", 0) > 0:
             return self._gather(self._positions(index))
@@ -74,7 +74,7 @@ class Chunks:
         return self._chunks[number][offset]
 
     def locate(self, index: int) -> tuple[int, int]:
-        """Return the number of the chunk that holds a row, and the row's offset in it."""
+        """Return the index of the chunk that holds a row, and the row's offset in it."""
         index = operator.index(index)
         self._check_range(index)
         index %= len(self)
@@ -83,7 +83,7 @@ class Chunks:
 
     @functools.cached_property
     def _no_rows(self) -> Any:
-        return _common_form(self._chunks, self._sizes)
+        return _empty_result(self._chunks, self._sizes)
 
     def _check_range(self, index: int) -> None:
         if not -len(self) <= index < len(self):
@@ -101,17 +101,17 @@ class Chunks:
             self._check_range(int(positions.max()))
         return positions.astype(np.int64) % max(len(self), 1)
 
-    def _run(self, start: int, stop: int) -> Any:
-        pieces = []
+    def _slice(self, start: int, stop: int) -> Any:
+        parts = []
         while start < stop:
             number, offset = self.locate(start)
             count = min(stop, self._starts[number + 1]) - start
-            piece = take(self._chunks[number], slice(offset, offset + count))
-            if len(piece) != count:
+            part = take(self._chunks[number], slice(offset, offset + count))
+            if len(part) != count:
                 raise ValueError(f"chunks[{number}] has fewer rows than its length says.")
-            pieces.append(piece)
+            parts.append(part)
             start += count
-        return self._join(pieces)
+        return self._join(parts)
 
     def _gather(self, positions: NDArray[np.int64]) -> Any:
         if not positions.size:
@@ -121,33 +121,33 @@ class Chunks:
         offsets = (positions - self._start_array[owners])[order]
         numbers, firsts = np.unique(owners[order], return_index=True)
         spans = itertools.pairwise([*firsts.tolist(), len(order)])
-        pieces = [
+        parts = [
             take(self._chunks[number], offsets[first:last])
             for number, (first, last) in zip(numbers.tolist(), spans, strict=True)
         ]
-        rows = self._join(pieces)
-        return rows if len(pieces) == 1 else take(rows, np.argsort(order))
+        rows = self._join(parts)
+        return rows if len(parts) == 1 else take(rows, np.argsort(order))
 
-    def _join(self, pieces: list[Any]) -> Any:
-        """Join fresh pieces, in the dtype that all the chunks together would have."""
+    def _join(self, parts: list[Any]) -> Any:
+        """Join fresh parts, in the dtype that all the chunks together would have."""
         dtype = getattr(self._no_rows, "dtype", None)
-        if len(pieces) == 1 and getattr(pieces[0], "dtype", None) == dtype:
-            return pieces[0]
-        return _concatenate([self._no_rows, *pieces])
+        if len(parts) == 1 and getattr(parts[0], "dtype", None) == dtype:
+            return parts[0]
+        return _concatenate([self._no_rows, *parts])
 
 
-def _concatenate(pieces: list[Any]) -> Any:
-    if isinstance(pieces[0], Tensor):
-        return torch.cat(pieces)
-    if not isinstance(pieces[0], np.ndarray):
-        return list(itertools.chain.from_iterable(pieces))
-    is_masked = any(isinstance(piece, np.ma.MaskedArray) for piece in pieces)
+def _concatenate(parts: list[Any]) -> Any:
+    if isinstance(parts[0], Tensor):
+        return torch.cat(parts)
+    if not isinstance(parts[0], np.ndarray):
+        return list(itertools.chain.from_iterable(parts))
+    is_masked = any(isinstance(part, np.ma.MaskedArray) for part in parts)
     library: Any = np.ma if is_masked else np
-    return library.concatenate(pieces)
+    return library.concatenate(parts)
 
 
-def _common_form(chunks: list[Any], sizes: list[int]) -> Any:
-    """Return zero rows of the joined sequence. Empty chunks have no say, unless all are empty."""
+def _empty_result(chunks: list[Any], sizes: list[int]) -> Any:
+    """Return zero rows of the joined sequence. Empty chunks are ignored, unless all are."""
     numbers = [number for number, size in enumerate(sizes) if size] or range(len(chunks))[:1]
     empties = [take(chunks[number], slice(0, 0)) for number in numbers]
     for number, empty in zip(numbers, empties, strict=True):
@@ -162,7 +162,7 @@ def _common_form(chunks: list[Any], sizes: list[int]) -> Any:
 
 
 def _describe(rows: object) -> str:
-    """Say all that chunks must agree on."""
+    """Describe the properties that all chunks must share."""
     if isinstance(rows, Tensor):
         return f"a tensor on {rows.device} with rows of shape {tuple(rows.shape[1:])}"
     if isinstance(rows, np.ndarray):

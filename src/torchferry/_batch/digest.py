@@ -15,7 +15,7 @@ from torchferry.tree import _spec
 
 
 def digest(data: Any) -> str:
-    """Equal for equal values, shapes and dtypes, in any process and on any device.
+    """A hash of values, shapes and dtypes that is the same in any process and on any device.
 
     An object that the library does not know counts by its class alone.
     """

@@ -1,4 +1,4 @@
-"""Pick, reshape and move the fields of a batch."""
+"""`Field` and `prepare_batch`, which select, convert and move the fields of a batch."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -67,7 +67,7 @@ class Field:
 def _look_up(value: Any, key: Any) -> tuple[Any, Any]:
     by_name = isinstance(key, str)
     if isinstance(value, Mapping):
-        # Asking first keeps a defaultdict from growing.
+        # Checking first keeps a defaultdict from growing.
         if isinstance(key, slice) or key not in value:
             raise KeyError(key)
         return value[key], key
@@ -95,7 +95,7 @@ def _missing(value: object, key: object, path: Path) -> LookupError:
 
 
 class Preparer:
-    """What `prepare_batch` builds."""
+    """The picklable function that `prepare_batch` returns."""
 
     def __init__(self, layout: Any) -> None:
         self._layout = layout
@@ -109,7 +109,7 @@ class Preparer:
         return _fill(self._layout, batch, finish)
 
     def marked(self, batch: Any) -> Any:
-        """The fields, still on the host, with a mark on those that the model call must spare."""
+        """The fields, still on the host, with `Marked` around those not to move or cast."""
 
         def finish(field: Field, value: Any) -> Any:
             return value if field.move and field.dtype is None else Marked(value, field.move)

@@ -1,4 +1,4 @@
-"""Rows that don't stack, kept as values and offsets."""
+"""Ragged arrays: rows of different shapes, stored as values and offsets."""
 
 import math
 import operator
@@ -20,13 +20,13 @@ Scalar: TypeAlias = "complex | np.number[Any] | np.bool_"
 
 
 class Ragged:
-    """A sequence of rows that don't stack.
+    """A ragged array: a sequence of rows whose shapes differ.
 
     As input, each batch is padded on the right with `pad` to its own longest row. The model must
     ignore the padding, and `mask()` is the column that tells it where.
 
     Row `i` is `values[offsets[i]:offsets[i + 1]]`. Where rows differ in more than their first
-    axis, `values` is flat and that piece has the shape `shapes[i]`; else `shapes` is `None`.
+    axis, `values` is flat and that slice has the shape `shapes[i]`; else `shapes` is `None`.
 
     >>> rows = Ragged([[1, 2, 3], [4]])
     >>> rows[1], rows.lengths
@@ -138,7 +138,7 @@ class Ragged:
         return (self[number] for number in range(len(self)))
 
     def __getitem__(self, index: Any) -> Any:
-        """One row for a number; a `Ragged` for a slice, a list of numbers or a mask."""
+        """One row for an integer; a `Ragged` for a slice, a list of integers or a mask."""
         if isinstance(index, slice):
             start, stop, step = index.indices(len(self))
             if step != 1:
@@ -170,6 +170,7 @@ class Ragged:
 def assemble(
     values: Tensor | Array, offsets: Array, shapes: Array | None, pad: "Scalar | Tensor"
 ) -> Ragged:
+    """Build a `Ragged` from its parts, without checks or copies."""
     ragged = Ragged.__new__(Ragged)
     ragged.values, ragged.offsets, ragged.shapes, ragged.pad = values, offsets, shapes, pad
     return ragged
@@ -182,7 +183,7 @@ def offsets_of(sizes: Sequence[int] | Array) -> Array:
 
 
 def row_shapes(ragged: Ragged) -> Array:
-    """The full shape of every row, one to a line."""
+    """A matrix that holds each row's full shape."""
     if ragged.shapes is not None:
         return ragged.shapes
     shapes = np.empty((len(ragged), ragged.values.ndim), np.int64)
@@ -200,7 +201,7 @@ def from_flat(flat: Tensor | Array, shapes: Array, pad: Scalar = 0) -> Ragged:
 
 
 def join(parts: Sequence[Ragged]) -> Ragged:
-    """One `Ragged` after another."""
+    """Concatenate along the rows."""
     filled = [part for part in parts if len(part)] or parts[:1]
     shapes = [row_shapes(part) for part in filled]
     _check_same_ndim(table.shape[1] for table in shapes)

@@ -1,1 +1,1 @@
-"""Moving and converting nested data: dtypes, devices, arrays and frames."""
+"""Conversion and transfer of nested data: dtypes, devices, arrays and frames."""

@@ -1,4 +1,4 @@
-"""Between one array and one tensor."""
+"""Conversion between a single array and a single tensor."""
 
 import sys
 from typing import TYPE_CHECKING, Any, TypeGuard
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 Array = np.ndarray[Any, np.dtype[Any]]
 
-_TORCH_TAKES = frozenset(dtype.type for dtype in NUMPY_DTYPES.values())
+_TORCH_SCALAR_TYPES = frozenset(dtype.type for dtype in NUMPY_DTYPES.values())
 
 
 def is_sparse_matrix(value: object) -> bool:
@@ -31,7 +31,7 @@ def is_image(value: object) -> "TypeGuard[Image]":
 
 
 def is_array_like(value: object) -> bool:
-    """An array that another library keeps, perhaps on disk: an HDF5 dataset, for one."""
+    """Whether this is another library's array, perhaps on disk, such as an HDF5 dataset."""
     cls = type(value)
     return hasattr(cls, "__getitem__") and hasattr(value, "shape") and hasattr(value, "dtype")
 
@@ -51,7 +51,7 @@ def from_array(array: Array, *, copy: bool = False) -> Tensor:
     if type(array) is not np.ndarray:
         array = fill_masked(array) if isinstance(array, np.ma.MaskedArray) else np.asarray(array)
     dtype = array.dtype
-    if dtype.type not in _TORCH_TAKES or not dtype.isnative:
+    if dtype.type not in _TORCH_SCALAR_TYPES or not dtype.isnative:
         return torch.from_numpy(_with_torch_dtype(array))
     return torch.from_numpy(array.copy() if copy or not can_share(array) else array)
 
@@ -86,7 +86,7 @@ def _with_torch_dtype(array: Array) -> Array:
 
 
 def fill_masked(array: Array | np.generic) -> Array:
-    """Masked entries become NaN."""
+    """A plain array with NaN in place of masked entries."""
     if not np.ma.is_masked(array) or not is_numeric(array.dtype):
         return np.asarray(array)
     dtype = np.promote_types(array.dtype, np.float32) if array.dtype.kind in "biu" else array.dtype
@@ -123,7 +123,7 @@ def from_image(image: "Image") -> Tensor:
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """Strip one of our typed tensors of its class."""
+    """A typed tensor as a plain `Tensor`. Any other is returned unchanged."""
     if type(tensor) is Tensor or not hasattr(tensor, "_ferry_plain"):
         return tensor
     stripped: Tensor = tensor._ferry_plain()
@@ -142,7 +142,7 @@ def to_array(tensor: Tensor) -> Array:
     """An array of the same values. It shares a CPU tensor's memory where the dtype allows."""
     try:
         return tensor.numpy()
-    except (TypeError, RuntimeError):  # Asking first would cost more than the common case does.
+    except (TypeError, RuntimeError):  # Checking first would slow the common case down.
         pass
     if tensor.is_meta:
         raise LeafError(ValueError, "is on the meta device, which holds no values. Use a real one.")

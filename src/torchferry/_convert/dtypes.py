@@ -1,4 +1,4 @@
-"""Dtypes by any of their spellings, and which leaves a dtype applies to."""
+"""Dtype parsing, and the rule for which leaves a dtype applies to."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -13,12 +13,12 @@ from torchferry.tree._walk import apply
 DTypeLike: TypeAlias = torch.dtype | npt.DTypeLike
 """A torch dtype, a NumPy dtype, a scalar type or a name."""
 
-_SHARED = (
+_COMMON_NAMES = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 "
     "float16 float32 float64 complex64 complex128"
 )
 NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
-    getattr(torch, name): np.dtype(name) for name in _SHARED.split()
+    getattr(torch, name): np.dtype(name) for name in _COMMON_NAMES.split()
 }
 TORCH_DTYPES = {numpy_dtype: dtype for dtype, numpy_dtype in NUMPY_DTYPES.items()}
 
@@ -34,7 +34,7 @@ class Cast(NamedTuple):
 
 
 def as_dtype(dtype: DTypeLike) -> torch.dtype:
-    """Read a torch dtype, a NumPy dtype or a name. Names are torch's first: "float" has 32 bits."""
+    """Parse a torch dtype, a NumPy dtype or a name. torch's names win: "float" is float32."""
     if isinstance(dtype, torch.dtype):
         return dtype
     found = vars(torch).get(dtype.removeprefix("torch.")) if isinstance(dtype, str) else None
@@ -52,12 +52,12 @@ def as_dtype(dtype: DTypeLike) -> torch.dtype:
 
 
 def parse_dtypes(dtype: Any) -> Any:
-    """Read one dtype or a tree of them, keeping each `None`."""
+    """Parse one dtype or a tree of them, keeping each `None`."""
     return apply(lambda leaf: None if leaf is None else as_dtype(leaf), dtype, name="dtype")
 
 
 def cast_rule(dtype: Any, data: Any) -> Callable[[DTypeLike | None], Cast | None]:
-    """How to read each leaf of `dtype`: one floating dtype for a whole tree spares integers."""
+    """A parser for the leaves of `dtype`. One floating dtype for a whole tree skips integers."""
     for_whole_tree = not is_tree(dtype) and is_tree(data) and not is_values(data)
 
     def read(leaf: DTypeLike | None) -> Cast | None:

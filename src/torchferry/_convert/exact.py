@@ -1,4 +1,4 @@
-"""Columns that a matrix of numbers would change: large integers beside floats, and categories."""
+"""Checks for lossy conversion of columns: large integers beside floats, and categories."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from torchferry.tree._paths import LeafError
 
 
 def is_rounded(table: Table) -> bool:
-    """Whether gaps or float columns would turn integers into floats that cannot hold them."""
+    """Whether nulls or float columns would turn integers into floats that cannot hold them."""
     columns = series_of(table)
     integers = [series.drop_nulls() for series in columns if series.dtype.is_integer()]
     is_large = any(len(s) and max(int(s.max()), -int(s.min())) > 2**53 for s in integers)
@@ -31,10 +31,10 @@ def check_matrix(frame: Table) -> None:
 
 def values_of(series: Series) -> Array:
     """The values of a series that is not exact, as numbers if an array holds them all."""
-    gaps = series.is_null().to_list()
-    values = [None if gap else value for value, gap in zip(series.to_list(), gaps, strict=True)]
+    nulls = series.is_null().to_list()
+    values = [None if null else value for value, null in zip(series.to_list(), nulls, strict=True)]
     choices = categories(series)
-    if choices and is_numeric(np.array(choices).dtype) and not any(gaps):
+    if choices and is_numeric(np.array(choices).dtype) and not any(nulls):
         return np.array(values, np.array(choices).dtype)
     return np.fromiter(values, object, len(values))
 

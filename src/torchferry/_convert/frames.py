@@ -1,4 +1,4 @@
-"""pandas, Polars and Arrow data as NumPy arrays, through narwhals."""
+"""Conversion of pandas, Polars and Arrow data to NumPy arrays, through narwhals."""
 
 import importlib
 import math
@@ -114,12 +114,12 @@ def to_blocks(table: Table) -> tuple[list[Array], np.dtype[Any]]:
 
 
 def width_of(blocks: list[Array]) -> int:
-    """A block of lists adds as many columns to a matrix as it is wide."""
+    """The number of matrix columns that the blocks fill. A list column fills several."""
     return sum(math.prod(block.shape[1:]) for block in blocks)
 
 
 def side_by_side(blocks: list[Array], matrix: Array) -> Array:
-    """Fill a matrix with the blocks, and return it."""
+    """Stack the blocks horizontally into `matrix`, and return it."""
     start = 0
     for block in blocks:
         width = math.prod(block.shape[1:])
@@ -142,9 +142,9 @@ def _holds_objects(series: Series) -> bool:
     return series.dtype in (nw.Object, nw.Unknown)
 
 
-def _refuse(series: Series, kind: type[Exception], complaint: str) -> LeafError:
+def _column_error(series: Series, kind: type[Exception], message: str) -> LeafError:
     subject = "is a column" if series.name in (None, "") else f"has the column {series.name!r}"
-    return LeafError(kind, f"{subject}{complaint}")
+    return LeafError(kind, f"{subject}{message}")
 
 
 def _values(series: Series) -> Array:
@@ -155,7 +155,7 @@ def _values(series: Series) -> Array:
         return _codes(series)
     if kind == "list":
         return _lists(series)
-    raise _refuse(
+    raise _column_error(
         series,
         TypeError,
         f" of {'text' if kind == 'text' else series.dtype}, which a matrix of numbers cannot hold. "
@@ -167,10 +167,12 @@ def _numbers(series: Series) -> Array:
     import narwhals as nw
 
     if _holds_objects(series):
-        gaps = series.is_null().to_list()
-        values = [np.nan if gap else value for value, gap in zip(series, gaps, strict=True)]
+        nulls = series.is_null().to_list()
+        values = [np.nan if null else value for value, null in zip(series, nulls, strict=True)]
         if not all(isinstance(value, NUMBERS) for value in values):
-            raise _refuse(series, TypeError, " that mixes numbers with other objects. Clean it.")
+            raise _column_error(
+                series, TypeError, " that mixes numbers with other objects. Clean it."
+            )
         array = np.array(values)
     elif series.dtype in (nw.Decimal, nw.Int128, nw.UInt128):
         array = series.cast(nw.Float64).to_numpy()
@@ -184,7 +186,9 @@ def _numbers(series: Series) -> Array:
     else:
         array = series.to_numpy()
     if not is_numeric(array.dtype):
-        raise _refuse(series, TypeError, f" that NumPy reads as {array.dtype}. Cast it to floats.")
+        raise _column_error(
+            series, TypeError, f" that NumPy reads as {array.dtype}. Cast it to floats."
+        )
     return np.asarray(array)
 
 
@@ -192,11 +196,13 @@ def _codes(series: Series) -> Array:
     import narwhals as nw
 
     if series.null_count():
-        raise _refuse(series, ValueError, " with a missing category. Give gaps a category first.")
+        raise _column_error(
+            series, ValueError, " with a missing category. Give nulls a category first."
+        )
     native = series.to_native()
     if series.implementation.is_polars():
         if series.dtype != nw.Enum:
-            raise _refuse(
+            raise _column_error(
                 series,
                 TypeError,
                 " of Polars Categorical, whose codes differ between processes. "
@@ -206,7 +212,7 @@ def _codes(series: Series) -> Array:
     elif series.implementation.is_pandas_like():
         codes = native.cat.codes.to_numpy()
     else:
-        raise _refuse(
+        raise _column_error(
             series,
             TypeError,
             " of Arrow dictionary values, whose codes differ between chunks and files. "
@@ -220,7 +226,7 @@ def flat_lists(series: Series) -> tuple[Array, Array]:
     import narwhals as nw
 
     if series.null_count():
-        raise _refuse(series, ValueError, " with a missing list. Fill or drop that row.")
+        raise _column_error(series, ValueError, " with a missing list. Fill or drop that row.")
     native = series.to_native()
     if series.implementation.is_pandas_like():
         try:
@@ -232,7 +238,9 @@ def flat_lists(series: Series) -> tuple[Array, Array]:
             if not is_numeric(values.dtype):
                 raise TypeError(values.dtype)
         except (TypeError, ValueError):
-            raise _refuse(series, TypeError, " whose rows are not all lists of numbers.") from None
+            raise _column_error(
+                series, TypeError, " whose rows are not all lists of numbers."
+            ) from None
         return values, np.array([len(row) for row in rows], np.int64)
     if series.implementation.is_polars():
         lengths = (native.arr if series.dtype == nw.Array else native.list).len().to_numpy()
@@ -249,7 +257,7 @@ def flat_lists(series: Series) -> tuple[Array, Array]:
 def _lists(series: Series) -> Array:
     values, lengths = flat_lists(series)
     if len(lengths) and (lengths != lengths[0]).any():
-        raise _refuse(
+        raise _column_error(
             series,
             ValueError,
             " of lists with different lengths. Pass it apart, as ferry.Ragged(df[name]).",
@@ -259,7 +267,7 @@ def _lists(series: Series) -> Array:
 
 
 def join(tables: list[Any]) -> Any:
-    """Frames or series, one after another, in their own library."""
+    """Concatenate wrapped frames or series, and return the native result."""
     import narwhals as nw
 
     if all(map(is_frame, tables)):

@@ -1,4 +1,4 @@
-"""Turn the leaves of nested data into tensors, or into arrays."""
+"""Conversion of the leaves of nested data to tensors or arrays."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -17,7 +17,7 @@ from torchferry.tree._walk import apply
 
 
 def as_tensor(leaf: Any, copy: bool = False) -> Any:
-    """One leaf as a tensor of the same values. A leaf that is not numeric data passes."""
+    """One leaf as a tensor of the same values. A non-numeric leaf is returned unchanged."""
     if isinstance(leaf, Tensor):
         return leaf.clone() if copy else leaf
     if isinstance(leaf, np.ndarray):
@@ -47,7 +47,7 @@ def _holds_python_floats(leaf: Any) -> bool:
     return type(leaf) in (int, float, bool, list)
 
 
-def _loses_gaps(converted: object, cast: Cast) -> bool:
+def _loses_nans(converted: object, cast: Cast) -> bool:
     if cast.dtype.is_floating_point or cast.dtype.is_complex or not isinstance(converted, Tensor):
         return False
     return (
@@ -60,8 +60,8 @@ def _check_exact(leaf: object) -> None:
     if is_tabular and exact.is_rounded(frames.wrap(leaf)):
         raise LeafError(
             ValueError,
-            "holds integers beyond 2**53 among floats or gaps, which would round them. "
-            "Pass those apart and without gaps, or accept that with a floating dtype=.",
+            "holds integers beyond 2**53 among floats or nulls, which would round them. "
+            "Pass those apart and without nulls, or accept that with a floating dtype=.",
         )
 
 
@@ -70,7 +70,7 @@ def to_tensor(data: Any, *, dtype: Any = None, device: Any = None, copy: bool = 
 
     Each keeps its dtype and, unless `copy` is set, shares its memory where that is safe. Python
     floats have no dtype and take torch's default. Text, `None` and lone Python numbers inside a
-    container pass. `dtype` and `device` may be trees that are prefixes of `data`.
+    container are unchanged. `dtype` and `device` may be trees that are prefixes of `data`.
 
     >>> to_tensor((np.ones(2), [0, 1], "id"), dtype="float32")
     (tensor([1., 1.]), tensor([0, 1]), 'id')
@@ -82,7 +82,7 @@ def to_tensor(data: Any, *, dtype: Any = None, device: Any = None, copy: bool = 
         converted = as_tensor(leaf, copy)
         if converted is not leaf and cast is None and _holds_python_floats(leaf):
             cast = Cast(torch.get_default_dtype(), floating_only=True)
-        if cast is not None and converted is not leaf and _loses_gaps(converted, cast):
+        if cast is not None and converted is not leaf and _loses_nans(converted, cast):
             raise LeafError(
                 ValueError, f"has missing values, which {cast.dtype} cannot hold. Fill them."
             )

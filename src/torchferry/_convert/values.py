@@ -1,4 +1,4 @@
-"""Lists that are one column of values, and options that are given leaf by leaf."""
+"""Predicates for lists that are one column of values, and a map with per-leaf options."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -40,7 +40,7 @@ def is_text(data: object) -> bool:
 
 
 def is_records(data: object) -> bool:
-    """Whether this is a plain list of one mapping a row."""
+    """Whether this is a plain list of mappings, one per row."""
     return type(data) is list and all(isinstance(row, Mapping) for row in data)
 
 

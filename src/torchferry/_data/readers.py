@@ -1,4 +1,4 @@
-"""How each kind of column gives its rows: as a tensor of their own, or as a list for text."""
+"""Readers for each kind of column. Rows come back as a new tensor, or as a list for text."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -24,9 +24,10 @@ _T = TypeVar("_T", Frame, Series)
 
 
 class Reader(NamedTuple):
-    """A column. Text and ragged columns also tell how long each of some rows is.
+    """Random access to the rows of one column.
 
-    A column of numbers can `read_pinned`, which saves a copy on the way to an accelerator.
+    Text and ragged columns have `lengths`, which gives the length of each indexed row. Numeric
+    columns have `read_pinned`, which saves a copy on the way to an accelerator.
     """
 
     rows: int
@@ -57,7 +58,7 @@ def reader_for(
             if keep_frames:
                 return _frame(table)
         elif keep_categories and frames.kind_of(table) == "category" and not table.null_count():
-            return _frame(table)  # With gaps it could not be an input.
+            return _frame(table)  # With nulls it could not be an input.
         return _labels(table) if is_label else _tabular(table)
     if arrays.is_sparse_matrix(leaf):
         matrix = leaf.tocsr()
@@ -152,18 +153,18 @@ def _text(rows: int, fetch: Callable[[Index], list[Any]]) -> Reader:
 
 
 def _stored(source: Indexable, rows: int) -> Reader:
-    """An array on disk or a `Chunks`, whose first row shows what it holds."""
+    """The reader of an array on disk or a `Chunks`, whose first row shows what it holds."""
 
     def fetch(index: Index) -> Any:
         return source[index] if isinstance(source, Chunks) else take(source, index)
 
     def read(index: Index) -> Any:
-        piece = fetch(index)
-        if isinstance(piece, np.ndarray) and arrays.is_numeric(piece.dtype):
-            return arrays.from_array(piece, copy=not piece.flags.owndata)
-        if isinstance(piece, Tensor):
-            return piece.clone()
-        return arrays.from_array(arrays.from_numbers(piece)) if is_values(piece) else piece
+        values = fetch(index)
+        if isinstance(values, np.ndarray) and arrays.is_numeric(values.dtype):
+            return arrays.from_array(values, copy=not values.flags.owndata)
+        if isinstance(values, Tensor):
+            return values.clone()
+        return arrays.from_array(arrays.from_numbers(values)) if is_values(values) else values
 
     if rows and isinstance(fetch(slice(0, 1))[0], str | bytes):
         return _text(rows, lambda index: list(fetch(index)))
@@ -191,7 +192,7 @@ def _tabular(table: Table) -> Reader:
         if table.null_count():
             row = table.is_null().to_numpy().argmax()
             raise LeafError(
-                ValueError, f'has no text in row {row}. Fill the gaps with "" or drop them.'
+                ValueError, f'has no text in row {row}. Fill the nulls with "" or drop them.'
             )
         return Reader(
             len(table),
@@ -202,7 +203,7 @@ def _tabular(table: Table) -> Reader:
 
 
 def _labels(table: Table) -> Reader:
-    """Rows are handed on as they are, so that ids are neither rounded nor turned into codes."""
+    """The reader of a label column, which neither rounds ids nor turns them into codes."""
     if frames.is_frame(table):
         exact.check_matrix(table)
         return _tabular(table)

@@ -1,4 +1,4 @@
-"""Find the modules that a callable runs."""
+"""Discovery of the modules that a callable runs."""
 
 import dis
 import functools
@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-_DEPTH = 8
+_MAX_DEPTH = 8
 _LIBRARIES = frozenset({"torch", "numpy", "torchferry", "transformers", *sys.stdlib_module_names})
-_LONGEST_LIST = 256  # Anything longer is data, not an ensemble.
+_MAX_LIST_LENGTH = 256  # Anything longer is data, not an ensemble.
 
 
 def find_modules(*callables: object) -> list[nn.Module]:
@@ -21,9 +21,9 @@ def find_modules(*callables: object) -> list[nn.Module]:
     def visit(value: object, names: frozenset[str], depth: int) -> None:
         if isinstance(value, nn.Module):
             found[id(value)] = value
-        elif depth < _DEPTH and (id(value), names) not in seen:
+        elif depth < _MAX_DEPTH and (id(value), names) not in seen:
             seen[id(value), names] = value
-            parts, names = _parts(value, names)
+            parts, names = _referents(value, names)
             for part in parts:
                 visit(part, names, depth + 1)
 
@@ -33,8 +33,8 @@ def find_modules(*callables: object) -> list[nn.Module]:
     return list(found.values())
 
 
-def _parts(value: object, names: frozenset[str]) -> tuple[list[Any], frozenset[str]]:
-    """What `value` leads to. `names` are the attributes that the code which reached it reads."""
+def _referents(value: object, names: frozenset[str]) -> tuple[list[Any], frozenset[str]]:
+    """The objects that `value` refers to. `names` are the attributes that its user reads."""
     parts: list[Any] = []
     if isinstance(value, Tensor | type | str | bytes | int | float) or _is_library_code(value):
         return parts, names
@@ -53,7 +53,7 @@ def _parts(value: object, names: frozenset[str]) -> tuple[list[Any], frozenset[s
         if isinstance(value.func, FunctionType):
             names = _names(value.func.__code__)[1]
     elif isinstance(value, list | tuple | dict):
-        if len(value) <= _LONGEST_LIST:
+        if len(value) <= _MAX_LIST_LENGTH:
             parts += value.values() if isinstance(value, dict) else value
     else:
         state = getattr(value, "__dict__", None)
@@ -69,7 +69,7 @@ def _parts(value: object, names: frozenset[str]) -> tuple[list[Any], frozenset[s
 
 
 def _is_library_code(value: object) -> bool:
-    """These libraries hold none of the user's modules, except in a wrapper's closure."""
+    """Whether this is library code, which holds no user's module except in a closure."""
     if isinstance(value, ModuleType):
         return value.__name__.partition(".")[0] in _LIBRARIES
     if isinstance(value, FunctionType) and not value.__closure__:

@@ -1,4 +1,4 @@
-"""Notes on those errors of a model call whose fix is an option of ours."""
+"""Exception notes for model errors that one of our options fixes."""
 
 _HINTS = {
     "Expected more than 1 value per channel when training": (

@@ -1,4 +1,4 @@
-"""Put modules in eval mode for a while, and give each its own mode back."""
+"""Temporary eval mode that restores each submodule's own mode."""
 
 import threading
 from collections.abc import Sequence
@@ -10,12 +10,12 @@ from torchferry._base.torch_private import all_modules
 
 _lock = threading.RLock()
 # Calls on several threads may share a model, so the last one to leave restores its modes.
-_users: dict[int, int] = {}
-_before: dict[int, tuple[list[nn.Module], list[nn.Module]]] = {}
+_entry_counts: dict[int, int] = {}
+_saved_modes: dict[int, tuple[list[nn.Module], list[nn.Module]]] = {}
 
 
 class EvalMode:
-    """A context that can be entered again, from any thread. It is a class for speed."""
+    """A reentrant, thread-safe context that puts modules in eval mode. A class, for speed."""
 
     def __init__(self, roots: Sequence[nn.Module]) -> None:
         self._roots = roots
@@ -24,22 +24,22 @@ class EvalMode:
         with _lock:
             for root in self._roots:
                 key = id(root)
-                if key not in _users:
+                if key not in _entry_counts:
                     modules = all_modules(root)
                     training = [module for module in modules if module.training]
-                    _before[key] = modules, training
+                    _saved_modes[key] = modules, training
                     if training:
                         set_mode(root, False)
-                _users[key] = _users.get(key, 0) + 1
+                _entry_counts[key] = _entry_counts.get(key, 0) + 1
 
     def __exit__(self, *error: object) -> None:
         with _lock:
             for root in reversed(self._roots):
                 key = id(root)
-                _users[key] -= 1
-                if not _users[key]:
-                    del _users[key]
-                    modules, training = _before.pop(key)
+                _entry_counts[key] -= 1
+                if not _entry_counts[key]:
+                    del _entry_counts[key]
+                    modules, training = _saved_modes.pop(key)
                     # A `call` may have switched dropout on.
                     if training or [module for module in modules if module.training]:
                         restore_modes(root, training)

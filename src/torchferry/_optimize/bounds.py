@@ -1,4 +1,4 @@
-"""Check token ids ahead of compiled code, where one out of range would abort the process."""
+"""Bounds checks on embedding indices, since one out of range aborts compiled code."""
 
 import torch
 from torch import Tensor, fx

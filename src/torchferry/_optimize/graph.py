@@ -1,4 +1,4 @@
-"""Trace a model whole, and turn each of its graphs into a faster function.
+"""Full-graph tracing of a model, and lowering of each graph to a faster function.
 
 Dynamo does the tracing because its guards trace again whenever the model would take another path.
 """
@@ -25,12 +25,12 @@ _serial = itertools.count()
 
 
 class Traced:
-    """Runs `model` with `steps` applied, and compiles whenever a call needs a new graph."""
+    """A callable that runs `model` with `steps` applied, compiling each new graph on demand."""
 
     def __init__(self, model: nn.Module, steps: Sequence[str]) -> None:
         self._model, self._steps = model, steps
         self._graphs: list[Callable[..., Any]] = []
-        # Dynamo keeps its backends and their results for good, so they must not own the weights.
+        # Dynamo keeps its backends and their results forever, so they must not own the weights.
         this = weakref.proxy(self)
 
         def backend(traced: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
@@ -38,7 +38,7 @@ class Traced:
             this._graphs.append(_lower(this._model, this._steps, traced, inputs))
             return lambda *values: this._graphs[index](*values)
 
-        # Dynamo files graphs and the shapes it has seen under a function's code and name. With
+        # Dynamo caches graphs and the shapes it has seen by a function's code and name. With
         # its own, a model does not use up the recompile limit of the others.
         code = _call.__code__.replace(co_name=f"optimized_{next(_serial)}")
         with torch_private.keeping_validation():
@@ -59,7 +59,7 @@ def _lower(
     """Apply the steps to one graph. Dynamo passes the weights among its inputs."""
     owned = {id(tensor) for tensor in torch_private.all_tensors(model)}
     weights = {index: value for index, value in enumerate(inputs) if id(value) in owned}
-    stamps = [(index, weight, torch_private.version(weight)) for index, weight in weights.items()]
+    versions = [(index, weight, torch_private.version(weight)) for index, weight in weights.items()]
     free = [index for index in range(len(inputs)) if index not in weights]
 
     frozen = rewrite.freeze(traced, weights)
@@ -81,7 +81,7 @@ def _lower(
         fast = torch_private.inductor(frozen, [inputs[index] for index in free], options)
 
     def run(*values: Any) -> Any:
-        for index, weight, version in stamps:
+        for index, weight, version in versions:
             if values[index] is not weight or torch_private.version(weight) != version:
                 return traced(*values)  # The constants are out of date.
         outputs = fast(*(values[index] for index in free))

@@ -15,7 +15,7 @@ CHANNELS_LAST = "channels-last"
 
 
 class Optimized(nn.Module):
-    """Runs `module` with `steps` applied. It is always in eval mode and its weights are frozen."""
+    """A frozen wrapper, always in eval mode, that runs `module` with `steps` applied."""
 
     def __init__(self, module: nn.Module, steps: tuple[str, ...] = ()) -> None:
         super().__init__()
@@ -78,9 +78,9 @@ class Optimized(nn.Module):
 
 
 def describe(error: Exception) -> str:
-    """The gist of an error. The compiler's go on for pages."""
-    gist = " ".join(str(error).split("\n\n")[0].split())
-    return f"{type(error).__name__}: {gist[:300]}"
+    """A one-line summary of an error. The compiler's run to pages."""
+    summary = " ".join(str(error).split("\n\n")[0].split())
+    return f"{type(error).__name__}: {summary[:300]}"
 
 
 def _wants_gradients(*inputs: object) -> bool:

@@ -1,4 +1,4 @@
-"""Rewrite a traced graph: make its weights constants, fold batch norms into them, pack them."""
+"""Graph rewrites: weight freezing, batch norm folding and weight packing."""
 
 import copy
 import math

@@ -1,4 +1,4 @@
-"""Try each step in turn, and keep those that are right and faster."""
+"""A greedy search that keeps each optimization step that is correct and faster."""
 
 import copy
 import warnings
@@ -44,7 +44,7 @@ def optimize_for_inference(model: nn.Module, example: Any, *, compile: bool = Tr
     model = models.unwrap(model)
     with torch.inference_mode(False), torch.no_grad(), rng.fork(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The compiler has many, and none is for our caller.
-        with _spare_buffers(model):
+        with _protect_buffers(model):
             best, failures = _search(model, example, compile)
     if failures:
         dropped = " ".join(
@@ -58,9 +58,9 @@ def _search(
     model: nn.Module, example: Any, compile: bool
 ) -> tuple[Optimized, dict[str, list[str]]]:
     """The best candidate, and the steps that failed under each reason."""
-    home = Caller(model)
+    caller = Caller(model)
     example = detach(to_tensor((example,)))
-    (example,) = to_device(example, home.device, dtype=home.floats)
+    (example,) = to_device(example, caller.device, dtype=caller.floats)
     best, untouched = Optimized(_copy(model)), _copy(model)
     with EvalMode([model]):
         trial = Trial(model, example)
@@ -79,7 +79,7 @@ def _search(
 
     base = best
     failures: dict[str, list[str]] = {}
-    for step in _steps(model, home, compile):
+    for step in _steps(model, caller, compile):
         if step in _NEED_COMPILER and any(COMPILE in steps for steps in failures.values()):
             continue
         try:
@@ -98,15 +98,15 @@ def _search(
     return best, failures
 
 
-def _steps(model: nn.Module, home: Caller, compile: bool) -> list[str]:
+def _steps(model: nn.Module, caller: Caller, compile: bool) -> list[str]:
     """The steps that could change something in this model."""
 
     def layers(*kinds: type[nn.Module]) -> list[Any]:
         return [module for module in model.modules() if isinstance(module, kinds)]
 
-    device = home.device.type if home.device else None
+    device = caller.device.type if caller.device else None
     onednn = (
-        device == "cpu" and home.floats == torch.float32 and torch.backends.mkldnn.is_available()
+        device == "cpu" and caller.floats == torch.float32 and torch.backends.mkldnn.is_available()
     )
     applies = {
         CHANNELS_LAST: layers(nn.Conv2d, nn.Conv3d),
@@ -149,35 +149,35 @@ def _check_model(model: object) -> None:
 
 
 def _copy(model: nn.Module) -> nn.Module:
-    # `deepcopy` refuses computed tensors, which pruning and the older `weight_norm` leave behind.
+    # `deepcopy` rejects computed tensors, which pruning and the older `weight_norm` leave behind.
     computed = {
         id(value): value.detach().clone()
         for module in model.modules()
         for value in vars(module).values()
         if isinstance(value, Tensor) and not value.is_leaf
     }
-    twin = copy.deepcopy(model, computed)
-    set_mode(twin, False)
-    for parameter in twin.parameters():
+    clone = copy.deepcopy(model, computed)
+    set_mode(clone, False)
+    for parameter in clone.parameters():
         parameter.requires_grad_(False)
-    for layer in twin.modules():
+    for layer in clone.modules():
         if isinstance(layer, nn.RNNBase):
             layer.flatten_parameters()  # Or cuDNN would join the copied weights at every call.
-    return twin
+    return clone
 
 
 @contextmanager
-def _spare_buffers(model: nn.Module) -> Iterator[None]:
-    """Lend the model copies of its buffers, since calling it may change them."""
+def _protect_buffers(model: nn.Module) -> Iterator[None]:
+    """Swap the model's buffers for copies inside the block, since calling it may change them."""
     held = [
         (module, name, buffer)
         for module in model.modules()
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
     ]
-    spares = {id(buffer): buffer.clone() for _, _, buffer in held}
+    copies = {id(buffer): buffer.clone() for _, _, buffer in held}
     try:
         for module, name, buffer in held:
-            setattr(module, name, spares[id(buffer)])
+            setattr(module, name, copies[id(buffer)])
         yield
     finally:
         for module, name, buffer in held:

@@ -1,4 +1,4 @@
-"""Judge a candidate on the example: is it right, and is it faster?"""
+"""Correctness checks and timing of a candidate on the example."""
 
 import numbers
 import time
@@ -15,19 +15,19 @@ from torchferry.tree._paths import Path
 
 Model = Callable[..., Any]
 
-_LEAST_ROUNDS = 9
-_LEAST_SECONDS = 0.3
+_MIN_ROUNDS = 9
+_MIN_SECONDS = 0.3
 
 
 class Trial:
-    """Batches made from the example, with what the original model returns for each."""
+    """Test batches made from the example, with the original model's output for each."""
 
     def __init__(self, model: Model, example: Any) -> None:
         self._example = example
         self._cases = []
         for inputs in _batches(example):
             try:
-                self._cases.append((inputs, _answer(model, inputs)))
+                self._cases.append((inputs, _isolated_call(model, inputs)))
             except Exception:
                 # The model may take one size only, or its first axis may not be the batch.
                 if inputs is example:
@@ -36,29 +36,29 @@ class Trial:
     def check(self, candidate: Model) -> None:
         """Raise if the candidate fails, or if its results are not the original's."""
         for inputs, expected in self._cases:
-            tree.map_with_path(_compare, expected, _answer(candidate, inputs))
+            tree.map_with_path(_compare, expected, _isolated_call(candidate, inputs))
 
-    def time_ratio(self, candidate: Model, rival: Model) -> float:
-        """Takes the best of several turns each, since a busy machine only ever adds time."""
+    def time_ratio(self, candidate: Model, baseline: Model) -> float:
+        """The candidate's best time over the baseline's. A busy machine only ever adds time."""
         ours: list[float] = []
         theirs: list[float] = []
-        deadline = time.perf_counter() + _LEAST_SECONDS
+        deadline = time.perf_counter() + _MIN_SECONDS
         with rng.fork():  # Later checks must draw the numbers that the original drew.
-            while len(ours) < _LEAST_ROUNDS or time.perf_counter() < deadline:
+            while len(ours) < _MIN_ROUNDS or time.perf_counter() < deadline:
                 ours.append(self._seconds(candidate))
-                theirs.append(self._seconds(rival))
+                theirs.append(self._seconds(baseline))
         return min(ours) / min(theirs)
 
     def _seconds(self, model: Model) -> float:
         inputs = _copy(self._example)
-        _wait(inputs)
+        _synchronize(inputs)
         start = time.perf_counter()
-        _wait(spread(model, inputs))
+        _synchronize(spread(model, inputs))
         return time.perf_counter() - start
 
 
-def _answer(model: Model, inputs: Any) -> Any:
-    """A model may write into its input, reuse its output's memory, or draw random numbers."""
+def _isolated_call(model: Model, inputs: Any) -> Any:
+    """Call a model that may mutate its input, reuse its output's memory or draw random numbers."""
     with rng.fork():
         return _copy(spread(model, _copy(inputs)))
 
@@ -87,7 +87,7 @@ def _batches(example: Any) -> list[Any]:
     return [example, other] if rows == 1 else [other, example]
 
 
-def _wait(data: Any) -> None:
+def _synchronize(data: Any) -> None:
     for device in {leaf.device for leaf in tree.leaves(data) if isinstance(leaf, Tensor)}:
         if device.type != "cpu":
             torch.accelerator.synchronize(device)

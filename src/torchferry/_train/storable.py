@@ -1,4 +1,4 @@
-"""Rewrite state as what `torch.load(weights_only=True)` accepts, and back."""
+"""Encoding of checkpoint state into what `torch.load(weights_only=True)` accepts, and back."""
 
 import enum
 import functools
@@ -15,13 +15,13 @@ from torchferry._convert.arrays import plain
 
 _TAG = "__torchferry__"
 _FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str)}
-_AS_THEY_ARE = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size)
+_PRIMITIVES = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size)
 
 
 def encode(value: Any, where: str) -> Any:
-    """torch saves almost anything and loads little, so what would not load is refused here."""
+    """Encode `value`, or raise for what `torch.save` would write but could not load back."""
     cls = type(value)
-    if cls in _AS_THEY_ARE:
+    if cls in _PRIMITIVES:
         return value
     if isinstance(value, Tensor):
         return _tensor(value)
@@ -30,7 +30,7 @@ def encode(value: Any, where: str) -> Any:
             return cls(value)
         return cls(encode(item, f"{where}[{number}]") for number, item in enumerate(value))
     is_dict = cls in (dict, OrderedDict, Counter) and _TAG not in value
-    if is_dict and all(type(key) in _AS_THEY_ARE for key in value):
+    if is_dict and all(type(key) in _PRIMITIVES for key in value):
         items = cls({key: encode(item, f"{where}[{key!r}]") for key, item in value.items()})
         if cls is OrderedDict:
             vars(items).update(vars(value))  # A module's state carries its layers' versions there.

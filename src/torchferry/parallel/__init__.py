@@ -1,4 +1,4 @@
-"""Run functions in other processes. Nothing here imports torch."""
+"""Process-based parallelism. Nothing here imports torch."""
 
 from torchferry.parallel._api import Pool, generate, map, processes
 from torchferry.parallel._threads import set_threads

@@ -1,4 +1,4 @@
-"""The ways to hand work to other processes."""
+"""The public entry points: `map`, `generate`, `processes` and `Pool`."""
 
 import builtins
 import concurrent.futures
@@ -16,7 +16,7 @@ from torchferry._progress import Progress, length_of
 from torchferry.parallel import _child, _pickling
 from torchferry.parallel._chunks import Job, next_size, read_chunk
 from torchferry.parallel._threads import cores
-from torchferry.parallel._workers import Crew
+from torchferry.parallel._workers import WorkerGroup
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -31,7 +31,7 @@ def map(
     total: int | None = None,
     progress: bool | None = None,
 ) -> list[R]:
-    """Return `[fn(item) for item in items]`, computed by one process a core.
+    """Return `[fn(item) for item in items]`, computed by one process per core.
 
     Items are read as they are needed. The first error stops all workers, and none outlives the
     call. `workers=0` runs in this process. `total` is the progress bar's length.
@@ -41,8 +41,7 @@ def map(
     """
     _check_function("fn", fn)
     count = _worker_count(workers, items)
-    total = optional_number("total", total, least=0)
-    display = Progress(length_of(items) if total is None else total, show=progress)
+    display = _progress_for(items, total, progress)
     source = iter(items)
     with display:
         if count == 0:
@@ -52,8 +51,8 @@ def map(
                 display.advance()
             return results
         chunks = {}
-        with Crew(count) as crew:
-            for start, values in Job(crew, fn, None).results(source, ordered=False):
+        with WorkerGroup(count) as group:
+            for start, values in Job(group, fn, None).results(source, ordered=False):
                 chunks[start] = values
                 display.advance(len(values))
     return [value for start in sorted(chunks) for value in chunks[start]]
@@ -82,11 +81,10 @@ def generate(
     _check_function("factory", factory)
     count = _worker_count(workers, items)
     chunksize = optional_number("chunksize", chunksize)
-    total = optional_number("total", total, least=0)
-    display = Progress(length_of(items) if total is None else total, show=progress)
+    display = _progress_for(items, total, progress)
     source = iter(items)
 
-    def in_place() -> Generator[tuple[int, list[R]], None, None]:
+    def in_process() -> Generator[tuple[int, list[R]], None, None]:
         fn, start, size = None, 0, 1
         while chunk := read_chunk(source, chunksize or size, exact=chunksize is not None):
             fn = _child.build(factory) if fn is None else fn
@@ -97,11 +95,13 @@ def generate(
             start += len(values)
 
     def in_workers() -> Generator[tuple[int, list[R]], None, None]:
-        with Crew(count) as crew:
-            yield from Job(crew, factory, chunksize, is_factory=True).results(source, ordered=False)
+        with WorkerGroup(count) as group:
+            yield from Job(group, factory, chunksize, is_factory=True).results(
+                source, ordered=False
+            )
 
     def pairs() -> Generator[tuple[int, R], None, None]:
-        with display, closing(in_workers() if count else in_place()) as chunks:
+        with display, closing(in_workers() if count else in_process()) as chunks:
             for start, values in chunks:
                 display.advance(len(values))
                 yield from enumerate(values, start)
@@ -129,9 +129,9 @@ def processes(fn: Callable[..., R], args: Iterable[tuple[Any, ...]]) -> Iterator
                 "Write a single argument as (value,)."
             )
         calls.append((fn, arguments, {}))
-    with Crew(len(calls), calls) as crew:
-        yield list(crew.firsts)
-        for future in concurrent.futures.as_completed(crew.firsts):
+    with WorkerGroup(len(calls), calls) as group:
+        yield list(group.first_futures)
+        for future in concurrent.futures.as_completed(group.first_futures):
             future.result()
 
 
@@ -147,23 +147,23 @@ class Pool(Executor):
     """
 
     def __init__(self, workers: int | None = None) -> None:
-        self._crew = Crew(_worker_count(workers), patient=True)
+        self._group = WorkerGroup(_worker_count(workers), drain_at_exit=True)
         self._open = True
-        weakref.finalize(self, self._crew.close, wait=False).atexit = False
+        weakref.finalize(self, self._group.close, wait=False).atexit = False
 
     def submit(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Schedule `fn(*args, **kwargs)`, on a copy of the arguments as they are now."""
         self._check(fn)
         future: Future[R] = Future()
         try:
-            if self._crew.size == 0:
+            if self._group.size == 0:
                 future.set_result(fn(*args, **kwargs))
                 return future
-            request = _pickling.pack_request((fn, args, kwargs), self._crew.classes)
+            request = _pickling.pack_request((fn, args, kwargs), self._group.classes)
         except Exception as error:
             future.set_exception(error)
         else:
-            self._crew.run(lambda worker: worker.ask(request), future)
+            self._group.run(lambda worker: worker.request(request), future)
         return future
 
     def map(
@@ -188,13 +188,13 @@ class Pool(Executor):
         source: Iterator[Any] = iter(iterables[0])
         if len(iterables) > 1:
             fn, source = partial(_spread, fn), zip(source, *iterables[1:], strict=False)
-        if self._crew.size == 0:
+        if self._group.size == 0:
             futures = builtins.map(partial(self.submit, fn), source)
             return (future.result() for future in (futures if buffersize else list(futures)))
-        job = Job(self._crew, fn, chunksize)
+        job = Job(self._group, fn, chunksize)
         job.add(list(itertools.islice(source, buffersize) if buffersize else source))
         chunks = job.results(
-            source if buffersize else None, ordered=True, ahead=buffersize, deadline=deadline
+            source if buffersize else None, ordered=True, buffersize=buffersize, deadline=deadline
         )
         return itertools.chain.from_iterable(self._lists(chunks))
 
@@ -204,13 +204,13 @@ class Pool(Executor):
             yield values
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Take no more tasks, and let the workers leave once they have done those given."""
+        """Take no more tasks, and let the workers exit once the submitted ones are done."""
         self._open = False
-        self._crew.close(wait=wait, cancel=cancel_futures)
+        self._group.close(wait=wait, cancel=cancel_futures)
 
     def __exit__(self, kind: object, *details: object) -> Literal[False]:
         self._open = False
-        self._crew.__exit__(kind)
+        self._group.__exit__(kind)
         return False
 
     def _check(self, fn: object) -> None:
@@ -228,8 +228,13 @@ def _check_function(name: str, value: object) -> None:
         raise TypeError(f"{name} must be callable, not {type(value).__name__}.")
 
 
+def _progress_for(items: object, total: int | None, show: bool | None) -> Progress:
+    total = optional_number("total", total, least=0)
+    return Progress(length_of(items) if total is None else total, show=show)
+
+
 def _worker_count(workers: int | None, items: object = None) -> int:
-    """A worker a core, but none that would have nothing to do."""
+    """One worker per core, but none that would have nothing to do."""
     count = optional_number("workers", workers, least=0)
     count = cores() if count is None else count
     length = length_of(items)

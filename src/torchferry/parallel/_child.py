@@ -1,4 +1,4 @@
-"""What runs inside a worker: answer one request after another."""
+"""The request loop that runs inside a worker process."""
 
 import faulthandler
 import math
@@ -18,21 +18,21 @@ from torchferry.parallel import _pickling
 
 _classes: _pickling.Classes = {}
 _function: Any = None
-_current: tuple[list[Any], float] = [], math.inf  # The chunk in hand, and its deadline.
+_current: tuple[list[Any], float] = [], math.inf  # The current chunk, and its deadline.
 
 
 class WorkerTraceback(Exception):
     """The cause of an error from a worker. It shows where the error was raised."""
 
 
-def serve(line: Connection, lifeline: Connection, first_request: bytes) -> None:
+def serve(pipe: Connection, lifeline: Connection, first_request: bytes) -> None:
     if os.name == "posix":
         # In a session of its own, a worker can be killed together with all that it starts,
         # and Ctrl-C reaches only the caller.
         os.setsid()
-        # The pool learns of our death when the line closes, so no child may hold it open.
-        os.set_inheritable(line.fileno(), False)
-        os.register_at_fork(after_in_child=line.close)
+        # The pool learns of our death when the pipe closes, so no child may hold it open.
+        os.set_inheritable(pipe.fileno(), False)
+        os.register_at_fork(after_in_child=pipe.close)
     else:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     # loky has made itself the default, and a DataLoader cannot start its workers with it.
@@ -42,9 +42,9 @@ def serve(line: Connection, lifeline: Connection, first_request: bytes) -> None:
     threading.Thread(target=_watch, args=(lifeline,), daemon=True).start()
     with suppress(EOFError, OSError):
         if first_request:
-            line.send_bytes(_answer(first_request))
-        while request := line.recv_bytes():
-            line.send_bytes(_answer(request))
+            pipe.send_bytes(_handle(first_request))
+        while request := pipe.recv_bytes():
+            pipe.send_bytes(_handle(request))
 
 
 def _watch(lifeline: Connection) -> None:
@@ -60,7 +60,7 @@ def _watch(lifeline: Connection) -> None:
     os._exit(1)
 
 
-def _answer(request: bytes) -> bytes:
+def _handle(request: bytes) -> bytes:
     try:
         fn, args, kwargs = _unpack(request)
         value = fn(*args, **kwargs)
@@ -87,14 +87,14 @@ def _unpack(request: bytes) -> Any:
 
 
 class _Failure:
-    """Unpickles as the error, or the closest copy that can travel, caused by its traceback."""
+    """An error in transit. It unpickles as its closest picklable copy, with its traceback."""
 
     def __init__(self, error: BaseException) -> None:
         self.text = "".join(traceback.format_exception(error)).rstrip()
         self.error: BaseException = RuntimeError(
             "A task raised " + "".join(traceback.format_exception_only(error)).strip()
         )
-        if not isinstance(error, SystemExit):  # It would end the caller without a word.
+        if not isinstance(error, SystemExit):  # It would end the caller silently.
             with suppress(Exception):
                 self.error = next(copy for copy in _copies(error) if _arrives_as(copy, error))
 

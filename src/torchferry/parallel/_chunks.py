@@ -1,4 +1,4 @@
-"""One function over many items, in chunks that size themselves."""
+"""A parallel map over chunks whose size adapts to the time that they take."""
 
 import math
 import threading
@@ -11,21 +11,21 @@ from time import perf_counter
 from typing import Any
 
 from torchferry.parallel import _child, _pickling
-from torchferry.parallel._workers import Crew, Worker
+from torchferry.parallel._workers import Worker, WorkerGroup
 
 _CHUNK_SECONDS = 0.05  # Long beside a round trip, and short enough to share the last items evenly.
 _CHUNK_BYTES = 4 << 20
-_GROWTH = 64  # One quick chunk says little about the next.
-_LONGEST_READ = 1024  # Items are read before their size is known.
+_MAX_GROWTH = 64  # One quick chunk says little about the next.
+_MAX_READ = 1024  # Items are read before their size is known.
 
 Outcome = tuple[list[Any], BaseException | None]
-"""A chunk's results, and the error that cut it short."""
+"""A chunk's results, and the error that ended it early."""
 
 
 def read_chunk(items: Iterator[Any], count: int, *, exact: bool) -> list[Any]:
     """Up to `count` items. Unless `exact`, a slow source gives what it has after a moment."""
     chunk = []
-    count = count if exact else min(count, _LONGEST_READ)
+    count = count if exact else min(count, _MAX_READ)
     deadline = math.inf if exact else perf_counter() + _CHUNK_SECONDS
     for item in items:
         chunk.append(item)
@@ -34,20 +34,30 @@ def read_chunk(items: Iterator[Any], count: int, *, exact: bool) -> list[Any]:
     return chunk
 
 
-def next_size(count: int, seconds: float, traffic: int = 0) -> int:
+def next_size(count: int, seconds: float, message_bytes: int = 0) -> int:
     """The size of the next chunk, given what one of `count` items took."""
-    growth = min(_GROWTH, _CHUNK_SECONDS / max(seconds, 1e-9), _CHUNK_BYTES / max(traffic, 1))
+    growth = min(
+        _MAX_GROWTH, _CHUNK_SECONDS / max(seconds, 1e-9), _CHUNK_BYTES / max(message_bytes, 1)
+    )
     return max(1, int(count * growth))
 
 
 class Job:
-    """The caller's thread reads items and adds them; the crew's threads cut chunks from them."""
+    """One function mapped over many items.
+
+    The caller's thread reads and adds items, and the group's threads cut chunks from them.
+    """
 
     def __init__(
-        self, crew: Crew, fn: Callable[..., Any], size: int | None, *, is_factory: bool = False
+        self,
+        group: WorkerGroup,
+        fn: Callable[..., Any],
+        size: int | None,
+        *,
+        is_factory: bool = False,
     ) -> None:
-        self._crew, self._is_factory = crew, is_factory
-        self._function = _pickling.pack_request(fn, crew.classes)
+        self._group, self._is_factory = group, is_factory
+        self._function = _pickling.pack_request(fn, group.classes)
         self._token = object()
         self._fixed, self._size = size is not None, size or 1
         self._lock = threading.RLock()
@@ -68,27 +78,27 @@ class Job:
         source: Iterator[Any] | None,
         *,
         ordered: bool,
-        ahead: int | None = None,
+        buffersize: int | None = None,
         deadline: float | None = None,
     ) -> Generator[tuple[int, list[Any]], None, None]:
-        """Yield each chunk's first index and results, reading at most `ahead` items beyond them."""
-        given = 0
+        """Yield each chunk's first index and results, reading at most `buffersize` items ahead."""
+        yielded = 0
         early: dict[int, Outcome] = {}
         try:
-            while source is not None or given < self._added:
-                size = self._size if self._fixed else min(self._size, _LONGEST_READ)
-                room = (ahead or 2 * self._crew.size * size) - (self._added - given)
-                hungry = room > 0 if ahead else room >= size
-                if source is not None and hungry and self._done.empty():
+            while source is not None or yielded < self._added:
+                size = self._size if self._fixed else min(self._size, _MAX_READ)
+                room = (buffersize or 2 * self._group.size * size) - (self._added - yielded)
+                has_room = room > 0 if buffersize else room >= size
+                if source is not None and has_room and self._done.empty():
                     items = read_chunk(source, min(size, room), exact=self._fixed)
                     source = source if items else None
                     self.add(items)
                     continue
                 start, outcome = self._next_done(deadline)
                 early[start] = outcome
-                while (start := given if ordered else start) in early:
+                while (start := yielded if ordered else start) in early:
                     values, error = early.pop(start)
-                    given += len(values)
+                    yielded += len(values)
                     yield start, values
                     if error is not None:
                         raise error
@@ -103,32 +113,32 @@ class Job:
             raise TimeoutError("The results were not ready within the timeout.") from None
 
     def _dispatch(self) -> None:
-        while self._waiting and self._running < self._crew.size and not self._abandoned:
+        while self._waiting and self._running < self._group.size and not self._abandoned:
             first, items, taken = self._waiting.popleft()
             left = len(items) - taken
             size = self._size
-            if self._crew.cancelling:
+            if self._group.cancelling:
                 size = left
             elif not self._fixed and not self._waiting:
                 # Chunks shrink towards the end, so that the workers finish together.
-                size = min(size, max(left // (4 * self._crew.size), size // 8, 1))
+                size = min(size, max(left // (4 * self._group.size), size // 8, 1))
             chunk = items[taken : taken + size]
             if len(chunk) < left:
                 self._waiting.appendleft((first, items, taken + len(chunk)))
             future: Future[Outcome] = Future()
             future.add_done_callback(partial(self._finished, first + taken))
             self._running += 1
-            self._crew.run(partial(self._run, first + taken, chunk), future)
+            self._group.run(partial(self._run, first + taken, chunk), future)
 
     def _run(self, start: int, chunk: list[Any], worker: Worker) -> Outcome:
-        function = None if worker.keeps is self._token else self._function
+        function = None if worker.job_token is self._token else self._function
         seconds = math.inf if self._fixed else 2 * _CHUNK_SECONDS
-        worker.keeps, began = None, perf_counter()
+        worker.job_token, began = None, perf_counter()
         values, error = worker.call(_child.run_chunk, function, self._is_factory, chunk, seconds)
-        worker.keeps = self._token
+        worker.job_token = self._token
         with self._lock:
             if not self._fixed:
-                self._size = next_size(len(values), perf_counter() - began, worker.traffic)
+                self._size = next_size(len(values), perf_counter() - began, worker.message_bytes)
             if error is None and len(values) < len(chunk):
                 self._waiting.appendleft((start, chunk, len(values)))
         return values, error

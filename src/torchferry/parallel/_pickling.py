@@ -1,4 +1,4 @@
-"""How objects travel between a pool and its workers: cloudpickle, with its traps closed."""
+"""Serialization between a pool and its workers: cloudpickle, with fixes for its pitfalls."""
 
 import importlib
 import io
@@ -61,7 +61,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(buffer)
         self.numbers = {id(cls): number for number, cls in borrowed.items()}
         self.copied: Classes = {}
-        self.sharers = ForkingPickler(io.BytesIO()).dispatch_table
+        self.ipc_reducers = ForkingPickler(io.BytesIO()).dispatch_table
 
     def reducer_override(self, obj: Any) -> Any:
         if id(obj) in self.numbers:
@@ -77,8 +77,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if home in _GENERATOR_MODULES and obj is _global_generator(_GENERATOR_MODULES[home]):
             # `from random import random` would otherwise give every worker the same state.
             return _global_generator, (_GENERATOR_MODULES[home],)
-        if type(obj) in self.sharers and not home.startswith(("builtins", "functools", "torch")):
-            return self.sharers[type(obj)](obj)  # A copy of a pipe or a shared value is no use.
+        if type(obj) in self.ipc_reducers and not home.startswith(
+            ("builtins", "functools", "torch")
+        ):
+            return self.ipc_reducers[type(obj)](
+                obj
+            )  # A copy of a pipe or a shared value is no use.
         if _is_narrow_view(obj):  # It would carry the whole tensor that it was cut from.
             copy = obj.detach().clone().requires_grad_(obj.requires_grad)
             vars(copy).update(vars(obj))

@@ -1,4 +1,4 @@
-"""How many threads the numerical libraries may use."""
+"""Thread limits for torch, BLAS and OpenMP."""
 
 import os
 import sys

@@ -2,7 +2,7 @@
 
 loky starts the processes: without forking, and without running the main script again. Its executor
 is not used, because there all workers share one pipe, so that a worker killed in the middle of a
-reply hangs the pool for good. Here each has its own, which closes when it dies.
+reply hangs the pool forever. Here each has its own, which closes when it dies.
 """
 
 import multiprocessing
@@ -23,7 +23,7 @@ from torchferry.parallel._threads import worker_environment
 
 
 class Worker:
-    """One process, which answers one request at a time."""
+    """A worker process, which handles one request at a time."""
 
     def __init__(
         self, environment: dict[str, str], classes: _pickling.Classes, first_call: object = None
@@ -31,31 +31,31 @@ class Worker:
         from loky.backend.process import LokyProcess
 
         self.classes = classes
-        self.keeps: object = None  # Which job's function the process holds.
-        self.traffic = 0  # Bytes in the last request and its reply.
+        self.job_token: object = None  # Which job's function the process holds.
+        self.message_bytes = 0  # Bytes in the last request and its reply.
         self._killed = False
-        self._line, far_line = multiprocessing.Pipe()
-        far_lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
+        self._pipe, child_pipe = multiprocessing.Pipe()
+        child_lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
         first = b"" if first_call is None else _PackedAtLaunch(first_call, classes)
         self._process = LokyProcess(
-            target=_child.serve, args=(far_line, far_lifeline, first), env=environment
+            target=_child.serve, args=(child_pipe, child_lifeline, first), env=environment
         )
         try:
-            with far_line, far_lifeline:
+            with child_pipe, child_lifeline:
                 self._process.start()
         except BaseException:
             self._lifeline.close()  # That ends the process, if it did start.
             raise
 
     def call(self, fn: Callable[..., Any], *args: object) -> Any:
-        return self.ask(_pickling.pack_request((fn, args, {}), self.classes))
+        return self.request(_pickling.pack_request((fn, args, {}), self.classes))
 
-    def ask(self, request: bytes = b"") -> Any:
+    def request(self, payload: bytes = b"") -> Any:
         """Send a packed call and return its result. With none, await that of the first call."""
         try:
-            if request:
-                self._line.send_bytes(request)
-            reply = self._line.recv_bytes()
+            if payload:
+                self._pipe.send_bytes(payload)
+            reply = self._pipe.recv_bytes()
         except (EOFError, OSError):
             if self._killed:
                 raise BrokenProcessPool("The workers were stopped during this task.") from None
@@ -67,7 +67,7 @@ class Worker:
                 f"A worker died during its task ({how}). It may have crashed or run out of "
                 "memory. Use fewer workers, or workers=0 to debug the task in this process."
             ) from None
-        self.traffic = len(request) + len(reply)
+        self.message_bytes = len(payload) + len(reply)
         value, error = _pickling.unpack_reply(reply, self.classes)
         if error is not None:
             raise error
@@ -91,14 +91,14 @@ class Worker:
 
     def close(self) -> None:
         with suppress(OSError):
-            self._line.send_bytes(b"")
+            self._pipe.send_bytes(b"")
         self._process.join()
-        self._line.close()
+        self._pipe.close()
         self._lifeline.close()
 
 
 class _PackedAtLaunch:
-    """Queues and locks let themselves be pickled only while a process is being started."""
+    """A call that is pickled as its process starts, the only time queues and locks allow it."""
 
     def __init__(self, call: object, classes: _pickling.Classes) -> None:
         self.call, self.classes = call, classes
@@ -110,17 +110,19 @@ class _PackedAtLaunch:
 Task = tuple[Future[Any], Callable[[Worker], Any]]
 
 
-class Crew:
+class WorkerGroup:
     """Workers that share a queue of tasks. A task is a function of the worker that takes it.
 
-    Worker `i` starts on `first_calls[i]`, if those are given; `firsts` are their futures.
-    A `patient` crew finishes its tasks when Python exits, and any other is killed.
+    Worker `i` starts on `first_calls[i]`, if those are given; `first_futures` are their futures.
+    With `drain_at_exit` the tasks are finished when Python exits; otherwise the workers are killed.
     """
 
-    def __init__(self, size: int, first_calls: Sequence[object] = (), *, patient: bool = False):
+    def __init__(
+        self, size: int, first_calls: Sequence[object] = (), *, drain_at_exit: bool = False
+    ):
         self.size = size
         self.classes: _pickling.Classes = {}
-        self.firsts: list[Future[Any]] = [Future() for _ in first_calls]
+        self.first_futures: list[Future[Any]] = [Future() for _ in first_calls]
         self._environment = worker_environment(max(size, 1))
         self._tasks: SimpleQueue[Task | None] = SimpleQueue()
         self._lock = threading.RLock()
@@ -130,7 +132,7 @@ class Crew:
         self._workers: list[Worker] = []
         self._threads: list[threading.Thread] = []
         # This runs before multiprocessing waits for its children, in a nested worker too.
-        self._at_exit = util.Finalize(None, self._leave, args=(patient,), exitpriority=20)
+        self._at_exit = util.Finalize(None, self._on_exit, args=(drain_at_exit,), exitpriority=20)
         try:
             for index in range(size):
                 call = first_calls[index] if first_calls else None
@@ -154,11 +156,11 @@ class Crew:
             self._tasks.put((future, task))
 
     def close(self, *, wait: bool = True, cancel: bool = False) -> None:
-        """Let the workers leave once no task is left, counting those that tasks add."""
+        """Let the workers exit once no task is left, counting those that tasks add."""
         with self._lock:
             self._closing = True
             self.cancelling |= cancel
-            self._dismiss_if_idle()
+            self._stop_if_idle()
         if wait and threading.current_thread() not in self._threads:
             try:
                 for thread in self._threads:
@@ -174,7 +176,7 @@ class Crew:
                 worker.kill()
         self.close(wait=wait)
 
-    def __enter__(self) -> "Crew":
+    def __enter__(self) -> "WorkerGroup":
         return self
 
     def __exit__(self, kind: object, *details: object) -> None:
@@ -183,20 +185,20 @@ class Crew:
         else:
             self.kill()
 
-    def _leave(self, patient: bool) -> None:
-        if patient and not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+    def _on_exit(self, drain_at_exit: bool) -> None:
+        if drain_at_exit and not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
             self.close()
         else:
             self.kill()
 
-    def _dismiss_if_idle(self) -> None:
+    def _stop_if_idle(self) -> None:
         if self._closing and self._unfinished <= 0:
             for _ in range(self.size):
                 self._tasks.put(None)
 
     def _drive(self, index: int) -> None:
-        if self.firsts:
-            self._finish(self.firsts[index], self._workers[index].ask)
+        if self.first_futures:
+            self._finish(self.first_futures[index], self._workers[index].request)
         while self._take_task(index):
             pass
         self._workers[index].close()
@@ -223,7 +225,7 @@ class Crew:
                 future.set_result(result)
         with self._lock:
             self._unfinished -= 1
-            self._dismiss_if_idle()
+            self._stop_if_idle()
 
     def _living_worker(self, index: int) -> Worker:
         if not self._workers[index].is_alive():

@@ -1,4 +1,4 @@
-"""Draw images, batches and training curves with matplotlib. This needs the `plot` extra."""
+"""Plots of images, batches and training curves, with matplotlib. Needs the `plot` extra."""
 
 from torchferry.plot._history import history
 from torchferry.plot._images import batch, cross_image, image

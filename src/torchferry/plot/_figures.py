@@ -35,14 +35,14 @@ def grid(
     return figure, [figure.add_subplot(layout[cell]) for cell in range(cells)]
 
 
-def set_title(ax: "Axes", text: str, *, most_lines: int = 4) -> None:
-    """Show text as it is, with no TeX, wrapped to the axes' width and cut short if it is long."""
+def set_title(ax: "Axes", text: str, *, max_lines: int = 4) -> None:
+    """Show text as it is, with no TeX, wrapped to the axes' width and truncated if it is long."""
     inches = ax.get_window_extent().width / ax.figure.dpi
     width = max(12, round(inches * 13))  # About 13 characters fill an inch at the medium size.
     lines = []
     for line in text.splitlines():
         visible = _UNDRAWABLE.sub(lambda match: ascii(match[0])[1:-1], line)
         lines += textwrap.wrap(visible, width)
-    if len(lines) > most_lines:
-        lines[most_lines - 1 :] = [lines[most_lines - 1] + "…"]
+    if len(lines) > max_lines:
+        lines[max_lines - 1 :] = [lines[max_lines - 1] + "…"]
     ax.set_title("\n".join(lines), fontsize="medium", parse_math=False, usetex=False)

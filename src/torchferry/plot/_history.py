@@ -1,4 +1,4 @@
-"""Training curves."""
+"""Plots of training curves."""
 
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure, SubFigure
 
 _COLOURS = {"train": "C0", "valid": "C1"}
-_LONGEST_LEGEND = 10
+_MAX_LEGEND_ENTRIES = 10
 
 
 def history(
@@ -37,7 +37,7 @@ def history(
             ax.plot(list(points), list(points.values()), ".-", color=colour, label=split)
         if ax is not axes[0]:
             ax.sharex(axes[0])
-        if list(curves) != ["train"] and len(curves) <= _LONGEST_LEGEND:
+        if list(curves) != ["train"] and len(curves) <= _MAX_LEGEND_ENTRIES:
             ax.legend(frameon=False)
         ax.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True, min_n_ticks=1))
         ax.set_xlabel("epoch")
@@ -55,7 +55,7 @@ def _curves(history: object) -> dict[str, dict[str, dict[int, float]]]:
     for epoch, row in enumerate(rows, 1):
         if not isinstance(row, Mapping):
             raise TypeError(
-                f"history must be a list of dicts, one an epoch, but holds {type(row).__name__}. "
+                f"history must be a list of dicts, one per epoch, but holds {type(row).__name__}. "
                 "Pass state.history."
             )
         for key, value in row.items():

@@ -1,4 +1,4 @@
-"""One image, or a grid of the samples in a batch."""
+"""Plots of one image, or of a grid of the samples in a batch."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress

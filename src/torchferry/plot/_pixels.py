@@ -1,4 +1,4 @@
-"""Turn whatever holds a picture into pixels that `imshow` draws without clipping."""
+"""Conversion of images and masks to pixels that `imshow` draws without clipping."""
 
 import colorsys
 from typing import TYPE_CHECKING, TypeGuard
@@ -86,7 +86,7 @@ def mask_colours(pixels: Array) -> Array:
     classes, places = np.unique(pixels, return_inverse=True)
     if pixels.ndim != 2 or not all(float(index).is_integer() for index in classes):
         raise ValueError(
-            f"A mask holds one whole number a pixel, not {pixels.dtype} values of shape "
+            f"A mask holds one integer per pixel, not {pixels.dtype} values of shape "
             f"{pixels.shape}. Take the argmax of scores, or threshold them."
         )
     palette = np.array([_class_colour(int(index)) for index in classes])

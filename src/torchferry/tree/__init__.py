@@ -1,4 +1,4 @@
-"""Walk nested data, and give each container back as its own class.
+"""Functions over nested data (pytrees) that rebuild each container as its own class.
 
 Containers are tuples, lists, deques, mappings, named tuples, dataclasses, attrs classes,
 `SimpleNamespace`, their subclasses and registered types. Everything else is a leaf, and so are

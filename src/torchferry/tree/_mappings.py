@@ -1,4 +1,4 @@
-"""Rebuild any Mapping as its own class, whatever its constructor takes."""
+"""Flattening and rebuilding of any Mapping subclass, whatever its constructor takes."""
 
 import copy
 from collections import OrderedDict, defaultdict
@@ -12,7 +12,7 @@ Parts = tuple[Sequence[Any], Sequence[Any], Any]
 
 
 class _Shell(NamedTuple):
-    """What is left of a mapping without its values."""
+    """A mapping's state other than its items."""
 
     state: dict[str, Any]
     mirrors: list[str]  # Attributes that repeat an item, as in a ModelOutput.

@@ -1,4 +1,4 @@
-"""Which classes are containers, and how each kind is taken apart and put together."""
+"""The registry of container classes, and how each kind is flattened and rebuilt."""
 
 import dataclasses
 import sys
@@ -21,7 +21,10 @@ T = TypeVar("T")
 
 
 class Node(NamedTuple):
-    """`split(container)` gives keys, values and the rest; `build(cls, ...)` takes them back."""
+    """The flatten and rebuild functions of a container class.
+
+    `split(container)` returns its keys, values and context; `build(cls, ...)` takes them back.
+    """
 
     split: Callable[[Any], Parts]
     build: Callable[[Any, Sequence[Any], list[Any], Any], Any]
@@ -35,9 +38,12 @@ def _split_sequence(sequence: Sequence[Any]) -> Parts:
 
 
 def _build_sequence(
-    cls: type[Any], keys: Sequence[Any], values: list[Any], rest: tuple[dict[str, Any], int | None]
+    cls: type[Any],
+    keys: Sequence[Any],
+    values: list[Any],
+    context: tuple[dict[str, Any], int | None],
 ) -> Any:
-    state, maxlen = rest
+    state, maxlen = context
     sequence: Any
     if hasattr(cls, "n_sequence_fields"):  # A named tuple written in C, as `torch.max` returns.
         return cls(values)
@@ -73,16 +79,16 @@ def _build_record(cls: type, keys: Sequence[Any], values: list[Any], state: dict
 
 _PLAIN_SEQUENCE = Node(
     lambda sequence: (range(len(sequence)), sequence, None),
-    lambda cls, keys, values, rest: cls(values),
+    lambda cls, keys, values, context: cls(values),
 )
 _PLAIN_DICT = Node(
     lambda mapping: (tuple(mapping), list(mapping.values()), None),
-    lambda cls, keys, values, rest: dict(zip(keys, values, strict=True)),
+    lambda cls, keys, values, context: dict(zip(keys, values, strict=True)),
 )
 _BUILT_IN: dict[type, Node] = {tuple: _PLAIN_SEQUENCE, list: _PLAIN_SEQUENCE, dict: _PLAIN_DICT}
 _registered: dict[type, Node] = {}
 
-# Each class is looked into once. After that, its exact type finds its node, or None for a leaf.
+# Each class is classified once. After that, its exact type finds its node, or None for a leaf.
 known: dict[type, Node | None] = {}
 leaf_types: set[type] = set()
 

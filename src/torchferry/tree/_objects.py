@@ -1,4 +1,4 @@
-"""Take the attributes off an object and put them on a new one, without running `__init__`."""
+"""Access to an object's attributes that bypasses `__init__` and `__setattr__`."""
 
 import functools
 from collections.abc import Mapping
@@ -47,7 +47,7 @@ def attributes(value: object) -> dict[str, Any]:
 
 
 def with_attributes(value: T, state: Mapping[str, Any]) -> T:
-    """Set attributes behind the back of any `__setattr__`, frozen classes included."""
+    """Set attributes without calling `__setattr__`, so that frozen classes work too."""
     cls: type = type(value)
     slots = _slots(cls)
     for name, item in state.items():

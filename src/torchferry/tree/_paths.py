@@ -1,4 +1,4 @@
-"""Where a leaf is, and errors that say so."""
+"""Key paths to leaves, and errors that report them."""
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -20,9 +20,10 @@ class Path(tuple[Hashable, ...]):
 
 
 class LeafError(Exception):
-    """A complaint by code that sees one leaf and cannot know its path. Users never see it.
+    """An internal error about one leaf, raised by code that does not know the leaf's path.
 
-    The walk adds keys as it unwinds, so a path is built only once something has failed.
+    The traversal adds keys as it unwinds, so a path is built only once something has failed.
+    `at` then makes the built-in exception that the user sees.
     """
 
     def __init__(self, kind: type[Exception], complaint: str) -> None:
@@ -38,7 +39,7 @@ class LeafError(Exception):
 
 
 class TooDeep(LeafError):
-    """The depth limit was reached, which is also how a cycle shows."""
+    """The error for nesting beyond the depth limit, which is also how a cycle is detected."""
 
     def __init__(self, limit: int) -> None:
         super().__init__(ValueError, f"is nested more than {limit} levels deep. Flatten it.")
@@ -57,7 +58,7 @@ class TooDeep(LeafError):
 
 @contextmanager
 def located(name: str) -> Iterator[None]:
-    """Turn a refusal into a built-in error about `name`."""
+    """Turn a `LeafError` into a built-in error about `name`."""
     try:
         yield
     except LeafError as error:

@@ -1,4 +1,4 @@
-"""A tree's structure, apart from its leaves."""
+"""Tree specs: the structure of a tree, apart from its leaves."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from torchferry.tree._walk import MAX_DEPTH, IsLeaf
 
 
 class Spec:
-    """The containers of a tree. Specs are equal when their classes and keys are."""
+    """The structure of a tree. Specs are equal when their classes and keys are."""
 
     __slots__ = ("children", "cls", "count", "keys", "rest")
 

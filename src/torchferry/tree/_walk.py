@@ -1,4 +1,4 @@
-"""The walk that replaces each leaf. It is the hot path of `to_device`."""
+"""The single-pass map over leaves. It is the hot path of `to_device`."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Tensors that remember what they hold: an image, a mask or a category, with metadata.
+"""Tensor subclasses for images, masks and categories, which carry metadata.
 
 >>> image = TensorImage(torch.zeros(3, 2, 2), source="scan")
 >>> (image + 1)[0, 0]
@@ -21,7 +21,7 @@ from torchferry import tree
 from torchferry._base.torch_private import run_plainly
 from torchferry._convert.tensors import tensor, to_tensor
 from torchferry.typed import _rules
-from torchferry.typed._rules import TYPING_ARGUMENTS, Meta, pass_on
+from torchferry.typed._rules import TYPING_ARGUMENTS, Meta, propagate
 from torchferry.typed._shortcuts import SHORTCUTS
 
 if TYPE_CHECKING:
@@ -46,11 +46,11 @@ def _register(cls: type) -> None:
     _rules.CLASSES.add(cls)  # A set is quicker to ask than `isinstance`, at every operation.
     if inspect.getattr_static(cls, "__torch_function__") is vars(TensorBase)["__torch_function__"]:
         _rules.ORDINARY_CLASSES.add(cls)
-    torch.serialization.add_safe_globals([cls])  # Or `torch.load` would refuse its files.
+    torch.serialization.add_safe_globals([cls])  # Or `torch.load` would reject its files.
 
 
 class TensorBase(Tensor):
-    """A tensor whose class and `meta` last through operations, indexing, moves and saving.
+    """A tensor whose class and `meta` persist through operations, indexing, moves and saving.
 
     It shares the memory and autograd history of `data`. An operation with a parameter, or with an
     unrelated typed class, gives a plain tensor. Tensors that are combined keep only the metadata
@@ -106,11 +106,11 @@ class TensorBase(Tensor):
         if func in TYPING_ARGUMENTS:
             args = args[: TYPING_ARGUMENTS[func]]
         if type(result) is Tensor:
-            pass_on(args, result)
+            propagate(args, result)
         elif isinstance(result, (tuple, list)) and result and isinstance(result[0], Tensor):
             for output in result:
                 if type(output) is Tensor:
-                    pass_on(args, output)
+                    propagate(args, output)
         return result
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -127,11 +127,11 @@ class TensorBase(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TensorBase":
         values = copy.deepcopy(self._ferry_plain().detach(), memo)
-        memo[id(self)] = twin = _rebuild(type(self), values, self.requires_grad, {})
-        vars(twin).update(copy.deepcopy(vars(self), memo))
+        memo[id(self)] = clone = _rebuild(type(self), values, self.requires_grad, {})
+        vars(clone).update(copy.deepcopy(vars(self), memo))
         if self.is_leaf:
-            twin.grad = copy.deepcopy(self.grad, memo)
-        return twin
+            clone.grad = copy.deepcopy(self.grad, memo)
+        return clone
 
     def _ferry_plain(self) -> Tensor:
         """How the layers below, which cannot import this module, strip the type."""

@@ -1,4 +1,4 @@
-"""Which class and metadata the result of an operation gets."""
+"""The rules that propagate class and metadata to an operation's result."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from torchferry._base.torch_private import attribute_getters
 
 Meta = dict[str, Any]
 
-# How many leading arguments lend their type to the result, where it is not all of them.
+# How many leading arguments pass their type to the result, where it is not all of them.
 TYPING_ARGUMENTS: dict[Callable[..., Any], int] = {
     # These hand out gradients, or tensors that exist already.
     **dict.fromkeys([*attribute_getters(), torch.autograd.grad], 0),
@@ -25,7 +25,7 @@ CLASSES: set[type] = set()
 ORDINARY_CLASSES: set[type] = set()  # Those with no `__torch_function__` of their own.
 
 
-def pass_on(inputs: Sequence[Any], output: Any) -> None:
+def propagate(inputs: Sequence[Any], output: Any) -> None:
     """Give a plain output, in place, the class and metadata that follow from the inputs."""
     kind: Any = None
     shared: Meta = {}
@@ -35,7 +35,7 @@ def pass_on(inputs: Sequence[Any], output: Any) -> None:
         for value in argument if joined else (argument,):
             cls = type(value)
             if cls is kind:
-                shared = agreed(shared, value.meta)
+                shared = shared_meta(shared, value.meta)
             elif cls in CLASSES:
                 if kind is None:
                     kind, shared = cls, value.meta
@@ -44,7 +44,7 @@ def pass_on(inputs: Sequence[Any], output: Any) -> None:
                     kind = cls
                 elif not issubclass(kind, cls):
                     return
-                shared = agreed(shared, value.meta)
+                shared = shared_meta(shared, value.meta)
             elif value is output or cls is nn.Parameter:
                 return  # A tensor that was only handed back, as by `add_`, is still the caller's.
             elif joined and cls is Tensor:
@@ -58,7 +58,7 @@ def pass_on(inputs: Sequence[Any], output: Any) -> None:
 def retype_out(args: Sequence[Any], /, out: Any, **kwargs: Any) -> None:
     """Retype a typed `out=`. DataLoader workers stack into one that they made from sample 0."""
     model = torch.empty(0)
-    pass_on([*args, *kwargs.values()], model)
+    propagate([*args, *kwargs.values()], model)
     for output in tree.leaves(out):
         if type(output) in CLASSES:
             vars(output).pop("meta", None)
@@ -66,7 +66,7 @@ def retype_out(args: Sequence[Any], /, out: Any, **kwargs: Any) -> None:
             vars(output).update(vars(model))
 
 
-def agreed(first: Meta, second: Meta) -> Meta:
+def shared_meta(first: Meta, second: Meta) -> Meta:
     """Return the entries that two dicts of metadata share."""
     for key, value in first.items():
         if key not in second or second[key] is not value:

@@ -1,4 +1,4 @@
-"""Common methods skip `__torch_function__`, whose dispatch alone outweighs a tiny operation."""
+"""Fast paths for common methods. `__torch_function__` alone outweighs a tiny operation."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torchferry._base.torch_private import run_plainly
-from torchferry.typed._rules import CLASSES, ORDINARY_CLASSES, TYPING_ARGUMENTS, agreed
+from torchferry.typed._rules import CLASSES, ORDINARY_CLASSES, TYPING_ARGUMENTS, shared_meta
 
 _SIMPLE_OPERANDS = {int, float, slice, tuple, Tensor}
 
@@ -26,7 +26,7 @@ def _of_one_tensor(operator: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _of_two_operands(operator: Callable[..., Any]) -> Callable[..., Any]:
-    both_lend = operator not in TYPING_ARGUMENTS
+    both_propagate = operator not in TYPING_ARGUMENTS
 
     def method(self: Any, other: Any) -> Any:
         kind = type(other)
@@ -35,7 +35,11 @@ def _of_two_operands(operator: Callable[..., Any]) -> Callable[..., Any]:
             return operator(self, other)
         result = run_plainly(operator, (), (self, other), {})
         if type(result) is Tensor:
-            shared = agreed(self.meta, other.meta) if both_lend and kind in CLASSES else self.meta
+            shared = (
+                shared_meta(self.meta, other.meta)
+                if both_propagate and kind in CLASSES
+                else self.meta
+            )
             result.__class__ = type(self)
             result.meta = shared.copy()  # type: ignore[attr-defined]
         return result

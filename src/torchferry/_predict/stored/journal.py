@@ -1,4 +1,4 @@
-"""The record of which rows are safely on disk."""
+"""The journal that records which rows are durably on disk, for resuming."""
 
 import io
 import json
@@ -13,13 +13,13 @@ from torchferry._base.files import fsync, sync
 from torchferry._batch.index import Index, positions
 from torchferry._predict.stored.npy import open_raw, runs, write_at
 
-_SECONDS = 1.0
+_COMMIT_SECONDS = 1.0
 
 Ranges = list[tuple[int, int]]
 
 
 class Journal:
-    """One writer's lines. A line is written only after the rows that it names have been synced.
+    """One writer's append-only log. A line is written only after its rows have been synced.
 
     Syncing happens on another thread, so the model does not wait for the disk.
     """
@@ -29,7 +29,7 @@ class Journal:
         self._data_files, self._end = data_files, 0
         self._rows: list[Index] = []
         self._samples: dict[int, str] = {}
-        self._due = time.monotonic() + _SECONDS
+        self._due = time.monotonic() + _COMMIT_SECONDS
         self._thread = ThreadPoolExecutor(1, "torchferry-journal")
         self._last: Future[None] | None = None
         sync(scratch)
@@ -41,7 +41,7 @@ class Journal:
         self._rows.append(index)
         if time.monotonic() >= self._due:
             self._commit()
-            self._due = time.monotonic() + _SECONDS
+            self._due = time.monotonic() + _COMMIT_SECONDS
 
     def _commit(self) -> None:
         if self._last is not None:
@@ -87,7 +87,7 @@ def merged(spans: Ranges) -> Ranges:
 
 
 def read_journals(scratch: Path) -> tuple[Ranges, dict[int, str]]:
-    """The rows done, and the fingerprints of sampled input rows. A torn line is passed over."""
+    """The rows done, and the fingerprints of sampled input rows. A torn line is skipped."""
     done: Ranges = []
     samples: dict[int, str] = {}
     for path in scratch.glob("*.journal"):

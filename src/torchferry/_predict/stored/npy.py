@@ -22,7 +22,7 @@ def open_raw(path: Path) -> io.FileIO:
 
 
 def write_at(file: io.FileIO, offset: int, data: bytes | Array) -> None:
-    """Plain writes, because a full disk is an OSError here and a bus error through a map."""
+    """Write with `pwrite`: a full disk then raises OSError, where a memory map gets SIGBUS."""
     if isinstance(data, np.ndarray):
         left = np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
     else:
@@ -32,13 +32,15 @@ def write_at(file: io.FileIO, offset: int, data: bytes | Array) -> None:
         left, offset = left[written:], offset + written
 
 
-def runs(places: Array) -> Iterator[tuple[int, int]]:
-    """The start and stop, within `places`, of each stretch of consecutive numbers."""
-    cuts = [0, *(np.flatnonzero(np.diff(places) != 1) + 1).tolist(), len(places)]
-    return itertools.pairwise(cuts) if len(places) else iter(())
+def runs(positions: Array) -> Iterator[tuple[int, int]]:
+    """The start and stop, within `positions`, of each run of consecutive integers."""
+    cuts = [0, *(np.flatnonzero(np.diff(positions) != 1) + 1).tolist(), len(positions)]
+    return itertools.pairwise(cuts) if len(positions) else iter(())
 
 
 class NpyFile:
+    """An open `.npy` file that takes rows at any position, and gets its header last."""
+
     def __init__(self, path: Path, dtype: npt.DTypeLike, shape: tuple[int, ...] = ()) -> None:
         self.dtype, self.shape = np.dtype(dtype), shape
         self._row_bytes = self.dtype.itemsize * math.prod(shape)
@@ -64,7 +66,7 @@ class NpyFile:
         return not size or os.fstat(self.file.fileno()).st_size >= HEADER_BYTES + size
 
     def seal(self, rows: int) -> None:
-        """Write the header. Until then NumPy refuses the file, so no one reads half a result."""
+        """Write the header. Until then NumPy rejects the file, so no one reads a partial result."""
         header = {
             "descr": np.lib.format.dtype_to_descr(self.dtype),
             "fortran_order": False,

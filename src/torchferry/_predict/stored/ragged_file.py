@@ -1,4 +1,4 @@
-"""Rows of any shape, written in any order by any number of processes, and put in order last."""
+"""Storage for ragged rows, written in any order by many processes and sorted at the end."""
 
 import io
 import math
@@ -17,18 +17,18 @@ from torchferry._convert.arrays import Array
 from torchferry._predict.stored.npy import HEADER_BYTES, NpyFile, open_raw, write_at
 from torchferry.tree._paths import LeafError
 
-MOST_AXES = 4
+_MAX_AXES = 4
 _CHUNK_ROWS = 65536
 _CHUNK_BYTES = 2**24
 
 # Where each row is: in which writer's log, at which byte, and with which dtype and shape.
 _ENTRY = np.dtype(
-    [("log", "<i8"), ("at", "<i8"), ("dtype", "S7"), ("axes", "u1"), ("shape", "<i8", MOST_AXES)]
+    [("log", "<i8"), ("at", "<i8"), ("dtype", "S7"), ("axes", "u1"), ("shape", "<i8", _MAX_AXES)]
 )
 
 
 class RaggedFile:
-    """Each writer appends values to a log of its own, and notes them in an index that all share."""
+    """A ragged column being written: a log of values per writer, and one shared index."""
 
     def __init__(self, scratch: Path, name: str, writer: int) -> None:
         self._scratch, self._name, self._writer = scratch, name, writer
@@ -42,8 +42,8 @@ class RaggedFile:
 
     def write(self, index: Index, rows: Ragged) -> None:
         shapes, values = row_shapes(rows), rows.values
-        if shapes.shape[1] > MOST_AXES:
-            raise LeafError(ValueError, f"has rows of more than {MOST_AXES} axes. Flatten some.")
+        if shapes.shape[1] > _MAX_AXES:
+            raise LeafError(ValueError, f"has rows of more than {_MAX_AXES} axes. Flatten some.")
         sizes = shapes.prod(1) * values.itemsize
         entries = np.zeros(len(rows), _ENTRY)
         entries["log"], entries["at"] = self._writer, self._end + np.cumsum(sizes) - sizes
@@ -61,7 +61,7 @@ class RaggedFile:
         for start in range(0, rows, _CHUNK_ROWS):
             yield start, self._index.read(start, min(start + _CHUNK_ROWS, rows))
 
-    def _survey(self, rows: int) -> tuple[np.dtype[Any], int, tuple[int, ...] | None]:
+    def _infer_layout(self, rows: int) -> tuple[np.dtype[Any], int, tuple[int, ...] | None]:
         """The dtype, the number of axes, and the trailing axes if all rows share them.
 
         Rows without values count only if there are no others: `[]` has no dtype of its own.
@@ -84,7 +84,7 @@ class RaggedFile:
 
     def seal(self, folder: Path, rows: int) -> None:
         """Write the values in order, with their offsets, and their shapes if those are needed."""
-        dtype, axes, trailing = self._survey(rows)
+        dtype, axes, trailing = self._infer_layout(rows)
         with ExitStack() as stack:
 
             def create(part: str, dtype: npt.DTypeLike, shape: tuple[int, ...] = ()) -> NpyFile:
@@ -99,7 +99,7 @@ class RaggedFile:
             total, cursor = 0, HEADER_BYTES
             for start, entries in self._entries(rows):
                 elements = entries["shape"].prod(1)
-                for log, at, size in _stretches(entries, elements * dtype.itemsize):
+                for log, at, size in _contiguous_runs(entries, elements * dtype.itemsize):
                     if log not in logs:
                         logs[log] = stack.enter_context(io.FileIO(self._log_path(log)))
                     cursor = _copy(logs[log], at, size, values.file, cursor)
@@ -115,8 +115,8 @@ class RaggedFile:
                 shapes.seal(rows)
 
 
-def _stretches(entries: Array, sizes: Array) -> Iterator[tuple[int, int, int]]:
-    """The log, position and size of each stretch of rows that lie one after another."""
+def _contiguous_runs(entries: Array, sizes: Array) -> Iterator[tuple[int, int, int]]:
+    """The log, position and size of each run of rows that are adjacent in a log."""
     logs, places = entries["log"], entries["at"]
     follows = (logs[1:] == logs[:-1]) & (places[1:] == places[:-1] + sizes[:-1])
     firsts = np.flatnonzero(np.concatenate([[True], ~follows]))
@@ -128,7 +128,7 @@ def _copy(source: io.FileIO, at: int, size: int, target: io.FileIO, cursor: int)
     while size:
         data = os.pread(source.fileno(), min(size, _CHUNK_BYTES), at)
         if not data:
-            raise OSError(f"{source.name} has been cut short. Start again without resume=True.")
+            raise OSError(f"{source.name} is truncated. Start again without resume=True.")
         write_at(target, cursor, data)
         at, size, cursor = at + len(data), size - len(data), cursor + len(data)
     return cursor

@@ -1,4 +1,4 @@
-"""Open a stored result, memory-mapped."""
+"""Memory-mapped loading of stored predictions."""
 
 import json
 import operator
@@ -16,7 +16,7 @@ from torchferry._predict.stored.schema import MANIFEST, VERSION, Node, leaf_node
 
 
 class StoredRows(Sequence[Any]):
-    """Text or mappings on disk, as a read-only list that builds each row when it is asked for."""
+    """A read-only list of strings or mappings on disk, which builds each row on access."""
 
     def __init__(self, rows: int, read: Callable[[int], Any]) -> None:
         self._rows, self._read = rows, read

@@ -1,4 +1,4 @@
-"""The folder in which a result grows until it is whole, and the lock on it."""
+"""The staging directory of an unfinished result, and its lock."""
 
 import errno
 import json
@@ -22,7 +22,7 @@ _OTHER_FORMATS = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".npz", ".h5", 
 
 
 class Workspace:
-    """`<out>.partial/` holds `lock`, `run.json`, the growing `result/` and `scratch/`."""
+    """The staging directory `<out>.partial/`: `lock`, `run.json`, `result/` and `scratch/`."""
 
     def __init__(self, out: PathLike) -> None:
         self.is_file = Path(out).suffix == ".npy"
@@ -80,7 +80,7 @@ class Workspace:
         self._lock = None
 
     def _check_out(self) -> None:
-        """Refuse to replace anything but an earlier result."""
+        """Raise if `out` holds anything but an earlier result."""
         if not self.out.exists() or (self.is_file and self.out.is_file()):
             return
         if self.is_file or not self.out.is_dir():
@@ -113,12 +113,12 @@ class Workspace:
     def begin(self, run: dict[str, Any]) -> None:
         self.result.mkdir()
         self.scratch.mkdir()
-        with replacing(self._run) as draft:
-            draft.write_text(json.dumps({"version": VERSION, **run}), encoding="utf-8")
+        with replacing(self._run) as temporary:
+            temporary.write_text(json.dumps({"version": VERSION, **run}), encoding="utf-8")
         sync(self.folder.parent)
 
     def publish(self, tree: dict[str, Any], rows: int) -> None:
-        """Give the whole result its final name. An earlier folder of that name is moved first."""
+        """Rename the finished result to `out`. An earlier folder of that name is moved first."""
         self._check_out()
         if self.is_file:
             os.replace(self.result / f"{tree['name']}.npy", self.out)
