@@ -9,14 +9,19 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from types import EllipsisType, ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from torchferry._base.array_like import ArrayLike
 from torchferry._base.extras import require
 from torchferry._base.files import PathLike, replacing
 from torchferry._base.options import whole_number
+
+if TYPE_CHECKING:
+    from h5py import Dataset, File
 
 __all__ = ["StoredArray", "load_array", "open_array", "save_array"]
 
@@ -27,9 +32,9 @@ _CHUNKS_PER_WRITE = 256
 
 
 def save_array(
-    path: PathLike, array: Any, *, compression: str | None = "lz4", level: int = 3
+    path: PathLike, array: ArrayLike, *, compression: str | None = "lz4", level: int = 3
 ) -> None:
-    """Write an array or tensor to `/data` in an HDF5 file, which appears whole or not at all.
+    """Write an array or tensor to `/data` in an HDF5 file, atomically.
 
     `compression` is a Blosc codec (lz4, lz4hc, blosclz, zlib or zstd) or `None`, and `level` is
     from 0 to 9. A bfloat16 or float8 tensor is stored as float32.
@@ -58,7 +63,11 @@ def save_array(
     # HDF5 crashes if the disk turns out to be full while a dataset closes. So a dataset must hold
     # nothing back: chunks are not cached, and a file without chunks is built in memory.
     access = {"rdcc_nbytes": 0} if options else {"driver": "core"}
-    with _naming(path), replacing(path) as draft, h5py.File(draft, "x", **access) as file:
+    with (
+        _errors_with_path(path),
+        replacing(path) as temporary,
+        h5py.File(temporary, "x", **access) as file,
+    ):
         dataset = file.create_dataset("data", array.shape, stored, **options)
         for where in _slabs(array.shape, dataset.chunks):
             slab = np.asarray(array[where])
@@ -93,7 +102,7 @@ class StoredArray:
     def __init__(self, path: PathLike) -> None:
         h5py, _ = _libraries()
         self._path = os.path.abspath(path)
-        with _naming(self._path):
+        with _errors_with_path(self._path):
             self._version = _version(self._path)
             self._file = h5py.File(self._path, "r")
             try:
@@ -156,7 +165,7 @@ class StoredArray:
         return index.astype(np.int64) % count
 
     def _read(self, index: Any) -> Any:
-        with _naming(self._path):
+        with _errors_with_path(self._path):
             values = self._dataset[index]
         return values.astype(bool) if self.dtype == bool else values
 
@@ -180,19 +189,19 @@ class StoredArray:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self._path, self._version)
 
     def __repr__(self) -> str:
         return f"StoredArray({self._path!r}, shape={self.shape}, dtype={self.dtype})"
 
 
-def _libraries() -> tuple[Any, Any]:
+def _libraries() -> tuple[ModuleType, ModuleType]:
     """Importing hdf5plugin is what teaches h5py to read Blosc."""
     return require("h5py", "hdf5"), require("hdf5plugin", "hdf5")
 
 
-def _storable(array: Any) -> NDArray[Any] | StoredArray:
+def _storable(array: ArrayLike) -> NDArray[Any] | StoredArray:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
         from torchferry._convert.tensors import to_numpy
@@ -219,7 +228,7 @@ def _chunk_shape(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple(reversed(lengths))
 
 
-def _slabs(shape: tuple[int, ...], chunks: tuple[int, ...] | None) -> list[Any]:
+def _slabs(shape: tuple[int, ...], chunks: tuple[int, ...] | None) -> list[slice | EllipsisType]:
     """Runs of whole chunks, so that a view or an array on disk is never copied all at once."""
     if chunks is None:
         return [] if shape else [...]
@@ -228,7 +237,7 @@ def _slabs(shape: tuple[int, ...], chunks: tuple[int, ...] | None) -> list[Any]:
     return [slice(start, start + step) for start in range(0, shape[0], step)]
 
 
-def _find_data(file: Any, path: str) -> Any:
+def _find_data(file: "File", path: str) -> "Dataset":
     h5py, _ = _libraries()
     link = file.get("data", getlink=True)
     if link is None:
@@ -247,8 +256,8 @@ def _find_data(file: Any, path: str) -> Any:
 
 
 @contextmanager
-def _naming(path: PathLike) -> Iterator[None]:
-    """Reword HDF5's errors, which name no file or only the draft."""
+def _errors_with_path(path: PathLike) -> Iterator[None]:
+    """Reword HDF5's errors, which name no file or only the temporary file."""
     try:
         yield
     except (OSError, RuntimeError, KeyError) as error:
@@ -275,7 +284,7 @@ def _reopen(path: str, version: tuple[int, int]) -> StoredArray:
 def _memory() -> int:
     """The bytes of memory in this machine, or in this container if that has less."""
     limits = [sys.maxsize]
-    with suppress(AttributeError, OSError, ValueError):  # Windows refuses the allocation itself.
+    with suppress(AttributeError, OSError, ValueError):  # Windows rejects the allocation itself.
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):

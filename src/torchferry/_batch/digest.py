@@ -15,7 +15,7 @@ from torchferry.tree import _spec
 
 
 def digest(data: Any) -> str:
-    """Equal for equal values, shapes and dtypes, in any process and on any device.
+    """A hash of values, shapes and dtypes that is the same in any process and on any device.
 
     An object that the library does not know counts by its class alone.
     """
@@ -27,7 +27,7 @@ def digest(data: Any) -> str:
     return state.hexdigest()[:16]
 
 
-def _describe(leaf: Any) -> tuple[Any, Any]:
+def _describe(leaf: object) -> tuple[object, Any]:
     if isinstance(leaf, Tensor):
         if leaf.is_meta or leaf.is_nested or torch.nn.parameter.is_lazy(leaf):
             return str(leaf.dtype), b""

@@ -1,4 +1,4 @@
-"""Pick, reshape and move the fields of a batch."""
+"""`Field` and `prepare_batch`, which select, convert and move the fields of a batch."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -67,7 +67,7 @@ class Field:
 def _look_up(value: Any, key: Any) -> tuple[Any, Any]:
     by_name = isinstance(key, str)
     if isinstance(value, Mapping):
-        # Asking first keeps a defaultdict from growing.
+        # Checking first keeps a defaultdict from growing.
         if isinstance(key, slice) or key not in value:
             raise KeyError(key)
         return value[key], key
@@ -84,7 +84,7 @@ def _look_up(value: Any, key: Any) -> tuple[Any, Any]:
     return value[key], key
 
 
-def _missing(value: Any, key: Any, path: Path) -> LookupError:
+def _missing(value: object, key: object, path: Path) -> LookupError:
     found = f"a {type(value).__name__}"
     if isinstance(value, Mapping):
         found += f" with keys {list(value)}"
@@ -95,7 +95,7 @@ def _missing(value: Any, key: Any, path: Path) -> LookupError:
 
 
 class Preparer:
-    """What `prepare_batch` builds."""
+    """The picklable function that `prepare_batch` returns."""
 
     def __init__(self, layout: Any) -> None:
         self._layout = layout
@@ -109,7 +109,7 @@ class Preparer:
         return _fill(self._layout, batch, finish)
 
     def marked(self, batch: Any) -> Any:
-        """The fields, still on the host, with a mark on those that the model call must spare."""
+        """The fields, still on the host, with `Marked` around those not to move or cast."""
 
         def finish(field: Field, value: Any) -> Any:
             return value if field.move and field.dtype is None else Marked(value, field.move)
@@ -120,7 +120,7 @@ class Preparer:
         return f"prepare_batch({self._layout!r})"
 
 
-def _is_slice(part: Any) -> bool:
+def _is_slice(part: object) -> bool:
     return isinstance(part, Field) and bool(part.path) and isinstance(part.path[-1], slice)
 
 
@@ -140,12 +140,12 @@ def _fill(layout: Any, batch: Any, finish: Callable[[Field, Any], Any]) -> Any:
     return type(layout)(values)
 
 
-def _layout(field: Any) -> Any:
+def _layout(field: object) -> Any:
     if isinstance(field, Field):
         return field
     if isinstance(field, Mapping):
         return {name: _layout(part) for name, part in field.items()}
-    if type(field) in (tuple, list):
+    if type(field) is tuple or type(field) is list:
         return type(field)(map(_layout, field))
     if isinstance(field, int | str | slice):
         return Field(field)

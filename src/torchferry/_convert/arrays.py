@@ -1,33 +1,37 @@
-"""Between one array and one tensor."""
+"""Conversion between a single array and a single tensor."""
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchferry._base.array_like import ArrayLike
 from torchferry._convert.dtypes import NUMPY_DTYPES, numpy_stand_in
 from torchferry._convert.values import NUMBERS
 from torchferry.tree._paths import LeafError
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 Array = np.ndarray[Any, np.dtype[Any]]
 
-_TORCH_TAKES = frozenset(dtype.type for dtype in NUMPY_DTYPES.values())
+_TORCH_SCALAR_TYPES = frozenset(dtype.type for dtype in NUMPY_DTYPES.values())
 
 
-def is_sparse_matrix(value: Any) -> bool:
+def is_sparse_matrix(value: object) -> bool:
     sparse = sys.modules.get("scipy.sparse")
     return sparse is not None and bool(sparse.issparse(value))
 
 
-def is_image(value: Any) -> bool:
+def is_image(value: object) -> "TypeGuard[Image]":
     image = sys.modules.get("PIL.Image")
     return image is not None and isinstance(value, image.Image)
 
 
-def is_array_like(value: Any) -> bool:
-    """An array that another library keeps, perhaps on disk: an HDF5 dataset, for one."""
+def is_array_like(value: object) -> bool:
+    """Whether this is another library's array, perhaps on disk, such as an HDF5 dataset."""
     cls = type(value)
     return hasattr(cls, "__getitem__") and hasattr(value, "shape") and hasattr(value, "dtype")
 
@@ -47,7 +51,7 @@ def from_array(array: Array, *, copy: bool = False) -> Tensor:
     if type(array) is not np.ndarray:
         array = fill_masked(array) if isinstance(array, np.ma.MaskedArray) else np.asarray(array)
     dtype = array.dtype
-    if dtype.type not in _TORCH_TAKES or not dtype.isnative:
+    if dtype.type not in _TORCH_SCALAR_TYPES or not dtype.isnative:
         return torch.from_numpy(_with_torch_dtype(array))
     return torch.from_numpy(array.copy() if copy or not can_share(array) else array)
 
@@ -81,15 +85,15 @@ def _with_torch_dtype(array: Array) -> Array:
     return array.astype(plain, order="C").view(plain)  # The view makes ulonglong uint64.
 
 
-def fill_masked(array: Any) -> Array:
-    """Masked entries become NaN."""
+def fill_masked(array: Array | np.generic) -> Array:
+    """A plain array with NaN in place of masked entries."""
     if not np.ma.is_masked(array) or not is_numeric(array.dtype):
         return np.asarray(array)
     dtype = np.promote_types(array.dtype, np.float32) if array.dtype.kind in "biu" else array.dtype
-    return np.asarray(array.astype(dtype).filled(np.nan))
+    return np.asarray(np.ma.filled(array.astype(dtype), np.nan))
 
 
-def from_numbers(values: Any) -> Array:
+def from_numbers(values: ArrayLike) -> Array:
     """An array of the numbers in nested lists, at full precision."""
     try:
         array = np.array(values)
@@ -111,7 +115,7 @@ def from_sparse_matrix(matrix: Any) -> Tensor:
         return torch.sparse_coo_tensor(torch.from_numpy(indices), values, entries.shape).coalesce()
 
 
-def from_image(image: Any) -> Tensor:
+def from_image(image: "Image") -> Tensor:
     """The pixels as `np.array` lays them out: height, width, then any channels."""
     pixels = np.array(image)
     # Pillow stores a true pixel as 255, which is not a valid bool.
@@ -119,7 +123,7 @@ def from_image(image: Any) -> Tensor:
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """Strip one of our typed tensors of its class."""
+    """A typed tensor as a plain `Tensor`. Any other is returned unchanged."""
     if type(tensor) is Tensor or not hasattr(tensor, "_ferry_plain"):
         return tensor
     stripped: Tensor = tensor._ferry_plain()
@@ -138,7 +142,7 @@ def to_array(tensor: Tensor) -> Array:
     """An array of the same values. It shares a CPU tensor's memory where the dtype allows."""
     try:
         return tensor.numpy()
-    except (TypeError, RuntimeError):  # Asking first would cost more than the common case does.
+    except (TypeError, RuntimeError):  # Checking first would slow the common case down.
         pass
     if tensor.is_meta:
         raise LeafError(ValueError, "is on the meta device, which holds no values. Use a real one.")

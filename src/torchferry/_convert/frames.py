@@ -1,15 +1,26 @@
-"""pandas, Polars and Arrow data as NumPy arrays, through narwhals."""
+"""Conversion of pandas, Polars and Arrow data to NumPy arrays, through narwhals."""
 
 import importlib
 import math
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
 from torchferry._convert.arrays import Array, holds_text, is_numeric
 from torchferry._convert.values import NUMBERS
 from torchferry.tree._paths import LeafError
+
+if TYPE_CHECKING:
+    import narwhals as nw
+    from typing_extensions import TypeIs
+
+Frame: TypeAlias = "nw.DataFrame[Any]"
+Series: TypeAlias = "nw.Series[Any]"
+Table: TypeAlias = "Frame | Series"
+"""A frame or a series of any supported library, wrapped by narwhals."""
+
+Kind = Literal["number", "category", "list", "text", "other"]
 
 _CLASSES = {
     "pandas": ("DataFrame", "Series", "Index", "Categorical"),
@@ -18,7 +29,7 @@ _CLASSES = {
 }
 
 
-def is_tabular(value: Any) -> bool:
+def is_tabular(value: object) -> bool:
     """Whether this is a frame or a series. No library is imported to find out."""
     for library, names in _CLASSES.items():
         module = sys.modules.get(library)
@@ -42,22 +53,22 @@ def wrap(value: Any) -> Any:
     elif pandas and isinstance(value, pandas.DataFrame) and not value.columns.is_unique:
         names = [f"{name} ({position})" for position, name in enumerate(value.columns)]
         value = value.set_axis(names, axis="columns")
-    wrapped = nw.from_native(value, allow_series=True)
+    wrapped: Table | nw.LazyFrame[Any] = nw.from_native(value, allow_series=True)
     if isinstance(wrapped, nw.LazyFrame):
         raise LeafError(TypeError, "is a lazy frame. Call .collect() on it first.")
     return wrapped
 
 
-def series_of(table: Any) -> list[Any]:
+def series_of(table: Table) -> list[Series]:
     return list(table.iter_columns()) if is_frame(table) else [table]
 
 
-def is_frame(table: Any) -> bool:
+def is_frame(table: Table) -> "TypeIs[Frame]":
     return hasattr(table, "iter_columns")
 
 
-def kind_of(series: Any) -> str:
-    """One of "number", "category", "list", "text" and "other"."""
+def kind_of(series: Series) -> Kind:
+    """Classify a column by its dtype, or by its first values if it holds objects."""
     import narwhals as nw
 
     dtype = series.dtype
@@ -69,7 +80,7 @@ def kind_of(series: Any) -> str:
         return "list"
     if dtype == nw.String:
         return "text"
-    if dtype in (nw.Object, nw.Unknown):  # Only the values can tell.
+    if _holds_objects(series):  # Only the values can tell.
         present = series.head(64).drop_nulls().to_list() or series.drop_nulls().head(1).to_list()
         if all(isinstance(value, NUMBERS) for value in present):
             return "number"
@@ -78,7 +89,7 @@ def kind_of(series: Any) -> str:
     return "other"
 
 
-def categories(series: Any) -> list[Any] | None:
+def categories(series: Series) -> list[Any] | None:
     """The categories of a pandas category or a Polars enum, in the order of their codes."""
     if kind_of(series) != "category":
         return None
@@ -86,7 +97,7 @@ def categories(series: Any) -> list[Any] | None:
     return found.to_list() if hasattr(found, "to_list") else None
 
 
-def to_blocks(table: Any) -> tuple[list[Array], np.dtype[Any]]:
+def to_blocks(table: Table) -> tuple[list[Array], np.dtype[Any]]:
     """Each column as an array, which may share its memory, and one dtype for them all."""
     columns = series_of(table)
     blocks = [_values(series) for series in columns]
@@ -103,12 +114,12 @@ def to_blocks(table: Any) -> tuple[list[Array], np.dtype[Any]]:
 
 
 def width_of(blocks: list[Array]) -> int:
-    """A block of lists adds as many columns to a matrix as it is wide."""
+    """The number of matrix columns that the blocks fill. A list column fills several."""
     return sum(math.prod(block.shape[1:]) for block in blocks)
 
 
 def side_by_side(blocks: list[Array], matrix: Array) -> Array:
-    """Fill a matrix with the blocks, and return it."""
+    """Stack the blocks horizontally into `matrix`, and return it."""
     start = 0
     for block in blocks:
         width = math.prod(block.shape[1:])
@@ -117,7 +128,7 @@ def side_by_side(blocks: list[Array], matrix: Array) -> Array:
     return matrix
 
 
-def to_array(table: Any) -> Array:
+def to_array(table: Table) -> Array:
     """A frame as one new matrix, or a series as a new array."""
     blocks, dtype = to_blocks(table)
     if not is_frame(table):
@@ -125,18 +136,18 @@ def to_array(table: Any) -> Array:
     return side_by_side(blocks, np.empty((len(table), width_of(blocks)), dtype))
 
 
-def _holds_objects(series: Any) -> bool:
+def _holds_objects(series: Series) -> bool:
     import narwhals as nw
 
     return series.dtype in (nw.Object, nw.Unknown)
 
 
-def _refuse(series: Any, kind: type[Exception], complaint: str) -> LeafError:
+def _column_error(series: Series, kind: type[Exception], message: str) -> LeafError:
     subject = "is a column" if series.name in (None, "") else f"has the column {series.name!r}"
-    return LeafError(kind, f"{subject}{complaint}")
+    return LeafError(kind, f"{subject}{message}")
 
 
-def _values(series: Any) -> Array:
+def _values(series: Series) -> Array:
     kind = kind_of(series)
     if kind == "number":
         return _numbers(series)
@@ -144,7 +155,7 @@ def _values(series: Any) -> Array:
         return _codes(series)
     if kind == "list":
         return _lists(series)
-    raise _refuse(
+    raise _column_error(
         series,
         TypeError,
         f" of {'text' if kind == 'text' else series.dtype}, which a matrix of numbers cannot hold. "
@@ -152,14 +163,16 @@ def _values(series: Any) -> Array:
     )
 
 
-def _numbers(series: Any) -> Array:
+def _numbers(series: Series) -> Array:
     import narwhals as nw
 
     if _holds_objects(series):
-        gaps = series.is_null().to_list()
-        values = [np.nan if gap else value for value, gap in zip(series, gaps, strict=True)]
+        nulls = series.is_null().to_list()
+        values = [np.nan if null else value for value, null in zip(series, nulls, strict=True)]
         if not all(isinstance(value, NUMBERS) for value in values):
-            raise _refuse(series, TypeError, " that mixes numbers with other objects. Clean it.")
+            raise _column_error(
+                series, TypeError, " that mixes numbers with other objects. Clean it."
+            )
         array = np.array(values)
     elif series.dtype in (nw.Decimal, nw.Int128, nw.UInt128):
         array = series.cast(nw.Float64).to_numpy()
@@ -173,19 +186,23 @@ def _numbers(series: Any) -> Array:
     else:
         array = series.to_numpy()
     if not is_numeric(array.dtype):
-        raise _refuse(series, TypeError, f" that NumPy reads as {array.dtype}. Cast it to floats.")
+        raise _column_error(
+            series, TypeError, f" that NumPy reads as {array.dtype}. Cast it to floats."
+        )
     return np.asarray(array)
 
 
-def _codes(series: Any) -> Array:
+def _codes(series: Series) -> Array:
     import narwhals as nw
 
     if series.null_count():
-        raise _refuse(series, ValueError, " with a missing category. Give gaps a category first.")
+        raise _column_error(
+            series, ValueError, " with a missing category. Give nulls a category first."
+        )
     native = series.to_native()
     if series.implementation.is_polars():
         if series.dtype != nw.Enum:
-            raise _refuse(
+            raise _column_error(
                 series,
                 TypeError,
                 " of Polars Categorical, whose codes differ between processes. "
@@ -195,7 +212,7 @@ def _codes(series: Any) -> Array:
     elif series.implementation.is_pandas_like():
         codes = native.cat.codes.to_numpy()
     else:
-        raise _refuse(
+        raise _column_error(
             series,
             TypeError,
             " of Arrow dictionary values, whose codes differ between chunks and files. "
@@ -204,12 +221,12 @@ def _codes(series: Any) -> Array:
     return np.asarray(codes, np.int64)
 
 
-def flat_lists(series: Any) -> tuple[Array, Array]:
+def flat_lists(series: Series) -> tuple[Array, Array]:
     """The values of a list column, joined along the first axis, and each row's length."""
     import narwhals as nw
 
     if series.null_count():
-        raise _refuse(series, ValueError, " with a missing list. Fill or drop that row.")
+        raise _column_error(series, ValueError, " with a missing list. Fill or drop that row.")
     native = series.to_native()
     if series.implementation.is_pandas_like():
         try:
@@ -221,7 +238,9 @@ def flat_lists(series: Any) -> tuple[Array, Array]:
             if not is_numeric(values.dtype):
                 raise TypeError(values.dtype)
         except (TypeError, ValueError):
-            raise _refuse(series, TypeError, " whose rows are not all lists of numbers.") from None
+            raise _column_error(
+                series, TypeError, " whose rows are not all lists of numbers."
+            ) from None
         return values, np.array([len(row) for row in rows], np.int64)
     if series.implementation.is_polars():
         lengths = (native.arr if series.dtype == nw.Array else native.list).len().to_numpy()
@@ -231,13 +250,14 @@ def flat_lists(series: Any) -> tuple[Array, Array]:
         compute = importlib.import_module("pyarrow.compute")
         lengths = compute.list_value_length(native).to_numpy()
         inner = compute.list_flatten(native)
-    return _values(wrap(inner).alias(series.name)), lengths.astype(np.int64)
+    (flat,) = series_of(wrap(inner))
+    return _values(flat.alias(series.name)), lengths.astype(np.int64)
 
 
-def _lists(series: Any) -> Array:
+def _lists(series: Series) -> Array:
     values, lengths = flat_lists(series)
     if len(lengths) and (lengths != lengths[0]).any():
-        raise _refuse(
+        raise _column_error(
             series,
             ValueError,
             " of lists with different lengths. Pass it apart, as ferry.Ragged(df[name]).",
@@ -247,7 +267,7 @@ def _lists(series: Any) -> Array:
 
 
 def join(tables: list[Any]) -> Any:
-    """Frames or series, one after another, in their own library."""
+    """Concatenate wrapped frames or series, and return the native result."""
     import narwhals as nw
 
     if all(map(is_frame, tables)):

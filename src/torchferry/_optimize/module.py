@@ -15,7 +15,7 @@ CHANNELS_LAST = "channels-last"
 
 
 class Optimized(nn.Module):
-    """Runs `module` with `steps` applied. It is always in eval mode and its weights are frozen."""
+    """A frozen wrapper, always in eval mode, that runs `module` with `steps` applied."""
 
     def __init__(self, module: nn.Module, steps: tuple[str, ...] = ()) -> None:
         super().__init__()
@@ -78,17 +78,18 @@ class Optimized(nn.Module):
 
 
 def describe(error: Exception) -> str:
-    """The gist of an error. The compiler's go on for pages."""
-    gist = " ".join(str(error).split("\n\n")[0].split())
-    return f"{type(error).__name__}: {gist[:300]}"
+    """A one-line summary of an error. The compiler's run to pages."""
+    summary = " ".join(str(error).split("\n\n")[0].split())
+    return f"{type(error).__name__}: {summary[:300]}"
 
 
-def _wants_gradients(*inputs: Any) -> bool:
+def _wants_gradients(*inputs: object) -> bool:
     return torch.is_grad_enabled() and any(
         isinstance(leaf, Tensor) and leaf.requires_grad for leaf in tree.leaves(inputs)
     )
 
 
-def _contiguous(leaf: Any) -> Any:
-    is_image = isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf.dim() in (4, 5)
-    return leaf.contiguous() if is_image else leaf
+def _contiguous(leaf: object) -> object:
+    if isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf.dim() in (4, 5):
+        return leaf.contiguous()
+    return leaf

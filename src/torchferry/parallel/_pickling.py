@@ -1,4 +1,4 @@
-"""How objects travel between a pool and its workers: cloudpickle, with its traps closed."""
+"""Serialization between a pool and its workers: cloudpickle, with fixes for its pitfalls."""
 
 import importlib
 import io
@@ -6,10 +6,14 @@ import pickle
 import random
 import sys
 import types
+from collections.abc import Iterable
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import cloudpickle
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # A class from a script or notebook travels by value. Were it to come back by value too,
 # cloudpickle would overwrite the original's methods with copies that see stale globals.
@@ -57,7 +61,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(buffer)
         self.numbers = {id(cls): number for number, cls in borrowed.items()}
         self.copied: Classes = {}
-        self.sharers = ForkingPickler(io.BytesIO()).dispatch_table
+        self.ipc_reducers = ForkingPickler(io.BytesIO()).dispatch_table
 
     def reducer_override(self, obj: Any) -> Any:
         if id(obj) in self.numbers:
@@ -73,8 +77,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if home in _GENERATOR_MODULES and obj is _global_generator(_GENERATOR_MODULES[home]):
             # `from random import random` would otherwise give every worker the same state.
             return _global_generator, (_GENERATOR_MODULES[home],)
-        if type(obj) in self.sharers and not home.startswith(("builtins", "functools", "torch")):
-            return self.sharers[type(obj)](obj)  # A copy of a pipe or a shared value is no use.
+        if type(obj) in self.ipc_reducers and not home.startswith(
+            ("builtins", "functools", "torch")
+        ):
+            return self.ipc_reducers[type(obj)](
+                obj
+            )  # A copy of a pipe or a shared value is no use.
         if _is_narrow_view(obj):  # It would carry the whole tensor that it was cut from.
             copy = obj.detach().clone().requires_grad_(obj.requires_grad)
             vars(copy).update(vars(obj))
@@ -115,7 +123,7 @@ def reseed() -> None:
             module.seed()
 
 
-def _is_narrow_view(obj: Any) -> bool:
+def _is_narrow_view(obj: object) -> "TypeGuard[Tensor]":
     torch = sys.modules.get("torch")
     return (
         torch is not None
@@ -140,7 +148,7 @@ def _in_python(cls: type, *methods: str) -> bool:
     return any(isinstance(getattr(cls, name), types.FunctionType) for name in methods)
 
 
-def rebuild_error(cls: type[BaseException], args: Any) -> BaseException:
+def rebuild_error(cls: type[BaseException], args: Iterable[object]) -> BaseException:
     """Make an exception with the constructor of its built-in base class."""
     bases = (base for base in cls.__mro__ if not _in_python(base, "__new__", "__init__"))
     base: Any = next(base for base in bases if issubclass(base, BaseException))

@@ -1,9 +1,11 @@
-"""Take the attributes off an object and put them on a new one, without running `__init__`."""
+"""Access to an object's attributes that bypasses `__init__` and `__setattr__`."""
 
 import functools
 from collections.abc import Mapping
 from types import MemberDescriptorType
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -44,8 +46,8 @@ def attributes(value: object) -> dict[str, Any]:
     return found
 
 
-def with_attributes(value: Any, state: Mapping[str, Any]) -> Any:
-    """Set attributes behind the back of any `__setattr__`, frozen classes included."""
+def with_attributes(value: T, state: Mapping[str, Any]) -> T:
+    """Set attributes without calling `__setattr__`, so that frozen classes work too."""
     cls: type = type(value)
     slots = _slots(cls)
     for name, item in state.items():

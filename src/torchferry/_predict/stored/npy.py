@@ -6,9 +6,9 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from torchferry._base.files import fsync
 from torchferry._batch.index import Index
@@ -21,24 +21,27 @@ def open_raw(path: Path) -> io.FileIO:
     return io.FileIO(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+")
 
 
-def write_at(file: io.FileIO, offset: int, data: Any) -> None:
-    """Plain writes, because a full disk is an OSError here and a bus error through a map."""
+def write_at(file: io.FileIO, offset: int, data: bytes | Array) -> None:
+    """Write with `pwrite`: a full disk then raises OSError, where a memory map gets SIGBUS."""
     if isinstance(data, np.ndarray):
-        data = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
-    left = memoryview(data)
+        left = np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
+    else:
+        left = memoryview(data)
     while left:
         written = os.pwrite(file.fileno(), left, offset)
         left, offset = left[written:], offset + written
 
 
-def runs(places: Array) -> Iterator[tuple[int, int]]:
-    """The start and stop, within `places`, of each stretch of consecutive numbers."""
-    cuts = [0, *(np.flatnonzero(np.diff(places) != 1) + 1).tolist(), len(places)]
-    return itertools.pairwise(cuts) if len(places) else iter(())
+def runs(positions: Array) -> Iterator[tuple[int, int]]:
+    """The start and stop, within `positions`, of each run of consecutive integers."""
+    cuts = [0, *(np.flatnonzero(np.diff(positions) != 1) + 1).tolist(), len(positions)]
+    return itertools.pairwise(cuts) if len(positions) else iter(())
 
 
 class NpyFile:
-    def __init__(self, path: Path, dtype: Any, shape: tuple[int, ...] = ()) -> None:
+    """An open `.npy` file that takes rows at any position, and gets its header last."""
+
+    def __init__(self, path: Path, dtype: npt.DTypeLike, shape: tuple[int, ...] = ()) -> None:
         self.dtype, self.shape = np.dtype(dtype), shape
         self._row_bytes = self.dtype.itemsize * math.prod(shape)
         self.file = open_raw(path)
@@ -63,7 +66,7 @@ class NpyFile:
         return not size or os.fstat(self.file.fileno()).st_size >= HEADER_BYTES + size
 
     def seal(self, rows: int) -> None:
-        """Write the header. Until then NumPy refuses the file, so no one reads half a result."""
+        """Write the header. Until then NumPy rejects the file, so no one reads a partial result."""
         header = {
             "descr": np.lib.format.dtype_to_descr(self.dtype),
             "fortran_order": False,
