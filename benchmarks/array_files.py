@@ -8,7 +8,7 @@ import tables
 from harness import OURS, race, report
 
 from torchferry import io
-from torchferry._base.files import replacing
+from torchferry._base.files import atomic_write
 
 SIZE = 256 << 20
 COLUMNS = 1024
@@ -20,7 +20,7 @@ def pytables_save(path, array):
 
 
 def pytables_save_synced(path, array):
-    with replacing(path) as draft:
+    with atomic_write(path) as draft:
         pytables_save(draft, array)
 
 

@@ -3,13 +3,17 @@
 import importlib
 import typing
 
+from torchferry import _compat
+
 __version__ = "0.1.0"
+
+_compat.serve_old_modules()
 
 # Names load on first use, so that a pool worker whose task needs no torch never imports it.
 _HOMES = {
     "CachedDataset": "_data.cache",
     "Chunks": "_batch.chunks",
-    "cycle": "_data.resume",
+    "cycle": "_data.cycle",
     "Field": "_batch.fields",
     "prepare_batch": "_batch.fields",
     "find_batch_size": "_batch.find",
@@ -21,7 +25,7 @@ _HOMES = {
     "Batches": "_data.batches",
     "prefetch": "_data.prefetch",
     "Ragged": "_batch.ragged",
-    "Predictor": "_predict.api",
+    "Predictor": "_predict.predictor",
     "predict": "_predict.api",
     "predict_iter": "_predict.api",
     "optimize_for_inference": "_optimize",
@@ -117,10 +121,11 @@ if typing.TYPE_CHECKING:
     from torchferry._convert.tensors import tensor, to_numpy, to_tensor
     from torchferry._data.batches import Batches
     from torchferry._data.cache import CachedDataset
+    from torchferry._data.cycle import cycle
     from torchferry._data.prefetch import prefetch
-    from torchferry._data.resume import cycle
     from torchferry._optimize import optimize_for_inference
-    from torchferry._predict.api import Predictor, predict, predict_iter
+    from torchferry._predict.api import predict, predict_iter
+    from torchferry._predict.predictor import Predictor
     from torchferry._predict.stored import load_predictions
     from torchferry._progress import progress_bar
     from torchferry._train.evaluate import evaluate

@@ -23,7 +23,7 @@ from typing import Any, ClassVar, cast
 import torch
 from torch import Tensor, nn
 
-from torchferry._base.options import whole_number
+from torchferry._base.options import check_integer
 
 __all__ = ["as_module", "backward", "forward"]
 
@@ -39,7 +39,7 @@ def forward(*saved: int, compile: bool = False) -> Callable[[_Fn], Any]:
     if saved and callable(saved[0]):
         raise TypeError("Write @forward() with brackets, and in them the indices to save.")
     for index in saved:
-        whole_number("The index of a saved argument", index, least=0)
+        check_integer("The index of a saved argument", index, least=0)
 
     def decorate(fn: _Fn) -> Any:
         parameters = list(inspect.signature(fn).parameters.values())

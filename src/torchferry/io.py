@@ -17,8 +17,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from torchferry._base.array_like import ArrayLike
 from torchferry._base.extras import require
-from torchferry._base.files import PathLike, replacing
-from torchferry._base.options import whole_number
+from torchferry._base.files import PathLike, atomic_write
+from torchferry._base.options import check_integer
 
 if TYPE_CHECKING:
     from h5py import Dataset, File
@@ -48,7 +48,7 @@ def save_array(
     h5py, hdf5plugin = _libraries()
     if compression is not None and compression not in _CODECS:
         raise ValueError(f"compression must be None or one of {_CODECS}, not {compression!r}.")
-    if whole_number("level", level, least=0) > 9:
+    if check_integer("level", level, least=0) > 9:
         raise ValueError(f"level must be at most 9, not {level}.")
     array = _storable(array)
     if os.path.isdir(path):
@@ -65,7 +65,7 @@ def save_array(
     access = {"rdcc_nbytes": 0} if options else {"driver": "core"}
     with (
         _errors_with_path(path),
-        replacing(path) as temporary,
+        atomic_write(path) as temporary,
         h5py.File(temporary, "x", **access) as file,
     ):
         dataset = file.create_dataset("data", array.shape, stored, **options)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchferry._base.array_like import ArrayLike
-from torchferry._base.options import whole_number
+from torchferry._base.options import check_integer
 from torchferry._convert.devices import supported
 
 __all__ = [
@@ -108,14 +108,14 @@ def unsqueeze(x: Tensor, dim: int = -1, n: int = 1) -> Tensor:
     >>> unsqueeze(torch.zeros(3), n=2).shape
     torch.Size([3, 1, 1])
     """
-    for _ in range(whole_number("n", n, least=0)):
+    for _ in range(check_integer("n", n, least=0)):
         x = x.unsqueeze(dim)
     return x
 
 
 def unsqueeze_(x: Tensor, dim: int = -1, n: int = 1) -> Tensor:
     """Add `n` axes at `dim` to `x` itself, and return it."""
-    for _ in range(whole_number("n", n, least=0)):
+    for _ in range(check_integer("n", n, least=0)):
         x.unsqueeze_(dim)
     return x
 
@@ -191,7 +191,7 @@ def geometric_sum(first: float, ratio: float, n: int) -> int:
     >>> geometric_sum(1, 2, 3)
     7
     """
-    n = whole_number("n", n, least=0)
+    n = check_integer("n", n, least=0)
     # The numbers are read as written: in floats 10 + 10 * 1.1 can land above 21 and round to 22.
     start, growth = Fraction(str(first)), Fraction(str(ratio))
     return math.ceil(start * n if growth == 1 else start * (growth**n - 1) / (growth - 1))
@@ -219,7 +219,7 @@ def _real_tensor(values: object) -> Tensor:
 
 
 def _class_indices(indices: object, classes: int) -> Tensor:
-    whole_number("classes", classes, least=0)
+    check_integer("classes", classes, least=0)
     positions = _real_tensor(indices)
     if positions.numel() and (positions.is_floating_point() or positions.dtype == torch.bool):
         raise TypeError(f"indices must be integers, not {positions.dtype}. Cast them first.")

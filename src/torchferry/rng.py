@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry._base.options import whole_number
+from torchferry._base.options import check_integer
 
 __all__ = ["fork", "restore", "seed", "state"]
 
@@ -20,7 +20,7 @@ def seed(n: int) -> None:
     >>> seed(1); bool(torch.rand(1) == first)
     True
     """
-    n = whole_number("The seed", n, least=0)
+    n = check_integer("The seed", n, least=0)
     if n >= 2**64:
         raise ValueError(f"The seed must be below 2**64, not {n}.")
     random.seed(n)

@@ -1,9 +1,10 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from torchferry._data.ordered_map import Behind, ahead
+from torchferry._data.ordered_map import lookahead, ordered_map
 
 
 @pytest.mark.parametrize("depth", [1, 3])
@@ -22,20 +23,25 @@ def test_prefetching_is_ordered_and_bounded(depth):
 
     seen = []
     with pytest.raises(KeyError, match="own"):
-        for _, staged in ahead(source(), stage, depth):
+        for staged in ordered_map(stage, source(), ThreadPoolExecutor(2), depth):
             assert len(read) - len(seen) == min(depth + 1, 20 - len(seen))
-            seen.append(set(np.unique(staged.result())))
+            seen.append(set(np.unique(staged)))
     assert seen == [{number} for number in range(20)]
     assert set(read) == {threading.current_thread()}
     assert threads.isdisjoint(read)
     assert not any(thread.is_alive() for thread in threads)
 
 
-def test_the_download_queue_lags_by_the_depth():
+def test_lookahead_lags_by_the_depth_and_keeps_what_came_before_ctrl_c():
     finished = []
-    behind = Behind(finished.append, 2)
-    for number in range(5):
-        behind.add(number)
-        assert finished == list(range(max(number - 1, 0)))
-    behind.drain()
+
+    def source():
+        for number in range(5):
+            yield number
+            assert finished == list(range(max(number - 1, 0)))
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        for number in lookahead(source(), 2):
+            finished.append(number)
     assert finished == list(range(5))

@@ -6,7 +6,9 @@ from torch.utils.data import DataLoader
 
 import torchferry as ferry
 from torchferry._batch.digest import digest
-from torchferry._data.resume import Cursor, leaves_no_trace
+from torchferry._data.open import open_loader
+from torchferry._data.resume import ResumableIterator
+from torchferry._data.source import Shard
 
 
 def test_resuming_rows_reads_none_that_are_done(tmp_path):
@@ -68,10 +70,12 @@ def test_a_gpu_prefetches_only_where_that_draws_nothing(data):
     loader = DATA[data]()
     if data in ("columns", "dataset"):
         loader = ferry.Batches(loader, 4, shuffle=True)
-    cursor = Cursor(loader)
-    next(cursor.batches())
-    before = digest((ferry.rng.state(), cursor.state_dict()))
-    list(cursor.batches())
-    is_traceless = digest((ferry.rng.state(), cursor.state_dict())) == before
+    source = open_loader(loader)
+    place = ResumableIterator(source, Shard())
+    next(place.chunks()).read()
+    before = digest((ferry.rng.state(), place.state_dict()))
+    for chunk in place.chunks():
+        chunk.read()
+    draws = digest((ferry.rng.state(), place.state_dict())) != before
     # What is inside a prefetch is not looked at, so it is taken to draw.
-    assert leaves_no_trace(loader) == (is_traceless and data != "prefetched")
+    assert source.traits.is_prefetch_safe == (not draws and data != "prefetched")

@@ -103,12 +103,19 @@ def test_the_optimizer_trains_where_moving_replaces_parameters(simulate, device,
 
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     model[1].weight = model[0].weight
-    model[0].bias.no_decay = True
     wanted = run(copy.deepcopy(model), nn.Parameter(torch.ones(4)), "cpu")
     found = run(model, nn.Parameter(torch.ones(4)), device)
     torch.testing.assert_close(found, wanted, check_device=False)
-    assert model[1].weight is model[0].weight and model[0].bias.no_decay
+    assert model[1].weight is model[0].weight
     assert ferry.find_device(model) == device
+
+
+def test_recurrent_layers_and_live_graphs_move_where_that_replaces_parameters(simulate, device):
+    simulate(keeps_parameters=False)
+    model, x = nn.LSTM(2, 3, batch_first=True), torch.ones(4, 5, 2)
+    wanted = model(x)[0]
+    found = ferry.predict(model, x, device=device, call=lambda model, x: model(x)[0], tensors=True)
+    torch.testing.assert_close(found, wanted)
 
 
 @pytest.mark.parametrize(

@@ -140,3 +140,14 @@ def test_fit_works_on_the_callers_stream(device, work):
         ferry.fit(model, (rows, rows), loss=loss, optimizer=optimizer, **options)
         assert torch.cat(seen).flatten().tolist() == [*range(12)]
         torch.accelerator.synchronize()
+
+
+def test_prefetch_of_reused_lists(device):
+    def batches():
+        batch = {"ids": [], "names": []}
+        for number in range(8):
+            batch["ids"][:], batch["names"][:] = [number], [str(number)]
+            yield batch
+
+    found = [(b["ids"].item(), *b["names"]) for b in ferry.prefetch(batches(), device)]
+    assert found == [(number, str(number)) for number in range(8)]

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from jobs import augmented_loader, columns, train
@@ -112,3 +113,11 @@ def test_a_frozen_recurrent_layer_passes_gradients(device):
     optimizer = torch.optim.SGD(model.first.parameters(), lr=0.1)
     ferry.fit(model, columns(), loss=cross_entropy, optimizer=optimizer, steps=1)
     assert not torch.equal(model.first.weight.cpu(), before)
+
+
+@pytest.mark.parametrize("dtype", "?bBhHiIlLqQefdFD")
+def test_shuffled_columns_of_every_dtype(device, dtype):
+    column = np.arange(6).astype(dtype)
+    wanted = ferry.concat(ferry.Batches(column, 4, shuffle=True, seed=0))
+    found = ferry.Batches(column, 4, shuffle=True, seed=0, device=device)
+    assert ferry.concat(map(ferry.to_cpu, found)).tolist() == wanted.tolist()

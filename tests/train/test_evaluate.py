@@ -43,3 +43,43 @@ def test_a_batch_is_weighted_by_the_rows_of_its_target():
 def test_a_tuple_of_losses_is_refused():
     with pytest.raises(TypeError, match="as a dict"):
         ferry.evaluate(abs, (x, x), loss=lambda o, t: (o.mean(), t.mean()))
+
+
+def lengths_and_targets():
+    lengths = np.random.default_rng(0).integers(1, 200, 50)
+    return ferry.Ragged([np.ones(length, np.float32) for length in lengths]), lengths
+
+
+def test_rows_are_sorted_by_length_and_reach_metrics_in_their_own_order():
+    (rows, lengths), padded = lengths_and_targets(), []
+
+    def model(values):
+        padded.append(values.numel())
+        return values.sum(1)
+
+    metrics = {"found": lambda output, target: output, "wanted": lambda output, target: target}
+    scores = ferry.evaluate(model, (rows, lengths), loss=lambda y, t: y.mean(), metrics=metrics)
+    assert scores["found"] == scores["wanted"] == lengths.tolist()
+    assert scores["loss"] == pytest.approx(lengths.mean())
+    assert sum(padded) < 1.4 * lengths.sum() < len(lengths) * lengths.max()
+
+
+def fits_three_rows(rows):
+    if len(rows) > 3:
+        raise torch.OutOfMemoryError
+    return 2 * rows
+
+
+@pytest.mark.parametrize("size", [None, 8])
+def test_running_out_of_memory_halves_the_batch(size):
+    x = torch.arange(21.0)
+    metrics = {"output": lambda output, target: output}
+    options = {"loss": torch.nn.MSELoss(), "metrics": metrics, "batch_size": size}
+    scores = ferry.evaluate(fits_three_rows, (x, x), **options)
+    assert scores == {"loss": pytest.approx((x**2).mean().item()), "output": (2 * x).tolist()}
+
+
+def test_a_given_batch_is_not_halved_under_a_loss_that_may_compare_its_rows():
+    x = torch.arange(21.0)
+    with pytest.raises(torch.OutOfMemoryError):
+        ferry.evaluate(fits_three_rows, (x, x), loss=lambda y, t: y.var(), batch_size=8)

@@ -34,7 +34,7 @@ def fsync(descriptor: int) -> None:
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
+def atomic_write(path: PathLike) -> Iterator[Path]:
     """Yield a temporary file's path, and rename it to `path` if the block succeeds."""
     final = Path(os.path.realpath(path))  # Write through a link, as `open` does.
     temporary = final.with_name(f".{final.name[:100]}.{os.urandom(4).hex()}.draft")

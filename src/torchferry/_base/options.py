@@ -3,7 +3,7 @@
 import numbers
 
 
-def whole_number(name: str, value: object, *, least: int = 1) -> int:
+def check_integer(name: str, value: object, *, least: int = 1) -> int:
     """Return `value` as an int, if it is an integer of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}.")
@@ -12,9 +12,9 @@ def whole_number(name: str, value: object, *, least: int = 1) -> int:
     return int(value)
 
 
-def optional_number(name: str, value: object, *, least: int = 1) -> int | None:
-    """Like `whole_number`, but `None` passes."""
-    return None if value is None else whole_number(name, value, least=least)
+def optional_integer(name: str, value: object, *, least: int = 1) -> int | None:
+    """Like `check_integer`, but `None` passes."""
+    return None if value is None else check_integer(name, value, least=least)
 
 
 def check_callable(**options: object) -> None:

@@ -64,13 +64,13 @@ def pads_with_zeros(layer: nn.Module) -> bool:
 # What evaluating under DDP needs. It has no public way to broadcast its buffers, or to skip that.
 
 
-def shared_buffers(wrapper: DistributedDataParallel) -> list[Tensor]:
+def synced_buffers(wrapper: DistributedDataParallel) -> list[Tensor]:
     """The buffers that DDP would broadcast in its next forward pass."""
     return list(wrapper.modules_buffers) if wrapper.will_sync_module_buffers() else []
 
 
 @contextmanager
-def sending_no_buffers(wrapper: DistributedDataParallel) -> Iterator[None]:
+def no_buffer_sync(wrapper: DistributedDataParallel) -> Iterator[None]:
     """Stop DDP broadcasting its buffers inside the block."""
     before, wrapper.require_forward_param_sync = wrapper.require_forward_param_sync, False
     try:

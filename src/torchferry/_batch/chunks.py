@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torchferry._base.array_like import ArrayLike
-from torchferry._base.options import whole_number
+from torchferry._base.options import check_integer
 from torchferry._batch.index import take
 
 __all__ = ["Chunks"]
@@ -40,7 +40,7 @@ class Chunks:
             if by_label or isinstance(chunk, str | bytes) or not hasattr(chunk, "__getitem__"):
                 raise _not_rows(number, chunk)
         sizes = [
-            whole_number("A chunk's length", size, least=0)
+            check_integer("A chunk's length", size, least=0)
             for size in (map(len, self._chunks) if lengths is None else lengths)
         ]
         if len(sizes) != len(self._chunks):

@@ -7,22 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import default_collate
 
-from torchferry._base.options import optional_number
+from torchferry._base.options import optional_integer
 from torchferry._batch import ragged as ragged_rows
-from torchferry._batch.find import holds_rows, lists_as_fields, rows_of
 from torchferry._batch.ragged import Ragged
+from torchferry._batch.rows import as_fields, guess_fields, is_joined_list, is_leaf, rows_in
 from torchferry._convert import frames
+from torchferry._convert.arrays import from_numbers
 from torchferry._convert.tensors import as_tensor, to_tensor
-from torchferry._convert.values import NUMBERS, is_records, is_text, is_values
+from torchferry._convert.values import NUMBERS, is_text, is_values
 from torchferry.tree import _spec
 from torchferry.tree._paths import LeafError
-from torchferry.tree._walk import IsLeaf
-
-
-def is_rows(part: Any) -> bool:
-    """A list of values, or of one mapping a row, grows longer when batches are joined."""
-    return is_values(part) or is_records(part)
+from torchferry.tree._walk import IsLeaf, apply
 
 
 def concat(batches: Iterable[Any], *, dim: int = 0, ragged: bool = False) -> Any:
@@ -39,10 +36,10 @@ def concat(batches: Iterable[Any], *, dim: int = 0, ragged: bool = False) -> Any
     if ragged and dim != 0:
         raise ValueError("A Ragged is made of rows, so ragged=True needs dim=0.")
 
-    def is_leaf(part: Any) -> bool:
-        return is_rows(part) or (type(part) is tuple and not part)
+    def is_whole(part: Any) -> bool:
+        return is_joined_list(part) or (type(part) is tuple and not part)
 
-    return _join(batches, "batches", is_leaf, lambda parts: _concat(parts, dim, ragged))
+    return _join(batches, "batches", is_whole, lambda parts: _concat(parts, dim, ragged))
 
 
 def stack(samples: Iterable[Any], *, dim: int = 0) -> Any:
@@ -55,15 +52,15 @@ def stack(samples: Iterable[Any], *, dim: int = 0) -> Any:
     return _join(samples, "samples", is_values, lambda parts: _stack(parts, dim))
 
 
-def _join(trees: Iterable[Any], name: str, is_leaf: IsLeaf, fn: Callable[[list[Any]], Any]) -> Any:
+def _join(trees: Iterable[Any], name: str, whole: IsLeaf, fn: Callable[[list[Any]], Any]) -> Any:
     if isinstance(trees, Mapping | str):
         raise TypeError(f"{name} must be a sequence of {name}, not one {type(trees).__name__}.")
     trees = list(trees)
     if not trees:
         raise ValueError(f"There are no {name} to join, so the result has no structure.")
-    first, spec = _spec.split(trees[0], is_leaf, f"{name}[0]")
+    first, spec = _spec.split(trees[0], whole, f"{name}[0]")
     others = [
-        _spec.align(spec, tree, is_leaf, names=(f"{name}[0]", f"{name}[{number}]"))
+        _spec.align(spec, tree, whole, names=(f"{name}[0]", f"{name}[{number}]"))
         for number, tree in enumerate(trees[1:], 1)
     ]
     joined: list[Any] = []
@@ -87,7 +84,7 @@ def _concat(parts: list[Any], dim: int, ragged: bool) -> Any:
         return ragged_rows.join([_as_ragged(part) for part in parts])
     if all(map(frames.is_tabular, parts)) and dim == 0:
         return frames.join([frames.wrap(part) for part in parts])
-    if all(rows_of(part) is None and not hasattr(part, "shape") for part in parts):
+    if all(rows_in(part) is None and not hasattr(part, "shape") for part in parts):
         if any(part is not first and part != first for part in parts):
             raise LeafError(ValueError, "is a lone value that differs between batches. Use stack.")
         return first
@@ -164,11 +161,11 @@ def unbatch(batch: Any, *, limit: int | None = None) -> list[Any]:
     >>> unbatch({"x": torch.arange(2), "id": ["a", "b"]})
     [{'x': tensor(0), 'id': 'a'}, {'x': tensor(1), 'id': 'b'}]
     """
-    limit = optional_number("limit", limit, least=0)
+    limit = optional_integer("limit", limit, least=0)
     _spec.split(batch, is_values, "batch")  # Refuses a cycle.
-    fields = lists_as_fields(batch)
-    leaves, spec = _spec.split(fields, holds_rows, "batch")
-    counts = [rows_of(leaf) for leaf in leaves]
+    fields = guess_fields(batch)
+    leaves, spec = _spec.split(fields, is_leaf, "batch")
+    counts = [rows_in(leaf) for leaf in leaves]
     sized = [pair for pair in zip(_spec.paths(spec), counts, strict=True) if pair[1] is not None]
     if not sized:
         raise ValueError(f"batch is a {type(batch).__name__} with no rows to split.")
@@ -192,4 +189,21 @@ def _each_row(leaf: Any) -> Any:
         return table.iter_rows(named=True) if frames.is_frame(table) else table.to_list()
     if isinstance(leaf, torch.nn.utils.rnn.PackedSequence):
         return torch.nn.utils.rnn.unpack_sequence(leaf)
-    return (leaf[row] for row in range(rows_of(leaf) or 0))
+    return (leaf[row] for row in range(rows_in(leaf) or 0))
+
+
+def collate(samples: Any) -> Any:
+    """torch's default collation, except that a list of numbers is one row and is not transposed."""
+    first = samples[0] if type(samples) is list else None
+    fields = () if _is_number_list(first) else _spec.split(first, _is_number_list)[0]
+    if any(map(_is_number_list, fields)):
+        samples = [apply(_as_array, sample, _is_number_list, "sample") for sample in samples]
+    return as_fields(default_collate(samples), collated=True)
+
+
+def _is_number_list(part: Any) -> bool:
+    return type(part) is list and is_values(part) and not is_text(part)
+
+
+def _as_array(leaf: Any) -> Any:
+    return from_numbers(leaf) if _is_number_list(leaf) else leaf

@@ -11,6 +11,8 @@ from torchferry._convert.move import to_device
 from torchferry._convert.tensors import to_tensor
 from torchferry.tree._paths import Attribute, Path
 
+Prepare = Callable[[Any], Any]
+
 
 class _Required:
     def __repr__(self) -> str:

@@ -2,64 +2,13 @@
 
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from torchferry._batch.chunks import Chunks
 from torchferry._batch.ragged import Ragged
-from torchferry._convert import frames
-from torchferry._convert.arrays import is_array_like
-from torchferry._convert.values import is_records, is_values
-from torchferry._data.columns import is_column
+from torchferry._batch.rows import count_rows, guess_fields
+from torchferry._convert.values import is_values
 from torchferry.tree import _spec
-
-
-def rows_of(leaf: Any) -> int | None:
-    """The number of rows in one leaf, if it has rows."""
-    if isinstance(leaf, Tensor):
-        return leaf.size(0) if leaf.ndim else None
-    if type(leaf) in (list, tuple, range) or isinstance(leaf, Ragged | Chunks):
-        return len(leaf)
-    if isinstance(leaf, PackedSequence):
-        return int(leaf.batch_sizes[0])
-    if frames.is_tabular(leaf):
-        return len(leaf)
-    if is_array_like(leaf):
-        return int(leaf.shape[0]) if leaf.shape else None
-    graphs = getattr(leaf, "num_graphs", None)
-    return graphs if isinstance(graphs, int) else None
-
-
-def holds_rows(part: Any) -> bool:
-    """Inside a batch, a list has one item for each row."""
-    return type(part) is list or is_values(part)
-
-
-def count_rows(batch: Any) -> int | None:
-    """The rows of a batch in which any list that stood for a tuple has been made one."""
-    first = batch[0] if type(batch) is tuple and batch else batch
-    if type(first) is Tensor and first.ndim:
-        return first.shape[0]
-    for leaf in _spec.split(batch, holds_rows, "batch")[0]:
-        if (rows := rows_of(leaf)) is not None:
-            return rows
-    return None
-
-
-def lists_as_fields(batch: Any) -> Any:
-    """Read a list that is a whole batch as its fields, unless it plainly holds rows."""
-    if type(batch) is not list or is_column(batch) or is_records(batch):
-        return batch
-    if all(isinstance(item, Tensor | np.ndarray) and item.ndim for item in batch):
-        shapes = {tuple(item.shape) for item in batch}
-        leading = {shape[0] for shape in shapes}
-        alike = len({(item.ndim, item.dtype) for item in batch}) == 1
-        are_images = alike and batch[0].ndim == 3 and leading <= {1, 3} and len(shapes) > 1
-        if len(leading) > 1 or are_images:
-            return batch
-    return tuple(map(lists_as_fields, batch))
 
 
 def find_batch_size(batch: Any) -> int:
@@ -75,7 +24,7 @@ def find_batch_size(batch: Any) -> int:
     2
     """
     _spec.split(batch, is_values, "batch")  # Refuses a cycle.
-    rows = count_rows(lists_as_fields(batch))
+    rows = count_rows(guess_fields(batch))
     if rows is None:
         raise ValueError(
             f"batch is a {type(batch).__name__} with no rows. "

@@ -81,8 +81,9 @@ def is_pinnable(leaf: Any) -> bool:
 
 def take_pinned(source: Tensor | Array, index: Index | EllipsisType) -> Tensor:
     """Rows as a tensor in pinned memory, ready for an upload, with no copy on the way."""
-    if isinstance(source, np.ndarray) and can_share(source):
-        source = torch.from_numpy(source)  # torch copies on all cores, and NumPy on one.
+    # torch copies on all cores and NumPy on one, but torch cannot gather wide unsigned integers.
+    if isinstance(source, np.ndarray) and can_share(source) and source.dtype.char not in "HILQ":
+        source = torch.from_numpy(source)
     if isinstance(index, np.ndarray):
         pinned = empty_pinned((len(index), *source.shape[1:]), source.dtype)
         if isinstance(source, Tensor):

@@ -20,15 +20,19 @@ from torchferry.tree._paths import LeafError
 from torchferry.tree._walk import apply
 
 Send = Callable[[Tensor, torch.device | None, torch.dtype], Any]
+"""Moves and casts one tensor."""
+Place = Callable[[Any, Send], Any]
+"""Converts a batch, and hands each tensor that the device needs to a `Send`."""
 
 
-def is_whole(part: Any) -> bool:
+def is_field(part: Any) -> bool:
+    """Whether a part of a batch is placed as a whole."""
     return type(part) is Marked or is_values(part)
 
 
 def unmarked(batch: Any) -> Any:
     """The batch without the marks of `prepare_batch`."""
-    return apply(lambda leaf: leaf.value if type(leaf) is Marked else leaf, batch, is_whole)
+    return apply(lambda leaf: leaf.value if type(leaf) is Marked else leaf, batch, is_field)
 
 
 class Placer:
@@ -50,13 +54,13 @@ class Placer:
 
     def __call__(self, batch: Any, send: Send = move_and_cast) -> Any:
         if self._dtype is None:
-            return apply(lambda leaf: self._place(leaf, self._floats, send), batch, is_whole)
+            return apply(lambda leaf: self._place(leaf, self._floats, send), batch, is_field)
         read = cast_rule(self._dtype, batch)
 
         def place(leaf: Any, dtype: Any) -> Any:
             return self._place(leaf, self._floats, send, read(dtype))
 
-        return apply_per_leaf(place, batch, is_whole, dtype=self._dtype)
+        return apply_per_leaf(place, batch, is_field, dtype=self._dtype)
 
     def _place(
         self, leaf: Any, floats: torch.dtype | None, send: Send, cast: Cast | None = None
@@ -91,7 +95,8 @@ class Placer:
             return arrays.plain(leaf)
         if isinstance(leaf, np.ndarray):
             return leaf.tolist()
-        return frames.wrap(leaf).to_list() if frames.is_tabular(leaf) else leaf
+        table = frames.wrap(leaf) if frames.is_tabular(leaf) else None
+        return leaf if table is None or frames.is_frame(table) else table.to_list()
 
 
 def copied(batch: Any, pin: bool = False) -> Any:
@@ -113,4 +118,4 @@ def _is_one_part(part: Any) -> bool:
 def _pinned_copy(leaf: Any) -> Any:
     if type(leaf) is Marked:  # It stays on the host, so an array stays an array.
         return copied(leaf)
-    return map_inside(own_copy(leaf, pin=True), own_copy)
+    return list(leaf) if type(leaf) is list else map_inside(own_copy(leaf, pin=True), own_copy)

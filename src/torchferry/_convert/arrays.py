@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchferry._base.array_like import ArrayLike
-from torchferry._convert.dtypes import NUMPY_DTYPES, numpy_stand_in
+from torchferry._convert.dtypes import NUMPY_DTYPES, numpy_compatible
 from torchferry._convert.values import NUMBERS
 from torchferry.tree._paths import LeafError
 
@@ -147,4 +147,8 @@ def to_array(tensor: Tensor) -> Array:
     if tensor.is_meta:
         raise LeafError(ValueError, "is on the meta device, which holds no values. Use a real one.")
     tensor = dense(plain(tensor).detach())
-    return tensor.cpu().to(numpy_stand_in(tensor.dtype)).numpy(force=True)
+    return tensor.cpu().to(numpy_compatible(tensor.dtype)).numpy(force=True)
+
+
+def as_array(value: Tensor | Array) -> Array:
+    return to_array(value) if isinstance(value, Tensor) else value

@@ -69,7 +69,7 @@ def cast_rule(dtype: Any, data: Any) -> Callable[[DTypeLike | None], Cast | None
     return read
 
 
-def numpy_stand_in(dtype: torch.dtype) -> torch.dtype:
+def numpy_compatible(dtype: torch.dtype) -> torch.dtype:
     """The dtype itself if NumPy has it, or else one that NumPy has and that holds its values."""
     if dtype in NUMPY_DTYPES:
         return dtype

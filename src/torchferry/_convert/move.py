@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils.weak import WeakIdKeyDictionary
 
 from torchferry._convert.devices import (
     CPU,
@@ -23,6 +24,8 @@ from torchferry.tree._paths import LeafError
 from torchferry.tree._walk import apply
 
 T = TypeVar("T")
+
+_successors = WeakIdKeyDictionary()
 
 
 def to_device(
@@ -116,9 +119,9 @@ def send_async(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def move_module(module: nn.Module, device: torch.device | None) -> None:
-    """`module.to(device)`, keeping the Parameter objects, which optimizers and tied layers share.
+    """`module.to(device)`, which on XLA and other plug-in devices makes new Parameter objects.
 
-    torch replaces them on XLA and on other plug-in devices.
+    Weights that were tied are tied again, and `current` leads from each old object to its new one.
     """
     slots = [
         (layer, name, weight)
@@ -126,11 +129,18 @@ def move_module(module: nn.Module, device: torch.device | None) -> None:
         for name, weight in layer.named_parameters(recurse=False, remove_duplicate=False)
     ]
     module.to(device)
+    replaced: dict[int, Tensor] = {}
     for layer, name, weight in slots:
         if (moved := getattr(layer, name)) is not weight:
-            if weight.device != moved.device:
-                _take_over(weight, moved)
-            setattr(layer, name, weight)
+            _successors[weight] = replaced.setdefault(id(weight), moved)
+            setattr(layer, name, replaced[id(weight)])
+
+
+def current(weight: Tensor) -> Tensor:
+    """The Parameter that has taken this one's place in its module, or else the weight itself."""
+    while weight in _successors:
+        weight = _successors[weight]
+    return weight
 
 
 def move_weight(weight: Tensor, device: torch.device) -> None:
@@ -141,12 +151,9 @@ def move_weight(weight: Tensor, device: torch.device) -> None:
         weight.data = moved
     except RuntimeError:  # A device whose tensors are of another kind than the CPU's.
         wrap = nn.Parameter if isinstance(weight, nn.Parameter) else Tensor.requires_grad_
-        _take_over(weight, wrap(moved, weight.requires_grad))
-
-
-def _take_over(weight: Tensor, moved: Tensor) -> None:
-    vars(moved).update(vars(weight))
-    torch.utils.swap_tensors(weight, moved)
+        moved = wrap(moved, weight.requires_grad)
+        vars(moved).update(vars(weight))
+        torch.utils.swap_tensors(weight, moved)
 
 
 def _move_object(

@@ -22,7 +22,7 @@ from torchferry._convert.dtypes import NUMPY_DTYPES
 from torchferry._convert.move import to_device
 from torchferry._convert.tensors import to_tensor
 from torchferry._convert.values import is_values
-from torchferry._data.open import is_dataset
+from torchferry._data.dataset import MapStyle, is_dataset
 from torchferry.tree._nodes import node_of
 from torchferry.tree._walk import apply
 
@@ -43,7 +43,7 @@ class CachedDataset(Dataset[Any]):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: MapStyle,
         *,
         transform: Callable[[Any], Any] | None = None,
         device: Device = "cpu",

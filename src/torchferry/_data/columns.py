@@ -1,44 +1,22 @@
-"""A tree of columns, read a few rows at a time."""
+"""`Columns`, the source over arrays, frames and lists that line up row by row."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from torchferry._batch.index import Index, count, own_copy
+from torchferry._batch.digest import digest
+from torchferry._batch.index import Index, own_copy
+from torchferry._batch.rows import is_column
 from torchferry._convert import exact, frames
-from torchferry._convert.arrays import Array, is_array_like
-from torchferry._convert.values import is_tree, is_values
+from torchferry._convert.arrays import Array
+from torchferry._convert.values import is_values
+from torchferry._data.encoding import Encoding, encoding_of
+from torchferry._data.fingerprint import portable, sampled_rows
 from torchferry._data.readers import Reader, reader_for
+from torchferry._data.source import Fingerprint, IndexedSource
 from torchferry.tree import _spec
 from torchferry.tree._paths import LeafError
-
-
-class Rows:
-    """Data whose rows can be read in any order."""
-
-    rows: int
-    varies = False  # Whether rows vary in length, as text does.
-
-    def take(self, index: Index, pin: bool = False) -> Any:
-        """A batch of these rows, in memory of its own. `pin` asks for pinned memory."""
-        raise NotImplementedError
-
-    def lengths(self, index: Index) -> Array:
-        """How long each of these rows is."""
-        return np.ones(count(index), np.int64)
-
-
-def is_column(data: Any) -> bool:
-    """Whether this container is itself one column: of values, or of objects such as paths."""
-    if is_values(data):
-        return True
-    return type(data) is list and not any(is_tree(item) or _has_axes(item) for item in data)
-
-
-def _has_axes(item: Any) -> bool:
-    return (is_array_like(item) and bool(item.shape)) or hasattr(item, "_ferry_map")
 
 
 def _labels_in(spec: _spec.Spec, by_key: bool) -> list[bool]:
@@ -49,12 +27,14 @@ def _labels_in(spec: _spec.Spec, by_key: bool) -> list[bool]:
     return [bool(path) and path[0] != spec.keys[0] for path in paths]
 
 
-class Columns(Rows):
-    """Columns with the same number of rows. Scalars, strings and `None` go whole to each batch.
+class Columns(IndexedSource):
+    """A tree of columns of one length. Scalars, strings and `None` go whole to each batch.
 
     With `has_label`, only the inputs' lengths count: long file names cost the model nothing.
     Labels keep their values, and `Ragged` ones are not padded.
     """
+
+    is_deterministic = True
 
     def __init__(self, data: Any, *, keep_frames: bool = False, has_label: bool = False) -> None:
         # Here a tuple of lists is several columns, though elsewhere it would be one matrix.
@@ -64,7 +44,7 @@ class Columns(Rows):
         )
         self._keep_frames = keep_frames
         self._readers: list[Reader | None] = []
-        self.rows = -1
+        self._length = -1
         first = 0
         self._is_label = [False] * len(self._leaves)
         if has_label:
@@ -82,15 +62,15 @@ class Columns(Rows):
             except LeafError as error:
                 raise error.at(self._name(number)) from None
             self._readers.append(reader)
-            if reader is not None and self.rows < 0:
-                self.rows, first = reader.rows, number
-            elif reader is not None and reader.rows != self.rows:
+            if reader is not None and self._length < 0:
+                self._length, first = reader.rows, number
+            elif reader is not None and reader.rows != self._length:
                 raise ValueError(
                     f"{self._name(number)} has {reader.rows} rows but {self._name(first)} has "
-                    f"{self.rows}. Columns must line up row by row. If one is a value that all "
+                    f"{self._length}. Columns must line up row by row. If one is a value that all "
                     "rows share, give it to the model with functools.partial."
                 )
-        if self.rows < 0:
+        if self._length < 0:
             raise TypeError(
                 f"data is a {type(data).__name__} that holds no rows. Give an array, a tensor, a "
                 "frame, a list of strings, a tuple or mapping of those, a Dataset or a loader."
@@ -99,76 +79,49 @@ class Columns(Rows):
         self._measures = [r.lengths for r, is_label in pairs if r and r.lengths and not is_label]
         self.varies = bool(self._measures)
 
-    def take(self, index: Index, pin: bool = False) -> Any:
+    def __len__(self) -> int:
+        return self._length
+
+    def take(self, rows: Index, pin: bool = False) -> Any:
         values: list[Any] = []
         try:
             for reader, leaf in zip(self._readers, self._leaves, strict=True):
                 if reader is None:
                     values.append(own_copy(leaf))
                 else:
-                    values.append(((pin and reader.read_pinned) or reader.read)(index))
+                    values.append(((pin and reader.read_pinned) or reader.read)(rows))
         except LeafError as error:
             raise error.at(self._name(len(values))) from None
         return _spec.build(self._spec, values)
 
-    def lengths(self, index: Index) -> Array:
+    def lengths(self, rows: Index) -> Array:
         if not self._measures:
-            return super().lengths(index)
-        return np.asarray(sum(measure(index) for measure in self._measures))
+            return super().lengths(rows)
+        return np.asarray(sum(measure(rows) for measure in self._measures))
 
-    def signature(self) -> tuple[Any, ...]:
-        """Equal for data whose rows cost a model the same."""
+    def fingerprint(self) -> Fingerprint:
+        sample = _spec.split(self.take(sampled_rows(len(self))), is_values)[0]
+        found = digest([len(self), *(portable(c, 1) if type(c) is list else c for c in sample)])
+        return Fingerprint(found, found)
+
+    def signature(self) -> object:
         return tuple([(type(leaf), getattr(leaf, "shape", ())[1:]) for leaf in self._leaves])
 
-    def encoding(self) -> dict[str, Any]:
-        """What the numbers from frames mean: the order of columns and of categories."""
-        found: dict[str, Any] = {}
-        for number, table in self._tables(labels=False):
-            name = self._name(number)
-            if not frames.is_frame(table):
-                found[name] = frames.categories(table)
-            elif self._keep_frames:  # `prepare` picks columns by name.
-                for series in table.iter_columns():
-                    found[f"{name}[{series.name!r}]"] = frames.categories(series)
-            else:
-                pairs = [(s.name, frames.categories(s)) for s in table.iter_columns()]
-                found[name] = pairs
-        return found
+    def encoding(self) -> Encoding:
+        tables = {self._name(number): table for number, table in self._tables(labels=False)}
+        return encoding_of(tables, by_name=self._keep_frames)
 
-    def check_encoding(self, wanted: dict[str, Any], source: str, *, lenient: bool = False) -> bool:
-        """Refuse frames whose numbers would mean something else than those of `source` did.
-
-        A column of a frame that `prepare` reads only warns, since that may encode it by value.
-        Return whether all was alike.
-        """
-        if not wanted:
-            return True
-        found = self.encoding()
-        converted = {self._name(number) for number, _ in self._tables(labels=False)}
-        for name in sorted(found.keys() & wanted.keys(), key=lambda name: name not in converted):
-            if found[name] != wanted[name]:
-                message = (
-                    f"{name} has other columns or categories than in {source}: "
-                    f"{found[name]!r:.200} against {wanted[name]!r:.200}. "
-                    "Give both the same, in the same order."
-                )
-                if name in converted and not lenient:
-                    raise ValueError(message)
-                warnings.warn(message, RuntimeWarning, stacklevel=4)
-                return False
-        return True
-
-    def check_labels_are_whole(self) -> None:
-        """Refuse gaps that a file cannot hold now, and not once the rows before them are done."""
+    def check_storable(self) -> None:
         for number, table in () if self._keep_frames else self._tables(labels=True):
-            has_gaps = not frames.is_frame(table) and table.null_count()
-            if has_gaps and (frames.kind_of(table) == "text" or not exact.is_exact(table)):
+            if frames.is_frame(table) or not table.null_count():
+                continue
+            if frames.kind_of(table) == "text" or not exact.is_exact(table):
                 raise ValueError(
                     f"{self._name(number)} has missing values, which cannot be stored. "
                     f"Fill them in first, starting with row {table.is_null().to_numpy().argmax()}."
                 )
 
-    def _tables(self, *, labels: bool) -> Iterator[tuple[int, Any]]:
+    def _tables(self, *, labels: bool) -> Iterator[tuple[int, "frames.Table"]]:
         for number, leaf in enumerate(self._leaves):
             if self._is_label[number] == labels and frames.is_tabular(leaf):
                 yield number, frames.wrap(leaf)

@@ -1,66 +1,37 @@
-"""Tell one set of data from another, without loading any item of a Dataset."""
+"""Fingerprints of Datasets and samplers, taken without loading any item."""
 
 import itertools
 import os
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import (
-    ConcatDataset,
-    DataLoader,
-    Dataset,
-    Subset,
-    SubsetRandomSampler,
-    TensorDataset,
-)
+from torch.utils.data import ConcatDataset, Dataset, Subset, SubsetRandomSampler, TensorDataset
 
 from torchferry._batch.digest import digest
 from torchferry._convert.arrays import Array
-from torchferry._convert.values import NUMBERS, is_values
-from torchferry._data.batches import Batches
-from torchferry._data.columns import Columns
-from torchferry._data.open import DatasetRows, is_dataset, sampler_of
-from torchferry.tree import leaves
+from torchferry._convert.values import NUMBERS
+from torchferry._data.source import Fingerprint
 
 _SAMPLED_ROWS = 8
 _DEPTH = 4  # Of datasets that wrap others.
 
 
-class Identity(NamedTuple):
-    """Data is other data if `sure` differs.
-
-    `likely` tells more data apart, but also changes when a dataset fills a cache or draws seeds.
-    """
-
-    sure: str
-    likely: str
+def dataset_fingerprint(dataset: object, sampler: object = None) -> Fingerprint:
+    chosen = _chosen(sampler)
+    sure, likely = (_marks(dataset, guess, _DEPTH) for guess in (False, True))
+    return Fingerprint(digest([sure, chosen]), digest([likely, chosen]))
 
 
-def identity(data: Any) -> Identity | None:
-    """Fingerprints of the rows, or of a loader's rows. `None` for a stream."""
-    if isinstance(data, Batches):
-        data = data._rows
-    if isinstance(data, Columns):
-        sample = leaves(data.take(_sampled(data.rows)), is_leaf=is_values)
-        found = digest([data.rows, *(_portable(c, 1) if type(c) is list else c for c in sample)])
-        return Identity(found, found)
-    if not isinstance(data, DatasetRows | DataLoader) or not is_dataset(data.dataset):
-        return None
-    chosen = _chosen(sampler_of(data))
-    sure, likely = (_marks(data.dataset, guess, _DEPTH) for guess in (False, True))
-    return Identity(digest([sure, chosen]), digest([likely, chosen]))
-
-
-def _sampled(rows: int) -> Array:
+def sampled_rows(rows: int) -> Array:
     return np.linspace(0, rows - 1, min(rows, _SAMPLED_ROWS), dtype=np.int64)
 
 
-def _chosen(sampler: Any) -> list[Any] | None:
+def _chosen(sampler: object) -> list[Any] | None:
     """A sample of the indices that a sampler is limited to, in whatever order it gives them."""
-    indices = sampler.indices if isinstance(sampler, SubsetRandomSampler) else sampler
+    indices: Any = sampler.indices if isinstance(sampler, SubsetRandomSampler) else sampler
     if isinstance(indices, Tensor | np.ndarray):
         indices = indices.tolist()
     if type(indices) in (list, range) and all(isinstance(index, NUMBERS) for index in indices):
@@ -104,14 +75,14 @@ def _sample_of(value: Any) -> list[Any] | None:
     is_cache = type(value) is list and any(item is None for item in value)
     if not rows or is_cache:
         return None
-    return [_portable(value[row], _DEPTH) for row in _sampled(rows).tolist()]
+    return [portable(value[row], _DEPTH) for row in sampled_rows(rows).tolist()]
 
 
-def _portable(item: Any, depth: int) -> Any:
+def portable(item: Any, depth: int) -> Any:
     """What is the same of an entry on every machine: of a path, only the file's name."""
     if isinstance(item, str | PurePath):
         return os.path.basename(item)
     if isinstance(item, list | tuple | dict) and depth:
         parts = item.values() if isinstance(item, dict) else item
-        return [_portable(part, depth - 1) for part in itertools.islice(parts, _SAMPLED_ROWS)]
+        return [portable(part, depth - 1) for part in itertools.islice(parts, _SAMPLED_ROWS)]
     return item if isinstance(item, (Tensor, np.ndarray, *NUMBERS)) else None

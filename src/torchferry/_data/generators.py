@@ -2,21 +2,22 @@
 
 import random
 import types
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
-from torchferry._data.batches import Batches
-
 _DEPTH = 5  # Loader, subset, dataset, list of transforms, transform, and then its generator.
 _LONGEST_LIST = 64  # Anything longer is data.
-_KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random, Batches)
+_KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _OPAQUE = (type, types.ModuleType, torch.Tensor, np.ndarray, random.SystemRandom)
 
 
-def find_generators(loader: Any) -> list[Any]:
+def find_generators(loader: object) -> list[Any]:
     """Those in the attributes of the loader, its sampler, its dataset and their transforms."""
+    # Checkpoints list their states in the order of this search, so it must not change.
     found, seen, level = [], set(), [loader]
     for _ in range(_DEPTH + 2):
         below: list[Any] = []
@@ -24,7 +25,7 @@ def find_generators(loader: Any) -> list[Any]:
             if id(item) in seen or isinstance(item, _OPAQUE):
                 continue
             seen.add(id(item))
-            if isinstance(item, _KINDS):
+            if isinstance(item, _KINDS) or _is_seeded_loader(item):
                 found.append(item)
             if isinstance(item, list | tuple | dict):
                 if len(item) <= _LONGEST_LIST:
@@ -37,8 +38,24 @@ def find_generators(loader: Any) -> list[Any]:
     return found
 
 
+def _is_seeded_loader(item: object) -> bool:
+    """`Batches`, whose seed and epoch stand in for a generator."""
+    return hasattr(type(item), "_ferry_seeded")
+
+
+@contextmanager
+def preserving_generators(loader: object) -> Iterator[None]:
+    """Restore the loader's own generators on exit."""
+    saved = [(generator, get_state(generator)) for generator in find_generators(loader)]
+    try:
+        yield
+    finally:
+        for generator, state in saved:
+            set_state(generator, state)
+
+
 def get_state(generator: Any) -> Any:
-    if isinstance(generator, Batches):
+    if _is_seeded_loader(generator):
         return generator.state_dict()
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
@@ -48,7 +65,7 @@ def get_state(generator: Any) -> Any:
 
 
 def set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, Batches):
+    if _is_seeded_loader(generator):
         generator.load_state_dict(state)
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state

@@ -1,54 +1,45 @@
-"""The order in which copies and compute overlap. Nothing here knows of a device."""
+"""The one read-ahead: a map that starts items early and yields their results in order."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Generic, TypeVar
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Executor, Future
+from typing import TypeVar
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 
-def ahead(items: Iterable[T], start: Callable[[T], U], depth: int) -> Iterator[tuple[T, Future[U]]]:
-    """Yield each item with `start(item)`, which another thread runs up to `depth` items early.
+def lookahead(items: Iterable[T], depth: int) -> Iterator[T]:
+    """Yield each item once `depth` later ones have been read.
 
-    `items` is read in the caller's thread, so its random draws keep their order. Its error comes
-    after the items before.
+    An error in reading, Ctrl-C included, is raised after the items that came before it.
     """
     source = iter(items)
-    queue: deque[tuple[T, Future[U]]] = deque()
-    failure: Exception | None = None
-    with ThreadPoolExecutor(1, thread_name_prefix="torchferry-staging") as thread:
-        while True:
-            try:
-                item = next(source)
-            except StopIteration:
-                break
-            except Exception as error:
-                failure = error
-                break
-            queue.append((item, thread.submit(start, item)))
-            del item
-            if len(queue) > depth:
-                yield queue.popleft()
-        while queue:
+    queue: deque[T] = deque()
+    while True:
+        try:
+            queue.append(next(source))
+        except StopIteration:
+            break
+        except (Exception, KeyboardInterrupt):
+            yield from queue
+            raise
+        if len(queue) > depth:
             yield queue.popleft()
-    if failure is not None:
-        raise failure
+    while queue:
+        yield queue.popleft()
 
 
-class Behind(Generic[T]):
-    """Finishes each item, in order, only once `depth` later ones have been started."""
+def ordered_map(
+    fn: Callable[[T], U], items: Iterable[T], executor: Executor, depth: int
+) -> Generator[U, None, None]:
+    """`map`, with `fn` run by the executor up to `depth` items early. It shuts the executor down.
 
-    def __init__(self, finish: Callable[[T], None], depth: int) -> None:
-        self._finish, self._depth = finish, depth
-        self._queue: deque[T] = deque()
-
-    def add(self, item: T) -> None:
-        self._queue.append(item)
-        if len(self._queue) > self._depth:
-            self._finish(self._queue.popleft())
-
-    def drain(self) -> None:
-        while self._queue:
-            self._finish(self._queue.popleft())
+    `items` is read in the caller's thread, so that its random draws keep their order.
+    """
+    futures: Iterator[Future[U]] = (executor.submit(fn, item) for item in items)
+    try:
+        for future in lookahead(futures, depth):
+            yield future.result()
+    finally:
+        executor.shutdown(cancel_futures=True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchferry._batch.index import is_pinnable, own_copy
-from torchferry._batch.placing import Send
+from torchferry._batch.placing import Place
 from torchferry._convert.devices import copies_async, supported
 from torchferry._convert.move import map_inside, move_and_cast
 from torchferry._convert.values import is_values
@@ -31,7 +31,7 @@ class CopyStreams:
         self.device = device
         self._up, self._down = torch.Stream(device), torch.Stream(device)
 
-    def upload(self, place: Callable[[Any, Send], Any], batch: Any) -> Callable[[], Any]:
+    def upload(self, place: Place, batch: Any) -> Callable[[], Any]:
         """Start to send a batch. The consumer calls the result to receive it.
 
         Pinned tensors are sent as they are, so nobody may write to the batch afterwards.
@@ -48,10 +48,11 @@ class CopyStreams:
                 uploads.append(_Upload(pinned, pinned.to(self.device, non_blocking=True), dtype))
             return pinned
 
-        staged = place(batch, send)
-        if not uploads:
-            return lambda: staged
-        arrived = self._up.record_event()
+        with torch.accelerator.device_index(self.device.index):
+            staged = place(batch, send)
+            if not uploads:
+                return lambda: staged
+            arrived = self._up.record_event()
 
         def receive() -> Any:
             stream = torch.accelerator.current_stream(self.device)
@@ -113,10 +114,15 @@ def current_stream(device: torch.device | None) -> torch.Stream | None:
 
 
 @contextmanager
-def on_stream(stream: torch.Stream | None) -> Iterator[None]:
-    """Like `with stream:`, which keeps its state in the stream and so cannot serve two threads."""
+def on_stream(stream: torch.Stream | None, *, for_good: bool = False) -> Iterator[None]:
+    """Like `with stream:`, which keeps its state in the stream and so cannot serve two threads.
+
+    A worker takes the stream's device `for_good`: going back to device 0 would start that device.
+    """
     if stream is None:
         yield
         return
+    if for_good:
+        torch.accelerator.set_device_index(stream.device_index)
     with torch.Stream(stream.stream_id, stream.device_index, stream.device_type):
         yield

@@ -9,14 +9,13 @@ from torch import nn
 
 from torchferry._base.options import check_callable
 from torchferry._base.torch_private import all_tensors, first_weight
-from torchferry._batch.fields import Preparer
+from torchferry._batch.fields import Prepare, Preparer
 from torchferry._convert.dtypes import as_dtype
 from torchferry._convert.move import move_module
 from torchferry._model.discovery import find_modules
 from torchferry._model.hints import annotate
 
 Call = Callable[[Any, Any], Any]
-Prepare = Callable[[Any], Any]
 
 _WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -30,13 +29,6 @@ def spread(model: Callable[..., Any], inputs: Any) -> Any:
     if isinstance(inputs, Mapping):
         return model(**inputs)
     return model(inputs)
-
-
-def split_labels(batch: Any) -> Any:
-    """A mapping with "labels" as `(the rest, labels)`. Any other batch passes."""
-    if isinstance(batch, Mapping) and "labels" in batch:
-        return {key: value for key, value in batch.items() if key != "labels"}, batch["labels"]
-    return batch
 
 
 def read_autocast(autocast: Any) -> torch.dtype | None:

@@ -1,4 +1,4 @@
-"""A few numbers of the output for the first rows, which show that the model's code has changed."""
+"""An output fingerprint: a few numbers from the first rows, to tell that the model has changed."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,22 +9,21 @@ from torch import Tensor
 from torchferry import rng
 from torchferry._batch.digest import digest
 from torchferry._batch.ragged import Ragged
-from torchferry._convert.arrays import is_numeric
+from torchferry._convert.arrays import as_array, is_numeric
 from torchferry._convert.values import is_records
-from torchferry._model.probe import traceless
-from torchferry._predict.sinks.memory import as_array
+from torchferry._model.probe import probe_context
 from torchferry.tree import leaves
 
 _VALUES = 16
 _TOLERANCE = 0.03  # Of a leaf's largest value. Another device, or bfloat16, stays within it.
 
-Witness = list[list[list[float]]]
+OutputFingerprint = list[list[list[float]]]
 """For each numeric leaf and each row, some evenly spaced values."""
 
 
-def observe(run: Callable[[], Any], rows: int) -> Witness:
-    """The witness of `run()`, an output for `rows` rows. It is empty if the run draws at random."""
-    with traceless():
+def of_output(run: Callable[[], Any], rows: int) -> OutputFingerprint:
+    """Of `run()`, an output for `rows` rows. It is empty if the run draws random numbers."""
+    with probe_context():
         before = digest(rng.state())
         output = run()
         if digest(rng.state()) != before:
@@ -50,7 +49,7 @@ def _spaced(row: Any) -> list[float]:
     return [value if np.isfinite(value) else 0.0 for value in picked.astype(float).tolist()]
 
 
-def differ(old: Witness, new: Witness) -> bool:
+def differ(old: OutputFingerprint, new: OutputFingerprint) -> bool:
     """Whether values have changed. Other keys and shapes are for the schema to find."""
     if len(old) != len(new):
         return False

@@ -37,8 +37,8 @@ _eager = _Eager()
 
 
 @contextmanager
-def traceless() -> Iterator[None]:
-    """Draw no random numbers for good, and compile nothing for a size that will not come again."""
+def probe_context() -> Iterator[None]:
+    """Restore the RNG state on exit, and disable torch.compile: this size will not come again."""
     with rng.fork(), _eager if compiler_is_loaded() else nullcontext():
         yield
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchferry._base.torch_private import all_tensors
 from torchferry._batch.index import Index
 from torchferry._convert.devices import free_memory, is_accelerator
-from torchferry._data.columns import Rows
+from torchferry._data.source import IndexedSource
 from torchferry._model.probe import allocations
 from torchferry.tree import _spec
 
@@ -29,7 +29,7 @@ _CPU_CEILING = 1024 * _MIB
 # A GPU needs several batches in flight for its copies to overlap, each in pinned memory.
 _GPU_COPY = 32 * _MIB
 _GPU_ROWS = 65_535  # Attention and other kernels put rows on a grid axis that takes no more.
-_DEAR_ROW = _MIB
+_EXPENSIVE_ROW = _MIB
 
 
 class Cost(NamedTuple):
@@ -50,7 +50,7 @@ class Cost(NamedTuple):
         Characters predict tokens poorly, and cost half as much again in padding. Preparing each
         row alone tells its true size, which is cheap beside a row that takes this much memory.
         """
-        if self.touched < _DEAR_ROW or not 0 < self.shortest_sent < self.sent:
+        if self.touched < _EXPENSIVE_ROW or not 0 < self.shortest_sent < self.sent:
             return None
         return self._replace(length=round(self.sent), shortest_length=round(self.shortest_sent))
 
@@ -58,7 +58,7 @@ class Cost(NamedTuple):
         """How many middling rows one of this length is worth.
 
         Longer rows are taken to cost in proportion. Shorter ones are interpolated, since special
-        tokens, or padding to a fixed length, make them dearer than that.
+        tokens, or padding to a fixed length, make them more expensive than that.
         """
         if length >= self.length:
             return length / self.length
@@ -68,7 +68,7 @@ class Cost(NamedTuple):
 
 
 def measure(
-    rows: Rows,
+    source: IndexedSource,
     load: Callable[[Index], Any],
     run: Callable[[Any], Any],
     modules: Sequence[nn.Module],
@@ -85,9 +85,9 @@ def measure(
         returned = bytes_in(output) / PROBE_ROWS
         return Cost(touched / PROBE_ROWS, sent / PROBE_ROWS, largest / PROBE_ROWS, returned)
 
-    if not rows.varies:
+    if not source.varies:
         return per_row(slice(0, PROBE_ROWS))
-    lengths = rows.lengths(slice(0, min(rows.rows, 4096)))
+    lengths = source.lengths(slice(0, min(len(source), 4096)))
     order = np.argsort(lengths, kind="stable")
     middle, shortest = order[len(order) // 2], order[0]
     cost = per_row(np.full(PROBE_ROWS, middle))

@@ -1,21 +1,19 @@
-"""`predict`, `predict_iter` and `Predictor`."""
+"""`predict` and `predict_iter`."""
 
-import copy
-import functools
-import inspect
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 from torchferry._base.files import PathLike
+from torchferry._batch.fields import Prepare
 from torchferry._convert.devices import Device
-from torchferry._convert.values import is_values
-from torchferry._model.caller import Call, Prepare, read_model
-from torchferry._predict import predictor as shortcut
-from torchferry._predict.engine import Knowledge, Prediction
+from torchferry._model.caller import Call
+from torchferry._predict.engine import Prediction
 from torchferry._predict.options import Options
-
-_MOST_PLANS = 256
+from torchferry._predict.sinks.gather import GatherSink
+from torchferry._predict.sinks.iterator import IteratorSink
+from torchferry._predict.sinks.memory import MemorySink
+from torchferry._predict.sinks.sink import Sink
+from torchferry._strategy import choose_strategy
 
 
 def predict(
@@ -77,8 +75,20 @@ def predict(
         tensors=tensors,
         progress=progress,
     )
-    prediction = Prediction(data, options, distributed)
-    return prediction.whole() if out is None else prediction.to_disk(out, resume)
+    prediction = Prediction(data, options, choose_strategy(distributed))
+    return prediction.result(_sink_for(prediction, out, resume, tensors))
+
+
+def _sink_for(prediction: Prediction, out: PathLike | None, resume: bool, tensors: bool) -> Sink:
+    """A new sink needs one line here."""
+    blocks, strategy = prediction.blocks, prediction.strategy
+    if out is not None:
+        from torchferry._predict.sinks.disk import DiskSink
+
+        return DiskSink(out, resume, tensors, blocks, prediction.calibrator, strategy)
+    if strategy.world_size > 1:
+        return GatherSink(strategy, blocks.expected, tensors)
+    return MemorySink(blocks.expected, tensors)
 
 
 def predict_iter(
@@ -117,113 +127,5 @@ def predict_iter(
         tensors=tensors,
         progress=progress,
     )
-    return Prediction(data, options).pieces()
-
-
-class _Arguments(tuple[Any, ...]):
-    """Several inputs. Numbers, or tuples of them, would be one column in a plain tuple."""
-
-
-def _call_with_both(model: Any, inputs: Any) -> Any:
-    return model(*inputs[0], **inputs[1])
-
-
-class Predictor:
-    """A model and the options of `predict_iter`, as a picklable function of arrays.
-
-    It probes the model once for each shape of row, and keeps the plan. It also serves as a
-    decorator, with or without options.
-
-    >>> @Predictor(batch_size=2)
-    ... def add(a, b):
-    ...     return a + b
-    >>> add([1, 2, 3], [10, 20, 30])
-    array([11, 22, 33])
-    """
-
-    def __init__(
-        self,
-        model: Any = None,
-        *,
-        batch_size: int | None = None,
-        device: Device = None,
-        dtype: Any = None,
-        has_label: bool = False,
-        prepare: Prepare | None = None,
-        call: Call | None = None,
-        autocast: Any = None,
-        threads: int = 1,
-        tensors: bool = False,
-        progress: bool | None = None,
-    ) -> None:
-        self._options = Options(
-            _undecided if model is None else model,
-            batch_size=batch_size,
-            device=device,
-            dtype=dtype,
-            has_label=has_label,
-            prepare=prepare,
-            call=call,
-            autocast=autocast,
-            threads=threads,
-            tensors=tensors,
-            progress=progress,
-        )
-        self._known: dict[Any, Knowledge] = {}
-        self._one_batch: dict[Any, int] = {}  # The most rows for which the shortcut will do.
-        if inspect.isfunction(model):
-            functools.update_wrapper(self, model, updated=())
-
-    def __call__(self, *inputs: Any, **named: Any) -> Any:
-        """Predict. One argument is `predict`'s data; several are the model's inputs."""
-        options = self._options
-        if options.model is _undecided:
-            return self._decorate(*inputs, **named)
-        key = None if named or not shortcut.applies(options) else shortcut.signature(inputs)
-        if key and 0 < (rows := inputs[0].shape[0]) <= self._one_batch.get(key, 0):
-            try:
-                return shortcut.predict_one_batch(options, inputs, rows)
-            except shortcut.Unusual:
-                pass
-        data: Any = _Arguments(inputs) if len(inputs) > 1 and is_values(inputs) else inputs
-        if not named:
-            data = inputs[0] if len(inputs) == 1 else data
-        elif not inputs:
-            data = named
-        elif options.call or options.prepare or options.has_label:
-            raise TypeError("With call, prepare or has_label, give inputs by position or by name.")
-        else:
-            data, options = (_Arguments(inputs), named), copy.copy(options)
-            options.call = _call_with_both
-        if len(self._known) + len(self._one_batch) > _MOST_PLANS:
-            self._known.clear()
-            self._one_batch.clear()
-        prediction = Prediction(data, options, known=self._known)
-        result = prediction.whole()
-        if key:
-            self._one_batch[key] = prediction.plain_rows()
-        return result
-
-    def _decorate(self, model: Any) -> "Predictor":
-        twin = Predictor(model)
-        twin._options = copy.copy(self._options)
-        twin._options.model = read_model(model, self._options.call)
-        return twin
-
-    def __get__(self, instance: Any, owner: type | None = None) -> "Predictor":
-        """A decorated method predicts with its instance, and keeps a plan only within a call."""
-        model = self._options.model
-        if instance is None or not inspect.isfunction(model):
-            return self
-        return self._decorate(model.__get__(instance, owner))
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        # A decorated function's name now leads to this object, so it is pickled by that name.
-        name = vars(self).get("__qualname__", "")
-        if getattr(sys.modules.get(self.__module__), name, None) is self:
-            return name
-        return super().__reduce_ex__(protocol)
-
-
-def _undecided() -> None:
-    """Stands in for the model of `@Predictor(...)` until the decorator is applied."""
+    prediction, sink = Prediction(data, options), IteratorSink(tensors)
+    return (sink.finish() for _ in prediction.run(sink) if sink.has_piece())

@@ -2,13 +2,16 @@
 
 from typing import Any
 
-from torchferry._base.options import optional_number, whole_number
+from torchferry._base.options import check_integer, optional_integer
+from torchferry._batch.fields import Prepare
 from torchferry._convert.devices import Device, as_device
 from torchferry._convert.dtypes import parse_dtypes
-from torchferry._model.caller import Call, Prepare, read_autocast, read_model, read_prepare
+from torchferry._model.caller import Call, read_autocast, read_model, read_prepare
 
 
 class Options:
+    """The arguments that `predict`, `predict_iter` and `Predictor` share."""
+
     def __init__(
         self,
         model: Any,
@@ -25,11 +28,11 @@ class Options:
         progress: bool | None = None,
     ) -> None:
         self.model, self.call = read_model(model, call), call
-        self.batch_size = optional_number("batch_size", batch_size)
+        self.batch_size = optional_integer("batch_size", batch_size)
         as_device(device)
         self.device = device  # As it was spelt: "auto" may mean another where this is unpickled.
         self.dtype = parse_dtypes(dtype)
         self.prepare = read_prepare(prepare)
         self.autocast = read_autocast(autocast)
-        self.threads = whole_number("threads", threads)
+        self.threads = check_integer("threads", threads)
         self.has_label, self.tensors, self.progress = has_label, tensors, progress

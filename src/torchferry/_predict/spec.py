@@ -1,4 +1,4 @@
-"""What a model's output looks like, and the checks that every batch looks the same."""
+"""`OutputSpec`: the structure, shapes and dtypes of a model's output, checked for each batch."""
 
 import math
 from typing import Any, NamedTuple
@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from torchferry._batch.ragged import Ragged
+from torchferry._batch.rows import is_column
 from torchferry._convert import arrays, exact, frames
 from torchferry._convert.tensors import as_tensor
 from torchferry._convert.values import is_records, is_text, is_values
-from torchferry._data.columns import is_column
+from torchferry._model.calibration import Sample, has_shape
 from torchferry.tree import _spec
 from torchferry.tree._paths import LeafError
 
@@ -19,19 +20,12 @@ _CALL_FIX = "Return only what has one row for each input row, with call=lambda m
 _RAGGED_FIX = "If rows differ in length, return ferry.Ragged.from_padded(output, mask) from call=."
 
 
-class Form(NamedTuple):
+class LeafSpec(NamedTuple):
     """One leaf of the output. `kind` is "array", "ragged", "list" or "none"."""
 
     kind: str
     shape: tuple[int, ...] = ()
     dtype: Any = None
-
-
-class Sample(NamedTuple):
-    """The shapes of the output for some number of rows; `None` where a leaf has no shape."""
-
-    rows: int
-    shapes: dict[str, tuple[int, ...]]
 
 
 def _split(output: Any, rows: int) -> tuple[list[Any], _spec.Spec]:
@@ -41,19 +35,7 @@ def _split(output: Any, rows: int) -> tuple[list[Any], _spec.Spec]:
     return _spec.split(output, is_leaf, "output")
 
 
-def sample_of(output: Any, rows: int) -> Sample:
-    leaves, spec = _split(output, rows)
-    pairs = zip(_spec.paths(spec), leaves, strict=True)
-    return Sample(rows, {str(path): tuple(leaf.shape) for path, leaf in pairs if _is_array(leaf)})
-
-
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, np.ndarray | np.generic) or (
-        isinstance(leaf, Tensor) and not leaf.is_nested
-    )
-
-
-class Layout:
+class OutputSpec:
     """The structure of the first output, which all later ones must share.
 
     `other` is the output for another number of rows. It tells a first axis that is the batch from
@@ -62,36 +44,39 @@ class Layout:
 
     def __init__(self, output: Any, rows: int, other: Sample | None, has_label: bool) -> None:
         self._has_label = has_label
-        leaves, self.spec = _split(output, rows)
-        self.forms: list[Form] = []
-        paths = _spec.paths(self.spec) if other else []
+        leaves, self.tree = _split(output, rows)
+        self.leaf_specs: list[LeafSpec] = []
+        paths, shapes = (_spec.paths(self.tree), other.shapes) if other else ([], {})
         try:
             for number, leaf in enumerate(leaves):
                 value = _normalized(leaf)
-                shape = other.shapes.get(str(paths[number])) if other else None
-                self.forms.append(_form(value, rows, shape, other.rows if other else 0))
+                shape = shapes.get(paths[number]) if other and has_shape(leaf) else None
+                self.leaf_specs.append(_leaf_spec(value, rows, shape, other.rows if other else 0))
         except LeafError as error:
-            raise error.at(self.name(len(self.forms))) from None
+            raise error.at(self.name(len(self.leaf_specs))) from None
 
     def leaves(self, output: Any, rows: int) -> list[Any]:
         """The leaves of one batch's output, checked, each with `rows` rows."""
-        if self.spec is _spec.LEAF:
+        if self.tree is _spec.LEAF:
             return self.checked([output], rows)
-        found = _spec.align(self.spec, output, names=("the first output", "output"), whole=True)
+        found = _spec.align(self.tree, output, names=("the first output", "output"), whole=True)
         return self.checked(found, rows)
 
     def checked(self, leaves: list[Any], rows: int) -> list[Any]:
         values: list[Any] = []
         try:
-            for leaf, form in zip(leaves, self.forms, strict=True):
-                is_done = type(leaf) is list and form.kind == "list"
-                values.append(_conformed(leaf if is_done else _normalized(leaf), form, rows))
+            for leaf, spec in zip(leaves, self.leaf_specs, strict=True):
+                is_done = type(leaf) is list and spec.kind == "list"
+                values.append(_conformed(leaf if is_done else _normalized(leaf), spec, rows))
         except LeafError as error:
             raise error.at(self.name(len(values))) from None
         return values
 
+    def build(self, leaves: list[Any]) -> Any:
+        return _spec.build(self.tree, leaves, "output")
+
     def name(self, number: int) -> str:
-        path = _spec.paths(self.spec)[number]
+        path = _spec.paths(self.tree)[number]
         if not self._has_label:
             return f"output{path}"
         return f"data{path}" if path[0] else f"output{type(path)(path[1:])}"
@@ -134,13 +119,13 @@ def _not_rows(shape: tuple[int, ...], rows: int) -> LeafError:
     )
 
 
-def _form(value: Any, rows: int, other: tuple[int, ...] | None, other_rows: int) -> Form:
+def _leaf_spec(value: Any, rows: int, other: tuple[int, ...] | None, other_rows: int) -> LeafSpec:
     if value is None:
-        return Form("none")
+        return LeafSpec("none")
     if isinstance(value, list):
-        return Form("list")
+        return LeafSpec("list")
     if isinstance(value, Ragged):
-        return Form("ragged")
+        return LeafSpec("ragged")
     shape = tuple(value.shape)
     if other is not None and other[:1] != (other_rows,):
         was_squeezed = other_rows == 1 and len(other) < len(shape)
@@ -153,8 +138,8 @@ def _form(value: Any, rows: int, other: tuple[int, ...] | None, other_rows: int)
             f"on the batch size. {_CALL_FIX}",
         )
     if rows == 1 and shape[:1] != (1,):
-        return Form("array", shape if other is None else other[1:], value.dtype)
-    return Form("array", shape[1:], value.dtype)
+        return LeafSpec("array", shape if other is None else other[1:], value.dtype)
+    return LeafSpec("array", shape[1:], value.dtype)
 
 
 def _is_squeezed(shape: tuple[int, ...], row: tuple[int, ...]) -> bool:
@@ -162,30 +147,32 @@ def _is_squeezed(shape: tuple[int, ...], row: tuple[int, ...]) -> bool:
     return len(shape) <= len(row) and kept[0] == kept[1] and math.prod(shape) == math.prod(row)
 
 
-def _conformed(value: Any, form: Form, rows: int) -> Any:
-    if form.kind == "array" and isinstance(value, (Tensor, np.ndarray)):
-        wanted = (rows, *form.shape)
+def _conformed(value: Any, spec: LeafSpec, rows: int) -> Any:
+    if spec.kind == "array" and isinstance(value, (Tensor, np.ndarray)):
+        wanted = (rows, *spec.shape)
         if value.shape != wanted:
             shape = tuple(value.shape)
-            if rows == 1 and _is_squeezed(shape, form.shape):
+            if rows == 1 and _is_squeezed(shape, spec.shape):
                 value = value.reshape(wanted)
             elif shape[:1] != (rows,):
                 raise _not_rows(shape, rows)
             else:
                 raise LeafError(
                     ValueError,
-                    f"has rows of shape {shape[1:]} in one batch and {form.shape} in another. "
+                    f"has rows of shape {shape[1:]} in one batch and {spec.shape} in another. "
                     + _RAGGED_FIX,
                 )
-        if value.dtype != form.dtype and _dtype_name(value.dtype) != _dtype_name(form.dtype):
+        if value.dtype != spec.dtype and _dtype_name(value.dtype) != _dtype_name(spec.dtype):
             raise LeafError(
-                TypeError, f"is {value.dtype} in one batch and {form.dtype} in another. Cast it."
+                TypeError, f"is {value.dtype} in one batch and {spec.dtype} in another. Cast it."
             )
         return value
-    kind = "array" if isinstance(value, Tensor | np.ndarray) else _form(value, rows, None, 0).kind
-    if kind != form.kind:
+    kind = (
+        "array" if isinstance(value, Tensor | np.ndarray) else _leaf_spec(value, rows, None, 0).kind
+    )
+    if kind != spec.kind:
         raise LeafError(
-            TypeError, f"is {kind} in one batch and {form.kind} in another. Make them alike."
+            TypeError, f"is {kind} in one batch and {spec.kind} in another. Make them alike."
         )
     if value is not None and len(value) != rows:
         raise LeafError(
@@ -200,4 +187,4 @@ def _dtype_name(dtype: torch.dtype | np.dtype[Any]) -> str:
 
 def is_squeezed_output(output: Any) -> bool:
     """Whether some leaf of the output for one row has lost its batch axis."""
-    return any(_is_array(leaf) and leaf.shape[:1] != (1,) for leaf in _split(output, 1)[0])
+    return any(has_shape(leaf) and leaf.shape[:1] != (1,) for leaf in _split(output, 1)[0])

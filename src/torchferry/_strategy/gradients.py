@@ -5,17 +5,17 @@ is a third of the step. Here every weight is tied to the loss, so that DDP never
 the flags of the weights that were really used ride along with the last bucket.
 """
 
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as engine
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torchferry._convert.move import send_async
 from torchferry._strategy.group import init, world_size
-from torchferry._train.parts import Parts
-from torchferry._train.supervised import Supervised
+from torchferry._strategy.strategy import Losses
 
 
 class _Tie(torch.autograd.Function):
@@ -42,21 +42,22 @@ class _Objective(nn.Module):
     It takes a function, which keeps DDP from walking, moving and rebuilding the batch.
     """
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, modules: Iterable[nn.Module], weights: Sequence[Tensor]) -> None:
         super().__init__()
-        loose = parts.loose()
-        if not all(isinstance(weight, nn.Parameter) for weight in loose):
+        if not all(isinstance(weight, nn.Parameter) for weight in weights):
             raise TypeError("The optimizer holds a bare tensor. Make it an nn.Parameter for DDP.")
-        self.parts, self.loose = nn.ModuleList(parts.modules), nn.ParameterList(loose)
+        self.parts, self.weights = nn.ModuleList(modules), nn.ParameterList(weights)
 
-    def forward(self, compute: Any) -> Any:
+    def forward(self, compute: Callable[[], Any]) -> Any:
         return compute()
 
 
-class DataParallel:
-    def __init__(self, supervised: Supervised, parts: Parts) -> None:
+class Replica:
+    """This rank's copy of what `fit` trains, under DDP."""
+
+    def __init__(self, modules: Iterable[nn.Module], weights: Sequence[Tensor]) -> None:
         init()
-        self._supervised, self._objective = supervised, _Objective(parts)
+        self._objective = _Objective(modules, weights)
         self._all = list(self._objective.parameters())
         # A sparse gradient cannot share a bucket with flags, so DDP's own search is used for it.
         self._ties = not any(
@@ -96,14 +97,14 @@ class DataParallel:
         if self._trainable != [weight.requires_grad for weight in self._all]:
             self._wrap()
 
-    def losses(self, batch: Any) -> dict[str, Tensor]:
-        def compute() -> dict[str, Tensor]:
-            losses = self._supervised(batch)[2]
+    def forward(self, compute: Callable[[], Losses]) -> Losses:
+        def tied() -> Losses:
+            losses = compute()
             if self._ties:
                 losses["loss"] = _tied(losses["loss"], *self._weights)
             return losses
 
-        losses: dict[str, Tensor] = self.wrapper(compute)
+        losses: Losses = self.wrapper(tied)
         return losses
 
     def end_step(self) -> None:
@@ -138,5 +139,5 @@ class DataParallel:
             return shared
 
         reduced: torch.futures.Future[Tensor]
-        reduced = engine.all_reduce(message, async_op=True).get_future().then(unpack)
+        reduced = dist.all_reduce(message, async_op=True).get_future().then(unpack)
         return reduced

@@ -1,35 +1,37 @@
 """`evaluate`, and the validation of `fit`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchferry._base.options import check_callable, optional_number
-from torchferry._batch.fields import Marked
-from torchferry._batch.index import Index
-from torchferry._batch.placing import Placer, is_whole
+from torchferry._base.options import check_callable, optional_integer
+from torchferry._batch.fields import Marked, Prepare
+from torchferry._batch.index import count, positions
+from torchferry._batch.placing import Placer, Send, is_field
 from torchferry._convert.devices import Device, as_device
-from torchferry._data.batches import Batches
-from torchferry._data.columns import Rows
-from torchferry._data.open import open_rows
-from torchferry._data.pipeline import Feed, Step
-from torchferry._model.caller import (
-    Call,
-    Caller,
-    Prepare,
-    read_autocast,
-    read_model,
-    read_prepare,
-)
+from torchferry._data.batches import batches_of
+from torchferry._data.blocks import Blocks
+from torchferry._data.epochs import Batch, Epochs
+from torchferry._data.generators import preserving_generators
+from torchferry._data.iterable import IterableSource
+from torchferry._data.open import open_loader, open_source
+from torchferry._data.pipeline import InputPipeline
+from torchferry._data.plan import plan
+from torchferry._data.source import Chunk, Shard, StreamSource, Task
+from torchferry._model.backoff import Backoff
+from torchferry._model.calibration import Calibrator
+from torchferry._model.caller import Call, Caller, read_autocast, read_model, read_prepare
 from torchferry._model.discovery import find_modules
-from torchferry._model.probe import traceless
-from torchferry._model.sizing import PROBE_ROWS, UNMEASURED_ROWS, measure, sizer_for
-from torchferry._strategy.group import from_main, world_size
-from torchferry._train.metrics import Metrics
+from torchferry._model.sizing import UNMEASURED_ROWS
+from torchferry._strategy import choose_strategy
+from torchferry._train.loop import Loop, Step, observing
+from torchferry._train.metrics import Metric, Metrics
+from torchferry._train.parts import Parts
+from torchferry._train.periodic import Periodic, UserStep, check_reusable
+from torchferry._train.state import State, run_of
 from torchferry._train.supervised import Loss, Supervised, check_loss, target_of
-from torchferry.callbacks._periodic import Evaluate, observing, run_pass
 from torchferry.tree._walk import apply
 
 
@@ -38,8 +40,8 @@ def evaluate(
     data: Any,
     *,
     loss: Loss | None = None,
-    metrics: Mapping[str, Any] | None = None,
-    step: Step | None = None,
+    metrics: Mapping[str, Metric] | None = None,
+    step: UserStep | None = None,
     batch_size: int | None = None,
     device: Device = None,
     prepare: Prepare | None = None,
@@ -64,79 +66,109 @@ def evaluate(
         raise ValueError("There is nothing to compute. Give loss=, metrics= or step=.")
     if step is not None and (loss is not None or call is not None):
         raise ValueError("step= replaces loss= and call=. Use them inside it.")
-    batch_size, prepare = optional_number("batch_size", batch_size), read_prepare(prepare)
-    shared = distributed and world_size() > 1
-    rows = open_rows(data, keep_frames=prepare is not None)
+    batch_size, prepare = optional_integer("batch_size", batch_size), read_prepare(prepare)
+    strategy, source = choose_strategy(distributed), open_source(data, keep_frames=bool(prepare))
     caller = Caller(read_model(model, call), call, as_device(device), read_autocast(autocast))
-    place, supervised = Placer(caller.device, caller.floats), Supervised(caller, loss)
-    tracked = Metrics(metrics, caller.device, shared)
-    with observing([*caller.modules, *find_modules(step, loss)], shared, data):
-        if rows is not None and batch_size is None:
-            # A step of the user's may keep counts of its own, so it is never probed.
-            size = UNMEASURED_ROWS if step else _batch_size(rows, supervised, prepare, place)
-            batch_size = from_main(lambda: size) if shared else size
-        loader = data if rows is None else Batches(rows, batch_size or 1)
-        if step is None:
-            step = scoring = _Scoring(supervised, tracked)
-            prepare = scoring.preparing(prepare)
-        else:
-            step = _custom(step, caller, tracked)
-        feed = Feed(loader, prepare, place, for_model=True, shared=shared, in_step=False)
-        return run_pass(step, feed, [tracked], progress)
+    tracked = Metrics(metrics, caller.device, strategy)
+    scoring = _Scoring(Supervised(caller, loss), tracked, prepare, uses_model=step is None)
+
+    modules = [*caller.modules, *find_modules(step, loss)]
+    with observing(modules, strategy), preserving_generators(data):
+        if isinstance(source, StreamSource):
+            stream = open_loader(data)
+        elif batch_size is None and step is None:
+            calibrator = Calibrator(caller, scoring.pipeline, scoring.forward)
+            stream = _Planned(list(plan(Blocks(source, strategy), calibrator.batching, strategy)))
+            scoring.allow_any_batching(is_sorted=source.varies)
+        else:  # A step of the user's may keep counts of its own, so it is never probed.
+            stream = open_loader(batches_of(source, batch_size or UNMEASURED_ROWS))
+        epochs = Epochs(stream, scoring.pipeline, Shard(strategy, has_target=True))
+        run_step = scoring if step is None else _custom(step, caller, tracked)
+        return Loop(run_step, epochs, Parts(), [tracked], progress).run(1).metrics
 
 
-def _batch_size(rows: Rows, supervised: Supervised, prepare: Prepare | None, place: Placer) -> int:
-    def load(index: Index) -> Any:
-        batch = rows.take(index)
-        return place(batch if prepare is None else prepare(batch))
+class _Planned(IterableSource):
+    """This rank's tasks, as a stream."""
 
-    if rows.rows <= PROBE_ROWS:
-        return PROBE_ROWS
-    caller = supervised.caller
-    try:
-        with traceless():
-            cost = measure(rows, load, supervised, caller.modules)
-    except Exception:  # If the fault is not the measuring, the first real batch will show it.
-        cost = None
-    # These rows are not sorted, so any batch may be padded to the longest of them.
-    longest = int(rows.lengths(slice(0, rows.rows)).max()) if rows.varies else None
-    return sizer_for(cost, caller.modules, caller.device)(longest)
+    def __init__(self, tasks: list[Task]) -> None:
+        super().__init__(tasks, is_fresh=True, is_prefetch_safe=False, resumes="seek")
+
+    def chunks(self, shard: Shard, epoch: int | None = None, skip: int = 0) -> Iterator[Chunk]:
+        return (Chunk(task.source, task.rows) for task in self.loader)
+
+    def length(self, shard: Shard) -> int | None:
+        return self.traits.length
+
+    def state_dict(self) -> Any:
+        return []
 
 
 class _Scoring:
-    """The step that computes the losses and feeds the metrics."""
+    """The step that computes the losses and feeds the metrics, and the pipeline that feeds it."""
 
-    def __init__(self, supervised: Supervised, tracked: Metrics) -> None:
+    def __init__(
+        self,
+        supervised: Supervised,
+        tracked: Metrics,
+        prepare: Prepare | None,
+        uses_model: bool = True,
+    ) -> None:
         self._supervised, self._tracked = supervised, tracked
+        device, floats = supervised.caller.device, supervised.caller.floats
+        self._place = Placer(device, floats)
         # The loss needs targets in the weights' dtype, but in 16 bits a target of 1001 is 1000.
-        floats = supervised.caller.floats
-        self._sends_target_twice = bool(tracked.named and floats and floats.itemsize < 4)
+        self._sends_target_twice = uses_model and bool(
+            tracked.named and floats and floats.itemsize < 4
+        )
+        place = self._place_with_exact_target if self._sends_target_twice else self._place
+        self.pipeline = InputPipeline(prepare, place, device)
+        # A loss of the user's may compare the rows of a batch, so that halving it would change it.
+        loss, self._is_sorted = supervised.loss, False
+        is_row_wise = loss is None or getattr(loss, "__module__", "").startswith("torch.")
+        self._backoff = Backoff() if is_row_wise else None
 
-    def preparing(self, prepare: Prepare | None) -> Prepare | None:
-        """The `prepare` that goes with this step."""
+    def allow_any_batching(self, *, is_sorted: bool) -> None:
+        """The user has left the batches to us."""
+        self._backoff, self._is_sorted = Backoff(), is_sorted
 
-        def with_exact_target(batch: Any) -> Any:
-            batch = batch if prepare is None else prepare(batch)
-            return batch, apply(_in_32_bits, target_of(batch, self._supervised.loss), is_whole)
+    def _place_with_exact_target(self, batch: Any, send: Send) -> Any:
+        exact = apply(_in_32_bits, target_of(batch, self._supervised.loss), is_field)
+        return self._place((batch, exact), send)
 
-        return with_exact_target if self._sends_target_twice else prepare
-
-    def __call__(self, batch: Any) -> dict[str, Any]:
-        batch, exact = batch if self._sends_target_twice else (batch, None)
+    def forward(self, inputs: Any) -> tuple[Any, Any, dict[str, Tensor]]:
+        batch, exact = inputs if self._sends_target_twice else (inputs, None)
         output, target, losses = self._supervised(batch)
         is_unrounded = isinstance(target, Tensor) and not target.is_floating_point()
-        self._tracked.update(output, target if exact is None or is_unrounded else exact)
-        return losses
+        return output, target if exact is None or is_unrounded else exact, losses
+
+    def __call__(self, batches: list[Batch], state: State) -> dict[str, Any]:
+        (batch,) = batches
+        if self._backoff is None or batch.chunk.rows is None:
+            output, target, losses = self.forward(batch.inputs)
+            self._tracked.update(output, target)
+            return losses
+        whole = Task(batch.chunk.data, batch.chunk.rows)
+
+        def compute(piece: Task) -> tuple[Any, Any, dict[str, Tensor]]:
+            return self.forward(batch.inputs if piece is whole else self.pipeline.load(piece))
+
+        means: dict[str, Any] = {}
+        for piece, (output, target, losses) in self._backoff.run(compute, whole):
+            self._tracked.update(output, target, positions(piece.rows) if self._is_sorted else None)
+            share = count(piece.rows) / count(whole.rows)
+            for name, loss in losses.items():
+                means[name] = loss if piece is whole else means.get(name, 0) + loss.float() * share
+        return means
 
 
 def _in_32_bits(leaf: Any) -> Marked:
     return leaf if type(leaf) is Marked else Marked(Placer(None, torch.float32)(leaf), move=True)
 
 
-def _custom(step: Step, caller: Caller, tracked: Metrics) -> Step:
-    def run(batch: Any) -> Any:
+def _custom(step: UserStep, caller: Caller, tracked: Metrics) -> Step:
+    def run(batches: list[Batch], state: State) -> Any:
         with caller.precision():
-            results = step(batch)
+            results = step(state.device_batch)
         if not tracked.named:
             return results
         if not isinstance(results, Mapping) or not results.keys() >= {"output", "target"}:
@@ -147,8 +179,8 @@ def _custom(step: Step, caller: Caller, tracked: Metrics) -> Step:
     return run
 
 
-class Validation(Evaluate):
-    """`evaluate` as a callback, with the model call of the `fit` that it is part of."""
+class Validation(Periodic):
+    """`evaluate` as a callback, with the model call of its `fit`. Checkpoints hold its name."""
 
     def __init__(
         self,
@@ -158,13 +190,16 @@ class Validation(Evaluate):
         prepare: Prepare | None,
         every_steps: int | None,
     ) -> None:
-        self._scoring = _Scoring(supervised, tracked)
-        super().__init__(
-            self._scoring, loader, every_steps=every_steps, callbacks=[tracked], prepare=prepare
-        )
+        super().__init__(every_steps)
+        check_reusable(loader)
+        self._loader, self._tracked, self._loss = loader, tracked, supervised.loss
+        self._scoring = _Scoring(supervised, tracked, prepare)
 
-    def _open_feed(self, training: Feed) -> Feed:
-        prepare, place = self._scoring.preparing(self._prepare or training.prepare), training.place
-        return Feed(
-            self._loader, prepare, place, for_model=True, shared=training.shared, in_step=False
-        )
+    def _added_metrics(self) -> list[str]:
+        return [f"valid_{name}" for name in ("loss", *self._tracked.named)]
+
+    def _results(self, state: State) -> Mapping[str, Any]:
+        run, scoring = run_of(state), self._scoring
+        with run.observing(self._loss):
+            results = run.evaluate(scoring, self._loader, scoring.pipeline, [self._tracked])
+        return {f"valid_{name}": value for name, value in results.items()}

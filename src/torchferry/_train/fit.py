@@ -1,43 +1,33 @@
-"""Supervised training, as a recipe."""
+"""`fit`: the loop, with a supervised step."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 from typing import Any
 
 import torch
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS, Optimizer
 
-from torchferry._base.options import whole_number
+from torchferry._base.options import check_integer
+from torchferry._batch.fields import Prepare
 from torchferry._batch.placing import Placer
 from torchferry._convert.devices import Device, as_device
-from torchferry._data.pipeline import Feed
-from torchferry._model.caller import (
-    Call,
-    Caller,
-    Prepare,
-    read_autocast,
-    read_model,
-    read_prepare,
-)
+from torchferry._data.batches import batched
+from torchferry._data.encoding import SameEncoding
+from torchferry._data.epochs import Epochs
+from torchferry._data.open import open_loader
+from torchferry._data.pipeline import InputPipeline
+from torchferry._data.source import Shard, Stateful
+from torchferry._model.caller import Call, Caller, read_autocast, read_model, read_prepare
 from torchferry._model.discovery import find_modules
-from torchferry._strategy.group import world_size
+from torchferry._strategy import choose_strategy
 from torchferry._train.evaluate import Validation
-from torchferry._train.hooks import EVALUATION, Hooks, is_ours, turn_of
-from torchferry._train.metrics import Metrics
+from torchferry._train.hooks import Callback, check_callbacks
+from torchferry._train.loop import Loop, read_limits
+from torchferry._train.metrics import Metric, Metrics
 from torchferry._train.parts import Parts
-from torchferry._train.recipe import Recipe, read_limits
-from torchferry._train.state import State
-from torchferry._train.supervised import (
-    Loss,
-    Supervised,
-    as_loader,
-    check_loss,
-    check_same_encoding,
-)
-from torchferry._train.update import Update, all_finite
-from torchferry._train.votes import Ranks
+from torchferry._train.state import ExpectedMetrics, State
+from torchferry._train.step import Update
+from torchferry._train.supervised import Loss, Supervised, check_loss
 
 
 def fit(
@@ -49,7 +39,7 @@ def fit(
     epochs: int | None = None,
     steps: int | None = None,
     valid: Any = None,
-    metrics: Mapping[str, Any] | None = None,
+    metrics: Mapping[str, Metric] | None = None,
     batch_size: int = 64,
     shuffle: bool = True,
     device: Device = "auto",
@@ -61,11 +51,12 @@ def fit(
     drop_last: bool = False,
     valid_prepare: Prepare | None = None,
     valid_every_steps: int | None = None,
-    callbacks: Iterable[Any] = (),
+    callbacks: Iterable[Callback] = (),
     progress: bool | None = None,
 ) -> State:
     """Train a model. With a `Checkpoint`, running the same call again resumes it, bit for bit.
 
+    >>> from torch import nn
     >>> model, x = nn.Linear(1, 1), torch.rand(100, 1)
     >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
     >>> state = fit(model, (x, 2 * x), loss=nn.MSELoss(), optimizer=optimizer, epochs=50)
@@ -100,40 +91,67 @@ def fit(
     _check_options(loss, optimizer, clip_norm)
     if valid is None and (metrics or valid_prepare or valid_every_steps):
         raise ValueError("metrics and valid_* are about validation data, so they need valid=.")
-    batch_size = whole_number("batch_size", batch_size)
-    group = whole_number("accumulate", accumulate)
-    callbacks, shared = Hooks(callbacks).callbacks, world_size() > 1
+    batch_size = check_integer("batch_size", batch_size)
+    accumulate = check_integer("accumulate", accumulate)
+    callbacks, strategy = check_callbacks(callbacks), choose_strategy()
     precision, target = read_autocast(autocast), as_device(device)
-    loader = as_loader(data, batch_size, prepare is not None, shuffle=shuffle, drop_last=drop_last)
+    same_encoding = SameEncoding("the training data")
+    order = {"shuffle": shuffle, "drop_last": drop_last}
+    loader = batched(data, batch_size, prepare is not None, same_encoding, **order)
 
     caller = Caller(read_model(model, call), call, target, precision)
     supervised = Supervised(caller, loss)
-    tracked = Metrics(metrics, caller.device, shared)
     if valid is not None:
-        held_out = as_loader(valid, batch_size, bool(prepare or valid_prepare))
-        check_same_encoding(held_out, loader)
+        held_out = batched(valid, batch_size, bool(prepare or valid_prepare), same_encoding)
+        tracked = Metrics(metrics, caller.device, strategy)
+        own_prepare = read_prepare(valid_prepare or prepare)
         callbacks.insert(
-            0, Validation(supervised, held_out, tracked, valid_prepare, valid_every_steps)
+            0, Validation(supervised, held_out, tracked, own_prepare, valid_every_steps)
         )
 
-    named = {f"model_{number}" if number else "model": m for number, m in enumerate(caller.modules)}
-    extras: dict[str, Any] = {"optimizer": optimizer}
-    heads = [m for m in find_modules(loss) if m.state_dict() and m not in caller.modules]
-    extras |= {f"loss_{number}" if number else "loss": head for number, head in enumerate(heads)}
-    if precision == torch.float16:
-        if isinstance(optimizer, LBFGS):
-            raise ValueError('LBFGS cannot work with loss scaling. Use autocast="bfloat16".')
-        extras["scaler"] = torch.GradScaler(caller.device.type if caller.device else "cpu")
-    parts = Parts(named | extras, target)
+    scaler = _loss_scaler(precision, optimizer, caller.device)
+    parts = Parts(_named_parts(caller, loss, optimizer, scaler), target)
+    strategy.wrap(parts.named_modules, parts.free_weights())
+    update = Update(supervised, parts, optimizer, strategy, clip_norm, scaler)
+
     place = Placer(caller.device, caller.floats)
-    feed = Feed(loader, read_prepare(prepare), place, for_model=True, group=group, shared=shared)
-    update = Update(supervised, parts, optimizer, clip_norm, extras.get("scaler"))
-    recipe = _Fit(update, feed, parts, Hooks(callbacks), tracked, progress)
-    with torch.enable_grad(), closing(feed):
-        return recipe.run(epochs, steps=steps)
+    pipeline = InputPipeline(read_prepare(prepare), place, caller.device)
+    shard = Shard(strategy, "lockstep", has_target=True)
+    stream = Epochs(open_loader(loader), pipeline, shard, accumulate)
+    own = ExpectedMetrics(["loss"], not getattr(loss, "__module__", "").startswith("torch."))
+    loop = Loop(update, stream, parts, callbacks, progress, step_metrics=own, guards_weights=True)
+    with torch.enable_grad(), closing(stream):
+        return loop.run(epochs, steps)
 
 
-def _check_options(loss: Loss, optimizer: Any, clip_norm: float | None) -> None:
+def _loss_scaler(
+    precision: torch.dtype | None, optimizer: Optimizer, device: torch.device | None
+) -> torch.GradScaler | None:
+    if precision != torch.float16:
+        return None
+    if isinstance(optimizer, LBFGS):
+        raise ValueError('LBFGS cannot work with loss scaling. Use autocast="bfloat16".')
+    return torch.GradScaler(device.type if device else "cpu")
+
+
+def _named_parts(
+    caller: Caller, loss: Loss, optimizer: Optimizer, scaler: torch.GradScaler | None
+) -> dict[str, Stateful]:
+    """The names are those of the checkpoint format."""
+
+    def numbered(name: str, parts: Iterable[Stateful]) -> dict[str, Stateful]:
+        return {f"{name}_{number}" if number else name: p for number, p in enumerate(parts)}
+
+    heads = [m for m in find_modules(loss) if m.state_dict() and m not in caller.modules]
+    return {
+        **numbered("model", caller.modules),
+        "optimizer": optimizer,
+        **numbered("loss", heads),
+        **numbered("scaler", [scaler] if scaler else []),
+    }
+
+
+def _check_options(loss: Loss, optimizer: object, clip_norm: float | None) -> None:
     if loss is None:
         raise TypeError('loss is None. Give a function of (output, target), or "model".')
     if not isinstance(optimizer, Optimizer):
@@ -143,43 +161,3 @@ def _check_options(loss: Loss, optimizer: Any, clip_norm: float | None) -> None:
         )
     if clip_norm is not None and not (isinstance(clip_norm, int | float) and clip_norm > 0):
         raise ValueError(f"clip_norm must be a positive number, not {clip_norm!r}.")
-
-
-class _Fit(Recipe):
-    def __init__(
-        self,
-        update: Update,
-        feed: Feed,
-        parts: Parts,
-        hooks: Hooks,
-        tracked: Metrics,
-        progress: bool | None,
-    ) -> None:
-        self._update, self._tracked = update, tracked
-        self._is_all_ours = all(map(is_ours, hooks.callbacks))
-        ranks = Ranks(every_step=not self._is_all_ours) if feed.shared else None
-        self._assemble(self._train, feed, parts, hooks, ranks, progress)
-
-    def _train(self, batch: Any) -> dict[str, float]:
-        return self._update(self._pieces, self.state)
-
-    def _wrappers(self) -> list[DistributedDataParallel]:
-        return self._update.wrappers
-
-    def _expected_metrics(self) -> list[str] | None:
-        evaluations = [c for c in self._hooks.callbacks if turn_of(c) == EVALUATION]
-        if not self._is_all_ours or not all(type(c) is Validation for c in evaluations):
-            return None
-        names = ["loss", *(name for c in self._hooks.callbacks for name in getattr(c, "_adds", ()))]
-        return names + [f"valid_{name}" for name in ("loss", *self._tracked.named) if evaluations]
-
-    def _may_name_losses(self) -> bool:
-        return not getattr(self._update.loss, "__module__", "").startswith("torch.")
-
-    def _check_savable(self) -> None:
-        weights = [w for w in self._parts.optimized() if not nn.parameter.is_lazy(w)]
-        if not all_finite(weights):
-            raise FloatingPointError(
-                f"The optimizer made a weight infinite or NaN by step {self.state.steps_done}, so "
-                "no checkpoint is written. Lower the learning rate."
-            )

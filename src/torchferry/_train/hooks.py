@@ -1,11 +1,41 @@
-"""Which callback hears of which event, and in what order."""
+"""`Hooks`: which callback hears of which event, and in what order."""
 
 import difflib
-from collections.abc import Callable, Iterable
-from typing import Any
+import enum
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol
 
 from torchferry._train.means import recordable
-from torchferry._train.state import State
+from torchferry._train.state import State, run_of
+
+
+class _OnRunStart(Protocol):
+    def on_run_start(self, state: State, /) -> object: ...
+
+
+class _OnEpochStart(Protocol):
+    def on_epoch_start(self, state: State, /) -> object: ...
+
+
+class _OnBatchStart(Protocol):
+    def on_batch_start(self, state: State, /) -> object: ...
+
+
+class _OnBatchEnd(Protocol):
+    def on_batch_end(self, state: State, /) -> object: ...
+
+
+class _OnEpochEnd(Protocol):
+    def on_epoch_end(self, state: State, /) -> object: ...
+
+
+class _OnRunEnd(Protocol):
+    def on_run_end(self, state: State, /) -> object: ...
+
+
+Callback = _OnRunStart | _OnEpochStart | _OnBatchStart | _OnBatchEnd | _OnEpochEnd | _OnRunEnd
+"""Any object with at least one of the six methods."""
 
 EVENTS = (
     "on_run_start",
@@ -16,62 +46,136 @@ EVENTS = (
     "on_run_end",
 )
 
-# A callback's `_turn` places it among the others. Users' own have none, and keep their order.
-EVALUATION, NEW_HISTORY, ORDINARY, FULL_HISTORY, CHECKPOINT = range(5)
+
+class Priority(enum.IntEnum):
+    """The order within an event. Callbacks of one priority keep the order that they were given."""
+
+    EVALUATION = enum.auto()
+    NEW_HISTORY = enum.auto()
+    ORDINARY = enum.auto()
+    FULL_HISTORY = enum.auto()
+    CHECKPOINT = enum.auto()
 
 
-class _NewHistory:
-    _turn = NEW_HISTORY
+class BuiltIn:
+    """The base of our own callbacks: what the loop knows of them beyond the six events."""
+
+    _priority = Priority.ORDINARY
+    _runs_user_code = False  # If so, it may add any metric, and stop one rank alone.
+
+    def _added_metrics(self) -> list[str] | None:
+        """The metrics that it adds, or `None` if only running it shows that."""
+        return []
+
+    def _has_run(self) -> bool:
+        return True
+
+    def _on_resume(self, state: State) -> None:
+        """Before `on_run_start`: the moment to load a checkpoint."""
+
+    def _on_interrupt(self, state: State) -> None:
+        """After a signal, in place of `on_run_end`."""
+
+    def _on_close(self, state: State) -> None:
+        """Last of all, however the run ends."""
+
+
+class _NewHistory(BuiltIn):
+    _priority = Priority.NEW_HISTORY
 
     def on_epoch_end(self, state: State) -> None:
         state.history.append(recordable(state.metrics))
 
 
-class _FullHistory:
-    _turn = FULL_HISTORY
+class _FullHistory(BuiltIn):
+    """Only checkpoints come later, and they must hold the event as done."""
+
+    _priority = Priority.FULL_HISTORY
+
+    def on_batch_end(self, state: State) -> None:
+        run_of(state).pending_event = None
 
     def on_epoch_end(self, state: State) -> None:
         state.history[-1].update(recordable(state.metrics))
-
-
-def turn_of(callback: Any) -> int:
-    return getattr(callback, "_turn", ORDINARY)
-
-
-def is_ours(callback: Any) -> bool:
-    """Whether we know all that a callback does: which metrics it adds, and when it stops a run."""
-    return type(callback).__module__.startswith("torchferry.") and not hasattr(callback, "_fn")
+        run_of(state).pending_event = None
 
 
 class Hooks:
-    def __init__(self, callbacks: Iterable[Any]) -> None:
-        if not isinstance(callbacks, Iterable):
-            raise TypeError("callbacks must be a list. Put the one callback in brackets.")
-        self.callbacks = list(callbacks)
-        for callback in self.callbacks:
-            _check(callback)
-        ordered = sorted([*self.callbacks, _NewHistory(), _FullHistory()], key=turn_of)
+    """The callbacks of one loop."""
+
+    def __init__(self, callbacks: Iterable[Callback]) -> None:
+        self._callbacks = check_callbacks(callbacks)
+        self._built_in = [each for each in self._callbacks if isinstance(each, BuiltIn)]
+        ordered = sorted([*self._callbacks, _NewHistory(), _FullHistory()], key=_priority_of)
         self._listeners = {event: _listeners(ordered, event) for event in EVENTS}
         # The last checkpoint must hold the run as it would go on, so it comes before callbacks
         # that tidy up, as early stopping does by putting the best weights back.
-        closing = sorted(ordered, key=lambda callback: turn_of(callback) == ORDINARY)
+        closing = sorted(ordered, key=lambda each: _priority_of(each) == Priority.ORDINARY)
         self._listeners["on_run_end"] = _listeners(closing, "on_run_end")
+        for event in ("_on_resume", "_on_interrupt", "_on_close"):
+            self._listeners[event] = _listeners(self._built_in, event)
 
     def emit(self, event: str, state: State) -> None:
         for listener in self._listeners[event]:
             listener(state)
 
-    def tell(self, method: str, state: State) -> None:
-        """Call a private method on those of our own callbacks that have it."""
-        for listener in _listeners(self.callbacks, method):
-            listener(state)
+    @property
+    def saves(self) -> bool:
+        return any(each._priority == Priority.CHECKPOINT for each in self._built_in)
+
+    @property
+    def runs_user_code(self) -> bool:
+        ours = [each for each in self._built_in if type(each).__module__.startswith("torchferry.")]
+        return len(ours) < len(self._callbacks) or any(each._runs_user_code for each in ours)
+
+    def added_metrics(self) -> list[str] | None:
+        """The metrics that the callbacks will add, if they are all known."""
+        added = [each._added_metrics() for each in self._built_in]
+        if self.runs_user_code or None in added:
+            return None
+        return [name for names in added for name in names or ()]
+
+    def have_all_run(self) -> bool:
+        return all(each._has_run() for each in self._built_in)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: callback.state_dict() for name, callback in self._stateful().items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, callback in self._stateful().items():
+            if name in state:
+                callback.load_state_dict(state[name])
+
+    def _stateful(self) -> dict[str, Any]:
+        """Keyed by class name and number, so that adding a callback does not displace others."""
+        seen: Counter[str] = Counter()
+        named = {}
+        for callback in self._callbacks:
+            if hasattr(callback, "state_dict"):
+                name = type(callback).__name__
+                named[f"{name}_{seen[name]}" if seen[name] else name] = callback
+                seen[name] += 1
+        return named
 
 
-def _listeners(callbacks: list[Any], event: str) -> list[Callable[[State], Any]]:
+def _priority_of(callback: object) -> Priority:
+    return callback._priority if isinstance(callback, BuiltIn) else Priority.ORDINARY
+
+
+def _listeners(callbacks: Iterable[object], event: str) -> list[Callable[[State], object]]:
     return [getattr(callback, event) for callback in callbacks if hasattr(callback, event)]
 
 
-def _check(callback: Any) -> None:
+def check_callbacks(callbacks: Iterable[Callback]) -> list[Callback]:
+    if not isinstance(callbacks, Iterable):
+        raise TypeError("callbacks must be a list. Put the one callback in brackets.")
+    found = list(callbacks)
+    for callback in found:
+        _check(callback)
+    return found
+
+
+def _check(callback: object) -> None:
     if isinstance(callback, type):
         raise TypeError(f"callbacks holds the class {callback.__name__}. Pass an instance of it.")
     name = type(callback).__name__

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from torchferry._convert.devices import supported
-from torchferry._strategy.group import exchange
+from torchferry._strategy import ALONE, Strategy
 
 Sums = dict[str, list[Any]]
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
     if isinstance(value, (Tensor, np.ndarray)):
         is_real = (
             not value.is_complex() if isinstance(value, Tensor) else value.dtype.kind in "biuf"
@@ -32,15 +32,15 @@ def recordable(metrics: Mapping[str, Any]) -> dict[str, Any]:
     return numbers(metrics) | {name: value for name, value in metrics.items() if _is_table(value)}
 
 
-def _is_table(value: Any) -> bool:
+def _is_table(value: object) -> bool:
     return type(value) is list and all(is_number(item) or _is_table(item) for item in value)
 
 
 class Means:
-    """A value on a GPU is added up there, so that no step has to wait for it."""
+    """Running means, by name. A value on a GPU is added up there, so that no step waits for it."""
 
-    def __init__(self) -> None:
-        self._sums: Sums = {}
+    def __init__(self, saved: Iterable[Sums] = ()) -> None:
+        self._sums = _merged(saved)
 
     def add(self, values: Mapping[str, Any], rows: int) -> None:
         if not rows:
@@ -56,18 +56,15 @@ class Means:
             total, weight = self._sums.get(name, (0.0, 0))
             self._sums[name] = [total + value * rows, weight + rows]
 
-    def values(self, *, over_ranks: bool = False) -> dict[str, float]:
-        sums = merged(exchange(self.state_dict()) if over_ranks else [self.state_dict()])
+    def values(self, strategy: Strategy = ALONE) -> dict[str, float]:
+        sums = _merged(strategy.all_gather_object(self.state_dict()))
         return {name: total / weight for name, (total, weight) in sums.items()}
 
     def state_dict(self) -> Sums:
         return {name: [float(total), weight] for name, (total, weight) in self._sums.items()}
 
-    def load_state_dict(self, sums: Sums) -> None:
-        self._sums = dict(sums)
 
-
-def merged(parts: Iterable[Sums]) -> Sums:
+def _merged(parts: Iterable[Sums]) -> Sums:
     sums: Sums = {}
     for part in parts:
         for name, (total, weight) in part.items():

@@ -2,34 +2,51 @@
 
 import inspect
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from torchferry._batch.collate import concat
+from torchferry._batch.index import take
 from torchferry._batch.placing import copied
+from torchferry._batch.ragged import Ragged
+from torchferry._batch.rows import is_joined_list, rows_in
+from torchferry._convert.arrays import Array
 from torchferry._convert.move import detach, to_device
+from torchferry._strategy import Strategy
 from torchferry._train.state import State
-from torchferry.dist._gather import exchange_trees
 from torchferry.tree._walk import apply
 
 
-def _is_stateful(metric: Any) -> bool:
+class StatefulMetric(Protocol):
+    """A metric that is updated batch by batch, as those of torchmetrics are."""
+
+    def reset(self) -> object: ...
+
+    def update(self, output: Any, target: Any, /) -> object: ...
+
+    def compute(self) -> Any: ...
+
+
+Metric = StatefulMetric | Callable[..., Any]
+
+
+def _is_stateful(metric: object) -> TypeGuard[StatefulMetric]:
     return all(hasattr(metric, method) for method in ("reset", "update", "compute"))
 
 
 class Metrics:
-    """A callback for one pass. Objects are updated as it goes; functions get all rows last."""
+    """An evaluation's metrics. Objects are updated as it goes; functions get all rows last."""
 
     def __init__(
-        self, metrics: Mapping[str, Any] | None, device: torch.device | None, shared: bool
+        self, metrics: Mapping[str, Metric] | None, device: torch.device | None, strategy: Strategy
     ) -> None:
         if metrics is not None and not hasattr(metrics, "items"):
             raise TypeError('metrics must map names to metrics: metrics={"accuracy": accuracy}.')
-        self.named = dict(metrics.items()) if metrics is not None else {}
+        self.named: dict[str, Any] = dict(metrics.items()) if metrics is not None else {}
         for name, metric in self.named.items():
             if isinstance(metric, type) or not (_is_stateful(metric) or callable(metric)):
                 raise TypeError(
@@ -42,15 +59,16 @@ class Metrics:
                 metric.to(device)
         self._objects = list({id(m): m for m in self.named.values() if _is_stateful(m)}.values())
         self._keeps_rows = not all(map(_is_stateful, self.named.values()))
-        self._shared = shared
-        self._kept: list[Any] = []
+        self._strategy = strategy
+        self._kept: list[tuple[Array | None, Any]] = []
 
     def on_run_start(self, state: State) -> None:
         self._kept = []
         for metric in self._objects:
             metric.reset()
 
-    def update(self, output: Any, target: Any) -> None:
+    def update(self, output: Any, target: Any, places: Array | None = None) -> None:
+        """`places` are where the rows were before they were sorted by length."""
         if not self.named:
             return
         output, target = apply(_widened, (output, target))
@@ -60,14 +78,10 @@ class Metrics:
         for metric in self._objects:
             metric.update(output, target)
         if self._keeps_rows:
-            self._kept.append(copied(detach((output, target), cpu=True)))
+            self._kept.append((places, copied(detach((output, target), cpu=True))))
 
     def on_epoch_end(self, state: State) -> None:
-        rows = None
-        if self._keeps_rows:
-            shards = exchange_trees(self._kept) if self._shared else [self._kept]
-            rows = concat([batch for shard in shards for batch in shard], ragged=True)
-            self._kept = []
+        rows = self._all_rows() if self._keeps_rows else None
         for name, metric in self.named.items():
             value = (
                 self._computed(metric) if _is_stateful(metric) else _called(metric, *copied(rows))
@@ -85,15 +99,34 @@ class Metrics:
                     )
                 state.metrics[full_name] = plain
 
-    def _computed(self, metric: Any) -> Any:
+    def _all_rows(self) -> Any:
+        kept, self._kept = self._kept, []
+        batches = [batch for shard in self._strategy.all_gather(kept) for batch in shard]
+        rows = concat([batch for _, batch in batches], ragged=True)
+        if batches[0][0] is None:
+            return rows
+        order = np.argsort(np.concatenate([places for places, _ in batches]))
+
+        def unsort(leaf: Any) -> Any:
+            if rows_in(leaf) != len(order):
+                return leaf
+            return leaf[order] if isinstance(leaf, Ragged) else take(leaf, order)
+
+        return apply(unsort, rows, is_joined_list)
+
+    def _gather(self, tensor: Tensor, group: object = None) -> list[Tensor]:
+        parts = self._strategy.all_gather(tensor)
+        return to_device([part for part in parts if part.shape != (0,)] or parts, tensor.device)
+
+    def _computed(self, metric: StatefulMetric) -> Any:
         """torchmetrics gathers its states itself, but gloo cannot if a rank has had no rows."""
         parts: Any = metric.modules() if isinstance(metric, nn.Module) else ()
         before = [(part, part.dist_sync_fn) for part in parts if hasattr(part, "dist_sync_fn")]
         try:
             for part, _ in before:
-                part.dist_sync_fn = _from_all_ranks if self._shared else _from_this_rank
+                part.dist_sync_fn = self._gather
             with warnings.catch_warnings():
-                if self._shared:
+                if self._strategy.world_size > 1:
                     warnings.filterwarnings("ignore", message=".*was called before the ``update``")
                 return metric.compute()
         finally:
@@ -113,12 +146,3 @@ def _called(metric: Any, output: Any, target: Any) -> Any:
 def _widened(leaf: Any) -> Any:
     is_narrow = isinstance(leaf, Tensor) and leaf.dtype in (torch.float16, torch.bfloat16)
     return leaf.float() if is_narrow else leaf
-
-
-def _from_all_ranks(tensor: Tensor, group: Any = None) -> list[Tensor]:
-    parts = exchange_trees(tensor)
-    return to_device([part for part in parts if part.shape != (0,)] or parts, tensor.device)
-
-
-def _from_this_rank(tensor: Tensor, group: Any = None) -> list[Tensor]:
-    return [tensor]

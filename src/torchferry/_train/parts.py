@@ -1,125 +1,173 @@
-"""The models, optimizers and other objects that a run changes."""
+"""`Parts`: the models, optimizers and other objects that a run changes and a checkpoint saves."""
 
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchferry._base.torch_private import all_modules
-from torchferry._convert.move import move_module, move_weight
-from torchferry._model.modes import restore_modes, set_mode
-from torchferry.dist._wrap import wrappers_in
+from torchferry._convert.move import current, move_module, move_weight
+from torchferry._data.source import Stateful
+from torchferry.models import unwrap
 
 
 class Parts:
-    def __init__(self, parts: Mapping[str, Any] | None, device: torch.device | None) -> None:
+    """Stateful objects by name. With `device`, their weights are moved there."""
+
+    def __init__(
+        self, parts: Mapping[str, Stateful] | None = None, device: torch.device | None = None
+    ) -> None:
         if not isinstance(parts, Mapping | None):
             raise TypeError('parts must map names to objects: parts={"model": model, ...}.')
-        self.named = dict(parts or {})
-        for name, part in self.named.items():
+        self._named = dict(parts or {})
+        for name, part in self._named.items():
             if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
                 raise TypeError(
                     f"parts[{name!r}] is a {type(part).__name__}, which has no state_dict and "
                     "load_state_dict, so it cannot be saved. Wrap a second loader in ferry.cycle."
                 )
-        self.modules = [part for part in self.named.values() if isinstance(part, nn.Module)]
-        self.optimizers = [part for part in self.named.values() if isinstance(part, Optimizer)]
-        self.first_trainable, self.first_rates = self.trainable(), self.rates()
+        self.named_modules = {k: v for k, v in self._named.items() if isinstance(v, nn.Module)}
+        self.modules = list(self.named_modules.values())
+        self.optimizers = [part for part in self._named.values() if isinstance(part, Optimizer)]
+        self._first_trainable, self._first_lrs = self._trainable(), self._learning_rates()
         if device is not None:
-            for module in self.modules:
-                move_module(module, device)
-            for weight in self.loose():
-                if weight.is_cpu and weight.device != device:
-                    move_weight(weight, device)
-            for optimizer in self.optimizers:
-                if optimizer.state:  # Loading puts each moment where its weight now is.
-                    optimizer.load_state_dict(optimizer.state_dict())
+            self._move(device)
+
+    def _move(self, device: torch.device) -> None:
+        for module in self.modules:
+            move_module(module, device)
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                for number, weight in enumerate(group["params"]):
+                    if (moved := current(weight)) is not weight:
+                        group["params"][number] = moved
+                        if weight in optimizer.state:
+                            optimizer.state[moved] = optimizer.state.pop(weight)
+        for weight in self.free_weights():
+            if weight.is_cpu and weight.device != device:
+                move_weight(weight, device)
+        for optimizer in self.optimizers:
+            if optimizer.state:  # Loading puts each moment where its weight now is.
+                optimizer.load_state_dict(optimizer.state_dict())
 
     def weights(self) -> list[Tensor]:
         return [weight for module in self.modules for weight in module.parameters()]
 
-    def trainable(self) -> list[bool]:
-        return [weight.requires_grad for weight in self.weights()]
-
-    def _groups(self) -> list[dict[str, Any]]:
-        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
-
-    def rates(self) -> list[float]:
-        """Each group's learning rate, before any scheduler changed it if that is known."""
-        return [float(group.get("initial_lr", group.get("lr")) or 0) for group in self._groups()]
-
     def optimized(self) -> list[Tensor]:
         return [weight for group in self._groups() for weight in group["params"]]
 
-    def loose(self) -> list[Tensor]:
+    def free_weights(self) -> list[Tensor]:
         """Weights that an optimizer changes and no module holds, such as a learnt temperature."""
         held = set(map(id, self.weights()))
         return [weight for weight in self.optimized() if id(weight) not in held]
 
-    def check_wrapped(self) -> None:
-        wrapped = {id(w) for wrapper in wrappers_in(self.modules) for w in wrapper.parameters()}
-        for name, part in self.named.items():
-            weights = part.parameters() if isinstance(part, nn.Module) else ()
-            if any(weight.requires_grad and id(weight) not in wrapped for weight in weights):
-                raise ValueError(
-                    f"parts[{name!r}] is trainable but not wrapped, so each rank would train its "
-                    "own copy. Use ferry.dist.wrap(model), here and in the step, or freeze it."
-                )
+    def are_finite(self) -> bool:
+        return all_finite([w for w in self.optimized() if not nn.parameter.is_lazy(w)])
 
-    @contextmanager
-    def training(self) -> Iterator[None]:
-        """Train a model that is wholly in eval mode in train mode, but for its frozen parts."""
-        optimized = set(map(id, self.optimized()))
-        with ExitStack() as stack:
-            for part in self.modules:
-                root = (
-                    part.module if isinstance(part, nn.parallel.DistributedDataParallel) else part
-                )
-                is_trained = any(id(w) in optimized and w.requires_grad for w in root.parameters())
-                if is_trained and not any(module.training for module in all_modules(root)):
-                    stack.callback(restore_modes, root, [])
-                    set_mode(root, True)
-                    _rest_frozen(root)
-                elif is_trained:
-                    _check_pretrained(root, optimized)
-            yield
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def _trainable(self) -> list[bool]:
+        return [weight.requires_grad for weight in self.weights()]
+
+    def _learning_rates(self) -> list[float]:
+        """Each group's, before any scheduler changed it if that is known."""
+        return [float(group.get("initial_lr", group.get("lr")) or 0) for group in self._groups()]
+
+    def common_state(self) -> dict[str, Any]:
+        """What is the same on every rank, under the keys of the checkpoint format."""
+        named = self._named.items()
+        return {
+            "classes": {name: type(_bare(part)).__name__ for name, part in named},
+            "parts": {name: _bare(part).state_dict() for name, part in named if _is_common(part)},
+            "loose": self.free_weights(),
+            "trainable": [self._first_trainable, self._trainable()],
+            "rates": self._first_lrs,
+        }
+
+    def own_state(self) -> dict[str, Any]:
+        named = self._named.items()
+        return {name: part.state_dict() for name, part in named if not _is_common(part)}
+
+    def load_state(self, common: Mapping[str, Any], own: Mapping[str, Any], source: str) -> None:
+        if problem := self._mismatch(common):
+            raise ValueError(
+                f"{source} is from another model or optimizer: {problem}. "
+                "Give Checkpoint a new folder, or build them as they were."
+            )
+        for name, part in self._named.items():
+            _bare(part).load_state_dict((common["parts"] if _is_common(part) else own)[name])
+        self._check_learning_rates(common.get("rates"), source)
+        # What the run froze or thawed is put back, unless the script now starts from other flags.
+        if common["trainable"][0] == self._first_trainable:
+            for weight, flag in zip(self.weights(), common["trainable"][1], strict=True):
+                weight.requires_grad = flag
+        with torch.no_grad():
+            for weight, value in zip(self.free_weights(), common["loose"], strict=True):
+                weight.copy_(value)
+
+    def _check_learning_rates(self, first: list[float] | None, source: str) -> None:
+        if first is not None and self._first_lrs not in (first, self._learning_rates()):
+            warnings.warn(
+                f"The optimizer has learning rates of {self._first_lrs}, but they are replaced by "
+                f"those in {source}, which began at {first}. Use a new folder, or build the "
+                "optimizer as before and change its rates in on_run_start.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        self._first_lrs = first or self._first_lrs
+
+    def _mismatch(self, saved: Mapping[str, Any]) -> str | None:
+        parts = self._named
+        if saved["classes"].keys() != parts.keys():
+            return f"it holds the parts {list(saved['classes'])} and this run has {list(parts)}"
+        for name, part in parts.items():
+            before, now = saved["classes"][name], type(_bare(part)).__name__
+            if _is_common(part) != (name in saved["parts"]) or (
+                isinstance(part, Optimizer) and before != now
+            ):
+                return f"its {name} is a {before} and this one is a {now}"
+            if isinstance(part, Optimizer):
+                groups = (saved["parts"][name]["param_groups"], part.param_groups)
+                old, new = ([len(group["params"]) for group in side] for side in groups)
+                if old != new:
+                    return f"its {name} has groups of {old} weights and this one of {new}"
+            elif isinstance(part, nn.Module):
+                problem = _differing(saved["parts"][name], _bare(part).state_dict())
+                if problem:
+                    return f"in {name}, {problem}"
+        return _differing(dict(enumerate(saved["loose"])), dict(enumerate(self.free_weights())))
 
 
-def _check_pretrained(root: nn.Module, optimized: set[int]) -> None:
-    """`from_pretrained` leaves a backbone in eval mode, which looks like the user's own choice."""
-    for name, module in root.named_modules():
-        if hasattr(type(module), "from_pretrained") and not module.training:
-            resting = [layer for layer in module.modules() if not layer.training]
-            weights = [weight for layer in resting for weight in layer.parameters(recurse=False)]
-            is_trained = any(id(weight) in optimized and weight.requires_grad for weight in weights)
-            if is_trained and any(map(_minds_mode, resting)):
-                subject = f"submodule {name!r}" if name else "model"
-                warnings.warn(
-                    f"The pretrained {subject} is being trained in eval mode, without "
-                    "dropout or batch statistics. Call model.train() first, or freeze it.",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
-                return
+def _bare(part: Stateful) -> Stateful:
+    return unwrap(part) if isinstance(part, nn.Module) else part
 
 
-def _minds_mode(layer: nn.Module) -> bool:
-    drops = isinstance(layer, nn.Dropout) and layer.p > 0
-    return drops or getattr(layer, "track_running_stats", False)
+def _is_common(part: Stateful) -> bool:
+    """Whether a part is the same on every rank."""
+    return isinstance(part, nn.Module | Optimizer | torch.GradScaler)
 
 
-def _rest_frozen(module: nn.Module) -> None:
-    flags = [weight.requires_grad for weight in module.parameters()]
-    if flags and not any(flags):
-        set_mode(module, False)
-        for layer in module.modules():
-            # cuDNN passes gradients back through a recurrent layer only in train mode.
-            if isinstance(layer, nn.RNNBase) and not layer.dropout:
-                layer.train(next(layer.parameters()).is_cuda)
-    else:
-        for child in module.children():
-            _rest_frozen(child)
+def _differing(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> str | None:
+    for key in (*old, *new):
+        if key not in old or key not in new:
+            return f"weight {key!r} is only in {'the checkpoint' if key in old else 'this run'}"
+        pair = (old[key], new[key])
+        if all(isinstance(t, Tensor) and not nn.parameter.is_lazy(t) for t in pair):
+            before, now = (tuple(tensor.shape) for tensor in pair)
+            if before != now:
+                return f"weight {key!r} had shape {before} and now has {now}"
+    return None
+
+
+def all_finite(tensors: Sequence[Tensor]) -> bool:
+    """Whether no entry is NaN or infinite, with one wait for the device."""
+    if not tensors:
+        return True
+    device = tensors[0].device
+    # A sum is quick and passes NaN on, but may overflow though every entry is finite.
+    if torch.stack([tensor.detach().sum().isfinite().to(device) for tensor in tensors]).all():
+        return True
+    return bool(torch.stack([tensor.isfinite().all().to(device) for tensor in tensors]).all())

@@ -17,7 +17,10 @@ class Interrupted(BaseException):
 
 
 class Signals:
-    """While entered on the main thread, a signal only sets `received`. A second Ctrl-C acts."""
+    """The signal handlers of one run.
+
+    While entered on the main thread, a signal only sets `received`. A second Ctrl-C acts.
+    """
 
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled and threading.current_thread() is threading.main_thread()
@@ -25,7 +28,7 @@ class Signals:
         self._previous: dict[int, Any] = {}
         self._worker_error: RuntimeError | None = None
         self.received = 0
-        self.is_fetching = False
+        self._is_fetching = self._has_fetched = False
 
     def __enter__(self) -> "Signals":
         for number in (signal.SIGTERM, signal.SIGINT) if self._enabled else ():
@@ -47,7 +50,7 @@ class Signals:
             raise KeyboardInterrupt
         self.received = self.received or number
 
-    def watch_workers(self) -> None:
+    def _watch_workers(self) -> None:
         """torch reports a dead loader worker from a signal handler, perhaps half-way through an
         update. From here on that error waits for the next fetch."""
         if self._enabled and hasattr(signal, "SIGCHLD"):
@@ -59,15 +62,22 @@ class Signals:
         try:
             self._previous[number](number, frame)
         except RuntimeError as error:
-            if self.is_fetching or not self._enabled:
+            if self._is_fetching or not self._enabled:
                 raise
             self._worker_error = error
 
     def begin_fetch(self) -> None:
-        self.is_fetching = True
+        self._is_fetching = True
         if self._worker_error is not None:
             error, self._worker_error = self._worker_error, None
             raise error
+
+    def end_fetch(self, is_first: bool = False) -> None:
+        """`is_first` of an epoch, which may have started a loader's workers."""
+        self._is_fetching = False
+        if is_first or not self._has_fetched:
+            self._has_fetched = True
+            self._watch_workers()
 
     def explain(self, error: Exception) -> bool:
         """Whether a signal caused this error. It may have reached the workers a moment earlier."""

@@ -1,9 +1,13 @@
-"""What a run has done so far."""
+"""`State`, which every callback gets, and `Run`, through which ours reach the loop."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
 
-if TYPE_CHECKING:
-    from torchferry._train.recipe import Recipe
+from torchferry._data.pipeline import InputPipeline
+from torchferry._data.source import Stateful
+from torchferry._strategy import Strategy, choose_strategy
+from torchferry._train.parts import Parts
 
 
 class State:
@@ -30,20 +34,68 @@ class State:
         self.metrics: dict[str, Any] = {}
         self.history: list[dict[str, Any]] = []
         self._stopping = False
-        self._rows = 0  # This process's rows in the last step.
-        self._skipped = False  # Whether loss scaling dropped the last update.
-        self._evaluated: dict[str, int] = {}  # The step at which evaluation last set each metric.
-        self._running: Recipe | None = None
+        self._running: Run | None = None
 
     def stop(self) -> None:
         """End the run once the current step has finished."""
         self._stopping = True
 
-    @property
-    def _recipe(self) -> "Recipe":
-        if self._running is None:
-            raise RuntimeError("This callback works only inside fit or Recipe.run.")
-        return self._running
-
     def __repr__(self) -> str:
         return f"State(epoch={self.epoch}, steps_done={self.steps_done}, metrics={self.metrics})"
+
+
+class ExpectedMetrics(NamedTuple):
+    """The metrics that a run will have. A loss that is a mapping adds names at its first call."""
+
+    names: list[str]
+    loss_may_add: bool
+
+
+class Run(Stateful, Protocol):
+    """All that a callback can know or ask of the loop. Its `state_dict` is a whole checkpoint."""
+
+    strategy: Strategy
+    parts: Parts
+    pipeline: InputPipeline
+    progress: bool | None
+    expected_metrics: ExpectedMetrics | None
+    rows: int  # This rank's rows in the last step.
+    is_skipped: bool  # Whether loss scaling dropped the last update.
+    evaluated: dict[str, int]  # The step at which an evaluation last set each metric.
+    pending_event: str | None  # One that a signal cut short, and that a resume must repeat.
+
+    def unfinished_means(self) -> list[str] | None:
+        """The names of this epoch's means so far, or `None` between epochs."""
+
+    def has_evaluated(self) -> bool:
+        """Whether each evaluation has run at least once."""
+
+    def observing(self, fn: object) -> AbstractContextManager[object]:
+        """Eval mode for the run's modules and those of `fn`, no gradients, and a forked RNG."""
+
+    def evaluate(
+        self,
+        step: Callable[..., Mapping[str, Any] | None],
+        loader: Iterable[Any],
+        pipeline: InputPipeline,
+        callbacks: list[Any],
+    ) -> dict[str, Any]:
+        """The means over one epoch of another loader, and what the callbacks add to them."""
+
+    def check_weights(self) -> None:
+        """Raise if the run is in a state that no checkpoint should hold."""
+
+
+class _NoRun:
+    """Stands in for the loop, where a user calls a callback's methods from a loop of their own."""
+
+    def __init__(self) -> None:
+        self.rows, self.is_skipped, self.strategy = 0, False, choose_strategy()
+        self.evaluated: dict[str, int] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        raise RuntimeError("This callback works only inside fit or Recipe.run.")
+
+
+def run_of(state: State) -> Run:
+    return state._running or _NoRun()

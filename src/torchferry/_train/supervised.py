@@ -2,35 +2,21 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from torchferry._batch.rows import split_labels
 from torchferry._convert.move import move_module
-from torchferry._data.batches import Batches
-from torchferry._data.columns import Columns
-from torchferry._data.open import open_rows
-from torchferry._model.caller import Caller, split_labels
+from torchferry._model.caller import Caller
 from torchferry.tree import leaves
 
 Loss = Callable[[Any, Any], Any] | str
 
 # Labels from a frame often have these dtypes, which torch's losses refuse.
 _NARROW_INTEGERS = (torch.int8, torch.int16, torch.int32)
-
-
-def as_loader(data: Any, batch_size: int, has_prepare: bool, **order: Any) -> Iterable[Any]:
-    rows = open_rows(data, keep_frames=has_prepare)
-    loader: Iterable[Any] = data if rows is None else Batches(rows, batch_size, **order)
-    return loader
-
-
-def check_same_encoding(valid: Any, train: Any) -> None:
-    ours, theirs = (getattr(loader, "_rows", None) for loader in (valid, train))
-    if isinstance(ours, Columns) and isinstance(theirs, Columns):
-        ours.check_encoding(theirs.encoding(), "the training data")
 
 
 def check_loss(loss: Loss | None) -> None:
@@ -48,6 +34,8 @@ def check_loss(loss: Loss | None) -> None:
 
 
 class Supervised:
+    """A model with its loss: the forward pass of `fit` and `evaluate`."""
+
     def __init__(self, caller: Caller, loss: Loss | None) -> None:
         self.caller, self.loss = caller, loss
         if isinstance(loss, nn.Module) and caller.device is not None:

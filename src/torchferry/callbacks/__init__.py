@@ -5,11 +5,11 @@ A callback is any object with some of `on_run_start`, `on_epoch_start`, `on_batc
 `state_dict` is saved in checkpoints. `every_steps=None` means each epoch.
 """
 
+from torchferry._train.periodic import Call, Evaluate
 from torchferry.callbacks._averages import Average, Throughput
 from torchferry.callbacks._checkpoint import Checkpoint
 from torchferry.callbacks._ema import EMA
 from torchferry.callbacks._logs import CSVLogger, TensorBoard
-from torchferry.callbacks._periodic import Call, Evaluate
 from torchferry.callbacks._schedule import Schedule
 from torchferry.callbacks._stopping import EarlyStopping
 

@@ -5,13 +5,13 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from torchferry._base.options import optional_number
-from torchferry._strategy.group import exchange
+from torchferry._base.options import optional_integer
+from torchferry._train.hooks import BuiltIn
 from torchferry._train.means import is_number
-from torchferry._train.state import State
+from torchferry._train.state import State, run_of
 
 
-class Average:
+class Average(BuiltIn):
     """Keep a mean of the step's output `key` in `metrics[name]`, by default `avg_<key>`.
 
     It is over the epoch so far, over the last `window` steps, or exponential with `decay`, and
@@ -31,9 +31,11 @@ class Average:
         if decay is not None and not 0 <= decay < 1:
             raise ValueError(f"decay must be at least 0 and below 1, not {decay!r}.")
         self._key, self._name = key, name or f"avg_{key}"
-        self._window, self._decay = optional_number("window", window), decay
-        self._adds = (self._name,)
+        self._window, self._decay = optional_integer("window", window), decay
         self._terms: deque[tuple[float, float]] = deque(maxlen=self._window or 1)
+
+    def _added_metrics(self) -> list[str]:
+        return [self._name]
 
     def on_epoch_start(self, state: State) -> None:
         if not state.steps_done or (self._window is None and self._decay is None):
@@ -45,7 +47,7 @@ class Average:
             raise ValueError(
                 f"The step returned no number {self._key!r}, only {list(state.output)}."
             )
-        total, rows = float(value) * state._rows, float(state._rows)
+        total, rows = float(value) * run_of(state).rows, float(run_of(state).rows)
         if self._window is None and self._terms:
             kept = 1.0 if self._decay is None else self._decay
             total, rows = total + kept * self._terms[0][0], rows + kept * self._terms[0][1]
@@ -60,13 +62,14 @@ class Average:
         self._terms = deque(state["terms"], self._terms.maxlen)
 
 
-class Throughput:
+class Throughput(BuiltIn):
     """Keep `rows_per_second` and `steps_per_second` in `metrics`, over the epoch so far.
 
     Loading counts, and evaluation at the epoch's end does not. At that end, rows are all ranks'.
     """
 
-    _adds = ("rows_per_second", "steps_per_second")
+    def _added_metrics(self) -> list[str]:
+        return ["rows_per_second", "steps_per_second"]
 
     def on_run_start(self, state: State) -> None:
         self.on_epoch_start(state)
@@ -75,12 +78,12 @@ class Throughput:
         self._start, self._rows, self._steps, self._seconds = time.perf_counter(), 0, 0, 0.0
 
     def on_batch_end(self, state: State) -> None:
-        self._rows, self._steps = self._rows + state._rows, self._steps + 1
+        self._rows, self._steps = self._rows + run_of(state).rows, self._steps + 1
         self._seconds = time.perf_counter() - self._start
         state.metrics["rows_per_second"] = self._rows / self._seconds
         state.metrics["steps_per_second"] = self._steps / self._seconds
 
     def on_epoch_end(self, state: State) -> None:
-        rows = sum(exchange(self._rows)) if state._recipe._feed.shared else self._rows
+        (rows,) = run_of(state).strategy.all_reduce([self._rows])
         if self._seconds:
             state.metrics["rows_per_second"] = rows / self._seconds

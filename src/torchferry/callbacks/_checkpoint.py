@@ -7,18 +7,16 @@ from typing import Any
 
 from torchferry import rng
 from torchferry._base.files import PathLike
-from torchferry._base.options import optional_number
+from torchferry._base.options import optional_integer
 from torchferry._progress import announce
-from torchferry._strategy.group import from_main
-from torchferry._train import snapshot
-from torchferry._train.hooks import CHECKPOINT
-from torchferry._train.state import State
+from torchferry._train.hooks import BuiltIn, Priority
+from torchferry._train.state import State, run_of
 from torchferry._train.storable import decode
 from torchferry.callbacks import _checkpoint_files as files
 from torchferry.callbacks._monitor import Best, Monitor
 
 
-class Checkpoint:
+class Checkpoint(BuiltIn):
     """Save the run in `folder`, and continue from the newest whole file there.
 
     It saves each epoch or each `every_steps`, when the run ends, and on SIGTERM or Ctrl-C. Of the
@@ -26,7 +24,7 @@ class Checkpoint:
     best state is kept as `best.pt`.
     """
 
-    _turn = CHECKPOINT
+    _priority = Priority.CHECKPOINT
 
     def __init__(
         self,
@@ -42,28 +40,27 @@ class Checkpoint:
         self.folder = Path(folder)
         if self.folder.suffix in (".pt", ".pth", ".ckpt") and not self.folder.is_dir():
             raise ValueError(f"Checkpoint takes a folder for its files, not {self.folder.name!r}.")
-        self._every_steps = optional_number("every_steps", every_steps)
-        self._keep = optional_number("keep", keep)
+        self._every_steps = optional_integer("every_steps", every_steps)
+        self._keep = optional_integer("keep", keep)
         self._watch = None if best is None else (Monitor(best), Best(best, mode))
         self._written: list[str] = []
-        self._saved_at: Any = None
+        self._saved_at: object = None
 
-    def _resume(self, state: State) -> None:
+    def _on_resume(self, state: State) -> None:
+        run = run_of(state)
         if self._watch:
             self._watch[0].check(state)
             self._watch[0].last_step = self._watch[1].value = None
         self._written, self._saved_at = [], None
-        found = from_main(lambda: files.newest(self.folder))
+        found = run.strategy.broadcast(lambda: files.newest(self.folder))
         # Of two Checkpoints, the one that is further on decides.
         if found is not None and found[1]["steps_done"] >= state.steps_done:
-            snapshot.restore(state._recipe, decode(found[1]), str(found[0]))
+            run.load_state_dict(decode(found[1]) | {"path": str(found[0])})
             self._saved_at = _moment(state)
             # A run that has reached its limit would otherwise seem to have trained in no time.
-            announce(
-                f"Resuming from {found[0]}, with {state.epoch} epoch(s) done.", state._recipe._show
-            )
+            announce(f"Resuming from {found[0]}, with {state.epoch} epoch(s) done.", run.progress)
         if self._watch:
-            self._watch[1].value = from_main(self._best_on_disk)
+            self._watch[1].value = run.strategy.broadcast(self._best_on_disk)
             if found is None and self._watch[1].value is not None:
                 warnings.warn(
                     f"{self.folder / files.BEST} is from an earlier run, and will be replaced only "
@@ -85,7 +82,7 @@ class Checkpoint:
         # State that cannot be saved should fail now, and not an hour from now.
         if self._saved_at is None:
             with rng.fork():
-                snapshot.capture(state._recipe)
+                run_of(state).state_dict()
 
     def on_batch_end(self, state: State) -> None:
         is_due = self._every_steps is not None and state.steps_done % self._every_steps == 0
@@ -98,7 +95,6 @@ class Checkpoint:
         self._react(state, True, is_run_end=True)
 
     def _react(self, state: State, is_due: bool, **event: bool) -> None:
-        state._recipe._owed = None  # We come last, so the event has been heard.
         if self._watch:
             monitor, best = self._watch
             value = monitor.poll(state, **event)
@@ -107,6 +103,9 @@ class Checkpoint:
                 best.value = value
         if is_due:
             self._save(state)
+
+    def _on_interrupt(self, state: State) -> None:
+        self._save(state)
 
     def _save(self, state: State) -> None:
         if self._saved_at == _moment(state) or not state.steps_done:
@@ -122,13 +121,15 @@ class Checkpoint:
         self._saved_at = _moment(state)
         if self._keep is not None:
             old, self._written = self._written[: -self._keep], self._written[-self._keep :]
-            from_main(lambda: files.remove(self.folder, old))
+            run_of(state).strategy.broadcast(lambda: files.remove(self.folder, old))
 
     def _write(self, state: State, name: str, **extra: Any) -> None:
-        state._recipe._check_savable()
+        run_of(state).check_weights()
         with rng.fork():  # Somebody's state_dict may draw random numbers.
-            content = snapshot.capture(state._recipe)
-        from_main(lambda: files.write(self.folder / name, {**(content or {}), **extra}))
+            content = run_of(state).state_dict()
+        run_of(state).strategy.broadcast(
+            lambda: files.write(self.folder / name, {**(content or {}), **extra})
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return {"written": self._written}
@@ -137,5 +138,6 @@ class Checkpoint:
         self._written = list(state["written"])
 
 
-def _moment(state: State) -> Any:
-    return state.steps_done, state.epoch, dict(state._evaluated), state._recipe._owed
+def _moment(state: State) -> object:
+    run = run_of(state)
+    return state.steps_done, state.epoch, dict(run.evaluated), run.pending_event

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from torchferry._base.files import replacing
-from torchferry._train.snapshot import FORMAT, VERSION
+from torchferry._base.files import atomic_write
+from torchferry._train.checkpoint import FORMAT, VERSION
 
 BEST = "best.pt"
 _NAME = re.compile(r"step-(\d{9,})\.pt")
@@ -20,12 +20,12 @@ def name_for(step: int) -> str:
     return f"step-{step:09d}.pt"
 
 
-def write(path: Path, snapshot: dict[str, Any]) -> None:
-    with replacing(path) as draft, draft.open("wb") as file:
+def write(path: Path, checkpoint: dict[str, Any]) -> None:
+    with atomic_write(path) as draft, draft.open("wb") as file:
         was_checksummed = torch.serialization.get_crc32_options()
         torch.serialization.set_crc32_options(True)
         try:
-            torch.save(snapshot, file)
+            torch.save(checkpoint, file)
         except RuntimeError as error:  # Closing its archive, torch hides a full disk.
             if isinstance(cause := error.__context__, OSError):
                 raise OSError(cause.errno, cause.strerror, str(path)) from None
@@ -35,26 +35,26 @@ def write(path: Path, snapshot: dict[str, Any]) -> None:
 
 
 def read(path: Path) -> dict[str, Any] | None:
-    """The snapshot, or `None` if the file is damaged."""
+    """The checkpoint, or `None` if the file is damaged."""
     with path.open("rb") as file:  # A file that we may not open is not a damaged one.
         try:
             with zipfile.ZipFile(file) as archive:
                 if archive.testzip() is not None:  # torch itself checks no checksum.
                     return None
             file.seek(0)
-            snapshot = torch.load(file, map_location="cpu", weights_only=True)
+            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
         except MemoryError:
             raise
         except Exception:  # Damage shows as errors of many kinds.
             return None
-    if not isinstance(snapshot, dict) or snapshot.get("format") != FORMAT:
+    if not isinstance(checkpoint, dict) or checkpoint.get("format") != FORMAT:
         raise ValueError(f"{path} is not a torchferry checkpoint. Move it, or use another folder.")
-    if snapshot["version"] > VERSION:
+    if checkpoint["version"] > VERSION:
         raise ValueError(
-            f"{path} has format version {snapshot['version']}, and this release reads up to "
+            f"{path} has format version {checkpoint['version']}, and this release reads up to "
             f"{VERSION}. Upgrade torchferry."
         )
-    return snapshot
+    return checkpoint
 
 
 def newest(folder: Path) -> tuple[Path, dict[str, Any]] | None:
@@ -67,8 +67,8 @@ def newest(folder: Path) -> tuple[Path, dict[str, Any]] | None:
         elif match := _NAME.fullmatch(path.name):
             steps[path] = int(match[1])
     for path in sorted(steps, key=steps.__getitem__, reverse=True):
-        if (snapshot := read(path)) is not None:
-            return path, snapshot
+        if (checkpoint := read(path)) is not None:
+            return path, checkpoint
         warnings.warn(f"{path} is damaged, and is passed over.", RuntimeWarning, stacklevel=2)
     if steps:
         raise ValueError(

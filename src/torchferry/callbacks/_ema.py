@@ -8,11 +8,12 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from torchferry._train.state import State
+from torchferry._train.hooks import BuiltIn
+from torchferry._train.state import State, run_of
 from torchferry.models import unwrap
 
 
-class EMA:
+class EMA(BuiltIn):
     """Keep averaged weights in `.module`, a frozen copy of `model` in eval mode.
 
     After each update, `average = decay * average + (1 - decay) * weight`. Buffers are copied.
@@ -35,7 +36,7 @@ class EMA:
             self.module.load_state_dict(self._model.state_dict())
 
     def on_batch_end(self, state: State) -> None:
-        if state._skipped:
+        if run_of(state).is_skipped:
             return
         self._updates += 1
         groups: dict[tuple[Any, Any], tuple[list[Any], list[Any]]] = {}

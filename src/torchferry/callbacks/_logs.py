@@ -8,18 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from torchferry._base.extras import require
-from torchferry._base.files import PathLike, replacing, sync
-from torchferry._base.options import optional_number
+from torchferry._base.files import PathLike, atomic_write, sync
+from torchferry._base.options import optional_integer
 from torchferry._strategy.group import is_main
+from torchferry._train.hooks import BuiltIn
 from torchferry._train.means import numbers
-from torchferry._train.state import State
+from torchferry._train.state import State, run_of
 
 
-class _Logger:
+class _Logger(BuiltIn):
     """Gathers one row a step. It is written once no more can be added to it."""
 
     def __init__(self, every_steps: int | None) -> None:
-        self._every_steps = optional_number("every_steps", every_steps)
+        self._every_steps = optional_integer("every_steps", every_steps)
         self._row: dict[str, Any] | None = None
         self._count = 0  # Rows written.
         self._last_step = 0
@@ -38,21 +39,24 @@ class _Logger:
     def on_batch_end(self, state: State) -> None:
         values = _evaluated_now(state)
         if self._every_steps and state.steps_done % self._every_steps == 0:
-            running = {k: v for k, v in state.metrics.items() if k not in state._evaluated}
+            running = {k: v for k, v in state.metrics.items() if k not in run_of(state).evaluated}
             values = _cells(running) | numbers(state.output) | values
         self._add(state, state.epoch + 1, values)
 
     def on_epoch_end(self, state: State) -> None:
-        values = _cells({k: v for k, v in state.metrics.items() if k not in state._evaluated})
+        values = _cells(
+            {k: v for k, v in state.metrics.items() if k not in run_of(state).evaluated}
+        )
         if self._every_steps:  # A column holds either single steps or means, never both.
             values = {f"epoch_{k}" if k in state.output else k: v for k, v in values.items()}
         self._add(state, state.epoch, values | _evaluated_now(state))
 
     def on_run_end(self, state: State) -> None:
-        is_open = state._recipe._feed.cursor.is_open
-        means = state._recipe._means.state_dict() if is_open and not self._every_steps else ()
-        values = _cells({name: state.metrics[name] for name in means})
-        self._add(state, state.epoch + is_open, values | _evaluated_now(state))
+        means = run_of(state).unfinished_means()
+        values = _cells(
+            {name: state.metrics[name] for name in means or () if not self._every_steps}
+        )
+        self._add(state, state.epoch + (means is not None), values | _evaluated_now(state))
 
     def _add(self, state: State, epoch: int, values: dict[str, float]) -> None:
         if values and state.steps_done > self._last_step:
@@ -66,7 +70,7 @@ class _Logger:
                 self._write(row["epoch"], row["step"], row["values"])
             self._count, self._last_step = self._count + 1, row["step"]
 
-    def _close(self, state: State) -> None:
+    def _on_close(self, state: State) -> None:
         if self._is_open:
             self._is_open = False
             self._flush()
@@ -102,7 +106,7 @@ def _cells(metrics: Mapping[str, Any]) -> dict[str, float]:
 
 
 def _evaluated_now(state: State) -> dict[str, float]:
-    names = [name for name, step in state._evaluated.items() if step == state.steps_done]
+    names = [name for name, step in run_of(state).evaluated.items() if step == state.steps_done]
     return _cells({name: state.metrics.get(name) for name in names})
 
 
@@ -139,7 +143,7 @@ class CSVLogger(_Logger):
         # Spreadsheets guess at other encodings without a byte-order mark, which ASCII can spare.
         encoding = "utf-8" if "".join(header).isascii() else "utf-8-sig"
         padded = [row + [""] * (len(header) - len(row)) for row in rows]
-        with replacing(self.path) as draft:
+        with atomic_write(self.path) as draft:
             draft.write_text(_as_csv([header, *padded]), encoding, "backslashreplace", newline="")
         self._header = header
 
@@ -194,8 +198,8 @@ class TensorBoard(_Logger):
         if self._writer is not None:
             self._writer.flush()
 
-    def _close(self, state: State) -> None:
-        super()._close(state)
+    def _on_close(self, state: State) -> None:
+        super()._on_close(state)
         if self._writer is not None:
             self._writer.close()
             self._writer = None

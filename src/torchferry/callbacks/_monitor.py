@@ -5,10 +5,8 @@ import math
 import warnings
 from collections.abc import Iterable
 
-from torchferry._strategy.group import from_main
-from torchferry._train.hooks import EVALUATION, turn_of
 from torchferry._train.means import is_number
-from torchferry._train.state import State
+from torchferry._train.state import State, run_of
 
 
 class Monitor:
@@ -22,13 +20,12 @@ class Monitor:
 
     def check(self, state: State) -> None:
         """Refuse before the run a name that looks like a slip."""
-        expected = state._recipe._expected_metrics()
-        if expected is None or any(f"{self.name}_".startswith(f"{name}_") for name in expected):
+        expected = run_of(state).expected_metrics
+        if expected is None or any(f"{self.name}_".startswith(f"{n}_") for n in expected.names):
             return
-        # A loss that returns a mapping adds names of its own, which only its first call shows.
-        is_part = state._recipe._may_name_losses() and not self.name.startswith("val_")
-        if not is_part or (self.name.startswith("valid_") and "valid_loss" not in expected):
-            raise self._unknown(expected)
+        is_part = expected.loss_may_add and not self.name.startswith("val_")
+        if not is_part or (self.name.startswith("valid_") and "valid_loss" not in expected.names):
+            raise self._unknown(expected.names)
 
     def poll(
         self,
@@ -42,16 +39,16 @@ class Monitor:
 
         With `accept_old`, a value from earlier in the epoch counts, if it has not been seen.
         """
-        step = state.steps_done
-        if self.name in state._evaluated:
-            is_new = accept_old or state._evaluated[self.name] == step
-            step = state._evaluated[self.name]
+        run, step = run_of(state), state.steps_done
+        if self.name in run.evaluated:
+            is_new = accept_old or run.evaluated[self.name] == step
+            step = run.evaluated[self.name]
         else:
             # Part of an epoch is too noisy to compete with whole ones, but is better than nothing.
             is_new = is_epoch_end or (is_run_end and not state.epoch)
         if self.name not in state.metrics:
-            has_evaluated = self.name.startswith("valid_") and step in state._evaluated.values()
-            if (is_epoch_end or has_evaluated or (is_run_end and step)) and _all_have_run(state):
+            has_evaluated = self.name.startswith("valid_") and step in run.evaluated.values()
+            if (is_epoch_end or has_evaluated or (is_run_end and step)) and run.has_evaluated():
                 raise self._unknown(state.metrics)
             return None
         if not is_new or self.last_step == step:
@@ -60,7 +57,7 @@ class Monitor:
         value = state.metrics[self.name]
         if not is_number(value):
             raise TypeError(f"The metric {self.name!r} is not one number, so it cannot be watched.")
-        number = from_main(lambda: float(value))
+        number = run.strategy.broadcast(lambda: float(value))
         if math.isnan(number):
             warnings.warn(
                 f"The watched metric {self.name!r} is NaN, which never counts as an improvement. "
@@ -77,11 +74,6 @@ class Monitor:
         if self.name.startswith("valid_") and not any(name.startswith("valid_") for name in names):
             fix = "Give valid= to fit, or add an Evaluate callback."
         return ValueError(f"There is no metric {self.name!r}; this run has {names}. {fix}")
-
-
-def _all_have_run(state: State) -> bool:
-    callbacks = state._recipe._hooks.callbacks
-    return all(c._last is not None for c in callbacks if turn_of(c) == EVALUATION)
 
 
 class Best:

@@ -5,11 +5,12 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from torchferry._train.state import State
+from torchferry._train.hooks import BuiltIn
+from torchferry._train.state import State, run_of
 from torchferry.callbacks._monitor import Monitor
 
 
-class Schedule:
+class Schedule(BuiltIn):
     """Step `scheduler` after `every` "step" or "epoch". An update that was skipped is no step.
 
     `monitor` names the metric that a plateau scheduler is given. With `every="step"` it is then
@@ -42,7 +43,7 @@ class Schedule:
             return
         if self._monitor is not None:
             self._feed(self._monitor.poll(state))
-        elif not state._skipped:
+        elif not run_of(state).is_skipped:
             self.scheduler.step()
 
     def on_epoch_end(self, state: State) -> None:

@@ -6,13 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
-from torchferry._base.options import whole_number
-from torchferry._train.state import State
+from torchferry._base.options import check_integer
+from torchferry._train.hooks import BuiltIn
+from torchferry._train.state import State, run_of
 from torchferry.callbacks._monitor import Best, Monitor
 from torchferry.models import unwrap
 
 
-class EarlyStopping:
+class EarlyStopping(BuiltIn):
     """Stop once `patience` values of `monitor` in a row have not beaten the best by `min_delta`.
 
     With `restore`, the models have their best weights when the run ends, however it ends. The
@@ -31,7 +32,7 @@ class EarlyStopping:
         if not min_delta >= 0:
             raise ValueError(f"min_delta must be 0 or more, not {min_delta!r}.")
         self._monitor, self._best = Monitor(monitor), Best(monitor, mode, min_delta)
-        self._patience = max(whole_number("patience", patience, least=0), 1)
+        self._patience = max(check_integer("patience", patience, least=0), 1)
         self._restore = restore
         self._misses = 0
         self._weights: list[dict[str, Any]] = []
@@ -62,9 +63,9 @@ class EarlyStopping:
             and (self._weights or self._loose)
             and (final is None or not self._best.is_beaten_by(final))
         ):
-            for module, weights in zip(state._recipe._parts.modules, self._weights, strict=True):
+            for module, weights in zip(run_of(state).parts.modules, self._weights, strict=True):
                 unwrap(module).load_state_dict(weights)
-            for weight, best in zip(state._recipe._parts.loose(), self._loose, strict=True):
+            for weight, best in zip(run_of(state).parts.free_weights(), self._loose, strict=True):
                 weight.detach().copy_(best)
 
     def _judge(self, state: State, value: float | None) -> None:
@@ -73,10 +74,10 @@ class EarlyStopping:
         if self._best.is_beaten_by(value):
             self._best.value, self._misses = value, 0
             if self._restore:
-                modules = state._recipe._parts.modules
+                modules = run_of(state).parts.modules
                 self._weights = [_on_host(unwrap(module).state_dict()) for module in modules]
                 self._loose = [
-                    w.detach().to("cpu", copy=True) for w in state._recipe._parts.loose()
+                    w.detach().to("cpu", copy=True) for w in run_of(state).parts.free_weights()
                 ]
         else:
             self._misses += 1

@@ -1,7 +1,7 @@
 """The same script on many processes, started by `torchrun`. Everything here also works alone."""
 
-from torchferry.dist._gather import gather
 from torchferry._strategy.group import barrier, init, is_main, rank, world_size
+from torchferry.dist._gather import gather
 from torchferry.dist._shard import shard
 from torchferry.dist._wrap import wrap
 

@@ -11,7 +11,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any, Literal, ParamSpec, TypeVar
 
-from torchferry._base.options import optional_number
+from torchferry._base.options import optional_integer
 from torchferry._progress import Progress, length_of
 from torchferry.parallel import _child, _pickling
 from torchferry.parallel._chunks import Job, next_size, read_chunk
@@ -80,7 +80,7 @@ def generate(
     """
     _check_function("factory", factory)
     count = _worker_count(workers, items)
-    chunksize = optional_number("chunksize", chunksize)
+    chunksize = optional_integer("chunksize", chunksize)
     display = _progress_for(items, total, progress)
     source = iter(items)
 
@@ -180,8 +180,8 @@ class Pool(Executor):
         are read ahead of the results that have been taken.
         """
         self._check(fn)
-        chunksize = optional_number("chunksize", chunksize)
-        buffersize = optional_number("buffersize", buffersize)
+        chunksize = optional_integer("chunksize", chunksize)
+        buffersize = optional_integer("buffersize", buffersize)
         deadline = None if timeout is None else perf_counter() + timeout
         if not iterables:
             raise TypeError("map needs at least one iterable.")
@@ -229,13 +229,13 @@ def _check_function(name: str, value: object) -> None:
 
 
 def _progress_for(items: object, total: int | None, show: bool | None) -> Progress:
-    total = optional_number("total", total, least=0)
+    total = optional_integer("total", total, least=0)
     return Progress(length_of(items) if total is None else total, show=show)
 
 
 def _worker_count(workers: int | None, items: object = None) -> int:
     """One worker per core, but none that would have nothing to do."""
-    count = optional_number("workers", workers, least=0)
+    count = optional_integer("workers", workers, least=0)
     count = cores() if count is None else count
     length = length_of(items)
     return count if length is None else min(count, length)

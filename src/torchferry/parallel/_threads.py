@@ -3,7 +3,7 @@
 import os
 import sys
 
-from torchferry._base.options import whole_number
+from torchferry._base.options import check_integer
 
 _VARIABLES = (
     "OMP_NUM_THREADS",
@@ -22,7 +22,7 @@ def set_threads(n: int) -> None:
     """
     from threadpoolctl import threadpool_limits
 
-    n = whole_number("n", n)
+    n = check_integer("n", n)
     os.environ.update(dict.fromkeys(_VARIABLES, str(n)))  # For libraries that are not loaded yet.
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(n)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchferry import tree
 from torchferry._base.array_like import ArrayLike
-from torchferry._base.options import check_callable, whole_number
+from torchferry._base.options import check_callable, check_integer
 from torchferry._batch.collate import unbatch
 from torchferry._convert.tensors import to_numpy
 from torchferry._convert.values import is_values
@@ -70,9 +70,9 @@ def batch(
     >>> [ax.get_title() for ax in figure.axes]
     ['cat', 'dog']
     """
-    cols = whole_number("cols", cols)
+    cols = check_integer("cols", cols)
     check_callable(show=show)
-    samples = unbatch(batch, limit=whole_number("items", items))
+    samples = unbatch(batch, limit=check_integer("items", items))
     if not samples:
         raise ValueError("The batch has no samples to draw.")
     target, axes = _figures.grid(

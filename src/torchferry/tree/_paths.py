@@ -26,16 +26,16 @@ class LeafError(Exception):
     `at` then makes the built-in exception that the user sees.
     """
 
-    def __init__(self, kind: type[Exception], complaint: str) -> None:
-        super().__init__(kind, complaint)
-        self.kind, self.complaint = kind, complaint
-        self.trail: list[tuple[object, Hashable]] = []
+    def __init__(self, kind: type[Exception], message: str) -> None:
+        super().__init__(kind, message)
+        self.kind, self.message = kind, message
+        self.parents: list[tuple[object, Hashable]] = []
 
-    def passes(self, container: object, key: Hashable) -> None:
-        self.trail.insert(0, (container, key))
+    def add_parent(self, container: object, key: Hashable) -> None:
+        self.parents.insert(0, (container, key))
 
     def at(self, name: str) -> Exception:
-        return self.kind(f"{name}{Path(key for _, key in self.trail)} {self.complaint}")
+        return self.kind(f"{name}{Path(key for _, key in self.parents)} {self.message}")
 
 
 class TooDeep(LeafError):
@@ -46,14 +46,14 @@ class TooDeep(LeafError):
 
     def at(self, name: str) -> Exception:
         seen = set()
-        for depth, (container, _) in enumerate(self.trail):
+        for depth, (container, _) in enumerate(self.parents):
             if id(container) in seen:
-                path = Path(key for _, key in self.trail[:depth])
+                path = Path(key for _, key in self.parents[:depth])
                 return ValueError(
                     f"{name}{path} refers back to a container that holds it. Remove the cycle."
                 )
             seen.add(id(container))
-        return ValueError(f"{name}{Path(key for _, key in self.trail[:3])}... {self.complaint}")
+        return ValueError(f"{name}{Path(key for _, key in self.parents[:3])}... {self.message}")
 
 
 @contextmanager

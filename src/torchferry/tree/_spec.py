@@ -62,7 +62,7 @@ def _split(data: Any, is_leaf: IsLeaf, leaves: list[Any], depth: int) -> Spec:
         for value in values:
             children.append(_split(value, is_leaf, leaves, depth + 1))
     except LeafError as error:
-        error.passes(data, keys[len(children)])
+        error.add_parent(data, keys[len(children)])
         raise
     return Spec(type(data), keys, children, rest)
 
@@ -83,7 +83,7 @@ def _build(spec: Spec, leaves: Iterator[Any]) -> Any:
         for child in spec.children:
             values.append(_build(child, leaves))
     except LeafError as error:
-        error.passes(spec, spec.keys[len(values)])
+        error.add_parent(spec, spec.keys[len(values)])
         raise
     return node.build(spec.cls, spec.keys, values, spec.rest)
 

@@ -41,7 +41,7 @@ def _walk(fn: Callable[[Any], Any], data: Any, is_leaf: IsLeaf, depth: int) -> A
                 is_known = type(value) in leaf_types
                 items[key] = fn(value) if is_known else _walk(fn, value, is_leaf, depth + 1)
         except LeafError as error:
-            error.passes(data, key)
+            error.add_parent(data, key)
             raise
         return items
     else:
@@ -53,7 +53,7 @@ def _walk(fn: Callable[[Any], Any], data: Any, is_leaf: IsLeaf, depth: int) -> A
             is_known = type(value) in leaf_types
             results.append(fn(value) if is_known else _walk(fn, value, is_leaf, depth + 1))
     except LeafError as error:
-        error.passes(data, len(results) if keys is None else keys[len(results)])
+        error.add_parent(data, len(results) if keys is None else keys[len(results)])
         raise
     if keys is None:
         return results if cls is list else tuple(results)

@@ -1,4 +1,4 @@
-"""Collect results in memory, copying each batch once, into its final place."""
+"""`MemorySink`: the result in memory, with each batch copied once, into its final place."""
 
 import copy
 from typing import Any
@@ -8,22 +8,27 @@ import torch
 from torch import Tensor
 
 from torchferry._batch import ragged
-from torchferry._batch.index import Index, count, positions, shifted
+from torchferry._batch.index import Index, count, positions
 from torchferry._batch.ragged import Ragged
-from torchferry._convert.arrays import Array, dense, from_array, is_numeric, plain, to_array
+from torchferry._convert.arrays import (
+    Array,
+    as_array,
+    dense,
+    from_array,
+    is_numeric,
+    plain,
+    to_array,
+)
 from torchferry._convert.dtypes import NUMPY_DTYPES
 from torchferry._convert.values import is_values
-from torchferry._predict.spec import Layout
+from torchferry._predict.sinks.sink import Sink
+from torchferry._predict.spec import OutputSpec
 from torchferry.tree._paths import LeafError
 from torchferry.tree._walk import apply
 
 
 def end_of(index: Index) -> int:
     return int(index.stop if isinstance(index, slice) else index.max(initial=-1) + 1)
-
-
-def as_array(value: Any) -> Array:
-    return to_array(value) if isinstance(value, Tensor) else value
 
 
 class _Growing:
@@ -152,26 +157,27 @@ class _ListRows:
         return self._items
 
 
-class MemorySink:
-    """The rows of a result from `start` on. `capacity` is how many are expected."""
+class MemorySink(Sink):
+    """One store for each leaf. `capacity` is how many rows are expected."""
 
-    def __init__(self, capacity: int | None, tensors: bool, start: int = 0) -> None:
-        self._capacity, self._tensors, self._start = capacity or 0, tensors, start
-        self._stores: list[_Growing | _RaggedRows | _ListRows | None] | None = None
+    def __init__(self, capacity: int | None, tensors: bool) -> None:
+        self._capacity, self._tensors = capacity or 0, tensors
         self.rows = self._end = 0
 
-    def put(self, index: Index, leaves: list[Any], layout: Layout) -> None:
-        if self._stores is None:
-            self._stores = [self._store(form.kind) for form in layout.forms]
-        if self._start:
-            index = shifted(index, -self._start)
+    def open(self, spec: OutputSpec, example: list[Any]) -> None:
+        self._spec, self._stores = spec, [self._store(leaf.kind) for leaf in spec.leaf_specs]
+
+    def write(self, places: Index, leaves: list[Any]) -> None:
         for number, store in enumerate(self._stores):
             if store is not None:
                 try:
-                    store.put(index, leaves[number])
+                    store.put(places, leaves[number])
                 except LeafError as error:
-                    raise error.at(layout.name(number)) from None
-        self.rows, self._end = self.rows + count(index), max(self._end, end_of(index))
+                    raise error.at(self._spec.name(number)) from None
+        self.rows, self._end = self.rows + count(places), max(self._end, end_of(places))
+
+    def finish(self) -> Any:
+        return self._spec.build(self.leaves())
 
     def _store(self, kind: str) -> _Growing | _RaggedRows | _ListRows | None:
         if kind == "array":
@@ -185,4 +191,4 @@ class MemorySink:
         return 0 < self.rows == self._end
 
     def leaves(self) -> list[Any]:
-        return [store and store.result(self.rows) for store in self._stores or ()]
+        return [store and store.result(self.rows) for store in self._stores]

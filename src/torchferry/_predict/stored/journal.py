@@ -34,10 +34,10 @@ class Journal:
         self._last: Future[None] | None = None
         sync(scratch)
 
-    def note_samples(self, samples: dict[int, str]) -> None:
+    def record_samples(self, samples: dict[int, str]) -> None:
         self._samples |= samples
 
-    def note_rows(self, index: Index) -> None:
+    def record_rows(self, index: Index) -> None:
         self._rows.append(index)
         if time.monotonic() >= self._due:
             self._commit()

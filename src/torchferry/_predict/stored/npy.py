@@ -61,11 +61,11 @@ class NpyFile:
         data = os.pread(self.file.fileno(), size, HEADER_BYTES + start * self._row_bytes)
         return np.frombuffer(data, self.dtype).reshape(stop - start, *self.shape)
 
-    def holds(self, rows: int) -> bool:
+    def has_rows(self, rows: int) -> bool:
         size = rows * self._row_bytes
         return not size or os.fstat(self.file.fileno()).st_size >= HEADER_BYTES + size
 
-    def seal(self, rows: int) -> None:
+    def finalize(self, rows: int) -> None:
         """Write the header. Until then NumPy rejects the file, so no one reads a partial result."""
         header = {
             "descr": np.lib.format.dtype_to_descr(self.dtype),

@@ -54,8 +54,8 @@ class RaggedFile:
         self._end += int(sizes.sum())
         self._index.write(index, entries)
 
-    def holds(self, rows: int) -> bool:
-        return self._index.holds(rows)
+    def has_rows(self, rows: int) -> bool:
+        return self._index.has_rows(rows)
 
     def _entries(self, rows: int) -> Iterator[tuple[int, Array]]:
         for start in range(0, rows, _CHUNK_ROWS):
@@ -82,7 +82,7 @@ class RaggedFile:
         shapes_seen = trailing.get(axes, {()})
         return np.dtype(dtype.decode()), axes, shapes_seen.pop() if len(shapes_seen) == 1 else None
 
-    def seal(self, folder: Path, rows: int) -> None:
+    def finalize(self, folder: Path, rows: int) -> None:
         """Write the values in order, with their offsets, and their shapes if those are needed."""
         dtype, axes, trailing = self._infer_layout(rows)
         with ExitStack() as stack:
@@ -109,10 +109,10 @@ class RaggedFile:
                 if shapes is not None:
                     shapes.write(slice(start, start + len(entries)), entries["shape"][:, :axes])
             assert cursor - HEADER_BYTES == total * math.prod(trailing or ()) * dtype.itemsize
-            values.seal(total)
-            offsets.seal(rows + 1)
+            values.finalize(total)
+            offsets.finalize(rows + 1)
             if shapes is not None:
-                shapes.seal(rows)
+                shapes.finalize(rows)
 
 
 def _contiguous_runs(entries: Array, sizes: Array) -> Iterator[tuple[int, int, int]]:

@@ -8,9 +8,9 @@ import numpy as np
 from torch import Tensor
 
 from torchferry._batch.ragged import Ragged, assemble, offsets_of
+from torchferry._convert.arrays import as_array
 from torchferry._convert.values import NUMBERS, is_text, is_values
-from torchferry._predict.sinks.memory import as_array
-from torchferry._predict.spec import Layout
+from torchferry._predict.spec import OutputSpec
 from torchferry.tree import _spec
 from torchferry.tree._paths import LeafError
 
@@ -37,15 +37,15 @@ class Names:
         return name
 
 
-def describe(leaves: list[Any], layout: Layout) -> Node:
+def describe(leaves: list[Any], spec: OutputSpec) -> Node:
     names = Names()
     nodes = []
-    for number, (leaf, path) in enumerate(zip(leaves, _spec.paths(layout.spec), strict=True)):
+    for number, (leaf, path) in enumerate(zip(leaves, _spec.paths(spec.tree), strict=True)):
         try:
             nodes.append(_leaf_node(leaf, path, names))
         except LeafError as error:
-            raise error.at(layout.name(number)) from None
-    return _tree_node(layout.spec, iter(nodes))
+            raise error.at(spec.name(number)) from None
+    return _tree_node(spec.tree, iter(nodes))
 
 
 def _tree_node(spec: _spec.Spec, leaves: Iterator[Node]) -> Node:
@@ -74,7 +74,7 @@ def _leaf_node(leaf: Any, path: tuple[Any, ...], names: Names) -> Node:
         }
     if is_text(leaf):
         return {"kind": "text", "name": names.claim(path)}
-    _check_no_gaps(leaf)
+    _check_no_nulls(leaf)
     if not isinstance(leaf[0], Mapping):
         raise LeafError(
             TypeError,
@@ -89,7 +89,7 @@ def _leaf_node(leaf: Any, path: tuple[Any, ...], names: Names) -> Node:
     return {"kind": "records", "record": _tree_node(spec, iter(nodes))}
 
 
-def _check_no_gaps(rows: list[Any]) -> None:
+def _check_no_nulls(rows: list[Any]) -> None:
     if any(row is None for row in rows):
         raise LeafError(
             ValueError, "has missing values, which cannot be stored. Fill them in first."
@@ -184,7 +184,7 @@ def _column(node: Node, fields: tuple[Any, ...]) -> Ragged:
 
 def _text(rows: list[Any]) -> Ragged:
     if not is_text(rows):
-        _check_no_gaps(rows)
+        _check_no_nulls(rows)
         raise LeafError(TypeError, "mixes text with other values. Make every row a string.")
     data = [row.encode("utf-8", "surrogatepass") for row in rows]
     values = np.frombuffer(b"".join(data), np.uint8)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torchferry._base.files import PathLike, replacing, sync
+from torchferry._base.files import PathLike, atomic_write, sync
 from torchferry._predict.stored.reading import read_manifest
 from torchferry._predict.stored.schema import MANIFEST, VERSION, stored_nodes
 
@@ -98,7 +98,7 @@ class Workspace:
                 "lost. Give out a new or empty folder."
             )
 
-    def earlier_run(self) -> dict[str, Any] | None:
+    def unfinished_run(self) -> dict[str, Any] | None:
         """What an unfinished run was computing. One killed after its last rename left none."""
         unpublished = self.result / "output.npy" if self.is_file else self.result
         return read_manifest(self._run) if self._run.exists() and unpublished.exists() else None
@@ -113,7 +113,7 @@ class Workspace:
     def begin(self, run: dict[str, Any]) -> None:
         self.result.mkdir()
         self.scratch.mkdir()
-        with replacing(self._run) as temporary:
+        with atomic_write(self._run) as temporary:
             temporary.write_text(json.dumps({"version": VERSION, **run}), encoding="utf-8")
         sync(self.folder.parent)
 

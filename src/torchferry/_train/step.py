@@ -1,66 +1,58 @@
-"""One guarded update of the weights, from one or more batches."""
+"""`Update`, the step of `fit`: one guarded update of the weights, from one or more batches."""
 
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS, Optimizer
 
 from torchferry._convert.devices import supported
-from torchferry._data.pipeline import Piece
-from torchferry._strategy.gradients import DataParallel
-from torchferry._strategy.group import combine, world_size
-from torchferry._train.parts import Parts
-from torchferry._train.state import State
+from torchferry._data.epochs import Batch
+from torchferry._strategy import Strategy
+from torchferry._train.parts import Parts, all_finite
+from torchferry._train.state import State, run_of
 from torchferry._train.supervised import Supervised
-from torchferry.dist._wrap import wrappers_in
 
 _SMALLEST_SCALE = 2.0**-14
 
 
 class Update:
+    """Zeroes the gradients, goes backward, unscales, checks, clips and steps."""
+
     def __init__(
         self,
         supervised: Supervised,
         parts: Parts,
         optimizer: Optimizer,
+        strategy: Strategy,
         clip_norm: float | None,
         scaler: torch.GradScaler | None,
     ) -> None:
-        self._supervised, self._optimizer = supervised, optimizer
-        self.loss, self._clip_norm, self._scaler = supervised.loss, clip_norm, scaler
-        self._ranks = world_size()
-        self._theirs = wrappers_in(parts.modules)
-        self._ours: DataParallel | None = None
-        if self._ranks > 1 and self._theirs:
-            parts.check_wrapped()
-        elif self._ranks > 1:
-            self._ours = DataParallel(supervised, parts)
+        self._supervised, self._optimizer, self._strategy = supervised, optimizer, strategy
+        self._clip_norm, self._scaler = clip_norm, scaler
         # `zero_grad` spends more time on its profiler label than on its work.
         self._zeroes_plainly = type(optimizer).zero_grad is Optimizer.zero_grad
         layers = [layer for module in parts.modules for layer in module.modules()]
         self._norms = [layer for layer in layers if getattr(layer, "track_running_stats", False)]
 
-    @property
-    def wrappers(self) -> list[DistributedDataParallel]:
-        return self._theirs if self._ours is None else [self._ours.wrapper]
-
-    def __call__(self, pieces: Sequence[Piece], state: State) -> dict[str, float]:
+    def __call__(self, batches: Sequence[Batch], state: State) -> dict[str, float]:
+        rows, totals = sum([batch.rows for batch in batches]), [batch.total for batch in batches]
+        total = (
+            self._strategy.all_reduce([rows])[0] if None in totals else sum(filter(None, totals))
+        )
         if not isinstance(self._optimizer, LBFGS):
-            losses = self._gradients(pieces, state)
-            if not state._skipped:
+            losses = self._gradients(batches, total, state)
+            if not run_of(state).is_skipped:
                 self._optimizer.step()
             return losses
         seen = []
 
         def closure() -> float:
-            seen.append(self._gradients(pieces, state))
-            share = sum(piece.rows for piece in pieces) / sum(piece.total for piece in pieces)
-            return combine([seen[-1]["loss"] * share])[0] if self._ranks > 1 else seen[-1]["loss"]
+            seen.append(self._gradients(batches, total, state))
+            return self._strategy.all_reduce([seen[-1]["loss"] * (rows / total)])[0]
 
         weights = self._optimizer.param_groups[0]["params"]
         before = [weight.detach().clone() for weight in weights]
@@ -72,7 +64,7 @@ class Update:
             raise
         return seen[0]
 
-    def _gradients(self, pieces: Sequence[Piece], state: State) -> dict[str, float]:
+    def _gradients(self, batches: Sequence[Batch], total: float, state: State) -> dict[str, float]:
         """Leave finite, unscaled and clipped gradients on the weights, and return the losses."""
         weights = [weight for group in self._optimizer.param_groups for weight in group["params"]]
         if self._zeroes_plainly:
@@ -81,11 +73,9 @@ class Update:
         else:
             self._optimizer.zero_grad()
         statistics = self._statistics()
-        if self._ours is not None:
-            self._ours.begin_step()
-        losses = self._backward(pieces)
-        if self._ours is not None:
-            self._ours.end_step()
+        self._strategy.begin_step()
+        losses = self._backward(batches, total)
+        self._strategy.end_step()
         if self._scaler is not None:
             self._scaler.unscale_(self._optimizer)
         gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
@@ -99,8 +89,8 @@ class Update:
         scale = values.pop(None, 0.0)
         if self._scaler is not None:
             self._scaler.update()
-        state._skipped = not is_sound and scale > _SMALLEST_SCALE
-        if not math.isfinite(values["loss"]) or not (is_sound or state._skipped):
+        is_skipped = run_of(state).is_skipped = not is_sound and scale > _SMALLEST_SCALE
+        if not math.isfinite(values["loss"]) or not (is_sound or is_skipped):
             for buffer, before in statistics:
                 buffer.copy_(before)
             what = "A gradient" if math.isfinite(values["loss"]) else f"The loss, {values['loss']},"
@@ -119,42 +109,28 @@ class Update:
         buffers = [b for layer in self._norms if layer.training for b in layer.buffers()]
         return [(buffer, buffer.clone()) for buffer in buffers if not nn.parameter.is_lazy(buffer)]
 
-    def _backward(self, pieces: Sequence[Piece]) -> dict[str, Tensor]:
+    def _backward(self, batches: Sequence[Batch], total: float) -> dict[str, Tensor]:
         """Go backward through each batch, weighted by its rows, and return the mean losses."""
-        if len(pieces) == 1:
-            return self._backward_one(pieces[0], pieces[0].total)
-        total, rows = sum(piece.total for piece in pieces), sum(piece.rows for piece in pieces)
+        if len(batches) == 1:
+            return self._backward_one(batches[0], total)
+        rows = sum(batch.rows for batch in batches)
         means: dict[str, Tensor] = {}
-        for number, piece in enumerate(pieces, 1):
-            with ExitStack() as stack:
-                for wrapper in self.wrappers if number < len(pieces) else ():
-                    stack.enter_context(wrapper.no_sync())
-                losses = self._backward_one(piece, total)
-            share = piece.rows / rows if rows else 1 / len(pieces)
+        for batch in batches:
+            with nullcontext() if batch is batches[-1] else self._strategy.no_sync():
+                losses = self._backward_one(batch, total)
+            share = batch.rows / rows if rows else 1 / len(batches)
             for name, loss in losses.items():
                 means[name] = means.get(name, 0) + loss.detach() * share
         return means
 
-    def _backward_one(self, piece: Piece, total: int) -> dict[str, Tensor]:
-        batch = piece.moved
-        losses = self._supervised(batch)[2] if self._ours is None else self._ours.losses(batch)
+    def _backward_one(self, batch: Batch, total: float) -> dict[str, Tensor]:
+        losses = self._strategy.forward(lambda: self._supervised(batch.inputs)[2])
         loss = losses["loss"]
-        weight = piece.rows * self._ranks / total  # DDP divides by the number of ranks.
+        weight = batch.rows * self._strategy.world_size / total  # DDP divides by the ranks.
         if weight != 1:
             loss = loss * weight
         (loss if self._scaler is None else self._scaler.scale(loss)).backward()
         return losses
-
-
-def all_finite(tensors: Sequence[Tensor]) -> bool:
-    """Whether no entry is NaN or infinite, with one wait for the device."""
-    if not tensors:
-        return True
-    device = tensors[0].device
-    # A sum is quick and passes NaN on, but may overflow though every entry is finite.
-    if torch.stack([tensor.detach().sum().isfinite().to(device) for tensor in tensors]).all():
-        return True
-    return bool(torch.stack([tensor.isfinite().all().to(device) for tensor in tensors]).all())
 
 
 def _entries(gradient: Tensor) -> Tensor:

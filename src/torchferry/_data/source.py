@@ -1,0 +1,159 @@
+"""The two protocols for data, `IndexedSource` and `StreamSource`, and what they hand on."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+
+from torchferry._batch.index import Index, count, shifted
+from torchferry._convert.arrays import Array
+from torchferry._data.encoding import Encoding
+from torchferry._strategy import ALONE, Strategy
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """Anything that a checkpoint can save and restore."""
+
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
+class Fingerprint(NamedTuple):
+    """Digests that tell one set of data from another. It is other data if `sure` differs.
+
+    `likely` tells more data apart, but also changes when a dataset fills a cache or draws seeds.
+    """
+
+    sure: str
+    likely: str
+
+
+class IndexedSource(Protocol):
+    """Data whose rows can be read in any order. A new one needs only `__len__` and `take`."""
+
+    varies: bool = False  # Whether rows vary in length, as text does.
+    is_deterministic: bool = False  # Whether `take` is known to draw no random numbers.
+    is_prepared: bool = False  # Whether `prepare` has seen the rows already.
+
+    def __len__(self) -> int: ...
+
+    def take(self, rows: Index, pin: bool = False) -> Any:
+        """A batch of these rows, in memory of its own. `pin` asks for pinned memory."""
+
+    def lengths(self, rows: Index) -> Array:
+        """How long each of these rows is."""
+        return np.ones(count(rows), np.int64)
+
+    def can_split(self) -> bool:
+        """Whether `take` can give fewer rows than all."""
+        return True
+
+    def fingerprint(self) -> Fingerprint | None:
+        return None
+
+    def signature(self) -> object:
+        """Equal for data whose rows cost a model the same. `None` if that is unknown."""
+        return None
+
+    def encoding(self) -> Encoding:
+        """What the numbers from frames mean."""
+        return {}
+
+    def check_storable(self) -> None:
+        """Refuse labels that a file cannot hold now, and not once the rows before are done."""
+        return
+
+
+class Task(NamedTuple):
+    """One batch to compute: rows of a source whose first row is row `start` of the result."""
+
+    source: IndexedSource
+    rows: Index
+    start: int = 0
+    length: int = 1  # What the rows are padded to.
+
+    @property
+    def places(self) -> Index:
+        """Where the rows go in the result."""
+        return shifted(self.rows, self.start)
+
+
+class Shard(NamedTuple):
+    """Which of a stream's batches this rank wants.
+
+    - "uneven": its own, however many those are.
+    - "lockstep": as many as every other rank, with a `Share` each. For training.
+    - "ordered": its own with a `start` each, or else all of them, to find their places. For
+      prediction.
+
+    `has_target` is for counting their rows.
+    """
+
+    strategy: Strategy = ALONE
+    mode: Literal["uneven", "lockstep", "ordered"] = "uneven"
+    has_target: bool = False
+
+    @property
+    def is_whole(self) -> bool:
+        return self.strategy.world_size == 1
+
+
+class Share(NamedTuple):
+    """A step's rows on this rank, and on all. A rank with none runs a batch to keep in step."""
+
+    rows: int
+    total: int
+
+
+class Chunk(NamedTuple):
+    """One item of a stream: a loader's batch, or `rows` of an `IndexedSource`, not yet read."""
+
+    data: Any
+    rows: Index | None = None
+    share: Share | None = None
+    start: int | None = None
+
+    def read(self, pin: bool = False) -> Any:
+        return self.data if self.rows is None else self.data.take(self.rows, pin)
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What is known of a stream. It is decided once, when the source is opened."""
+
+    length: int | None = None  # The batches in an epoch, as the loader tells it.
+    is_length_exact: bool = False
+    expected_rows: int | None = None
+    is_batched: bool = False  # It has a batch size of its own, so its items are not batched afresh.
+    is_collated: bool = False  # torch's default collation made its batches, so lists are tuples.
+    is_fresh: bool = False  # Each batch is in memory of its own, which nothing else writes to.
+    is_shuffled: bool = False
+    is_iterator: bool = False  # It cannot be opened again.
+    is_endless: bool = False
+    is_prefetch_safe: bool = False  # Reading it early changes no generator of this process.
+    # How a resume finds its place: by `skip`, by the source's own state, or by reading up to it,
+    # which is known to be exact if the order is "settled" by the time that the first batch comes.
+    resumes: Literal["seek", "state", "settled", "replay"] = "replay"
+    # The same rows and batch size, if the stream does no more than cut a source in order.
+    in_order: tuple[IndexedSource, int] | None = None
+
+
+@runtime_checkable
+class StreamSource(Stateful, Protocol):
+    """Data that comes batch by batch. Its state is that of the loader's own generators."""
+
+    traits: Traits
+
+    def chunks(self, shard: Shard, epoch: int | None = None, skip: int = 0) -> Iterator[Chunk]:
+        """One epoch, less its first `skip` batches. Only a source that seeks is given `skip`."""
+
+    def length(self, shard: Shard) -> int | None:
+        """How many chunks an epoch has on this rank, if that is known."""
+
+    def fingerprint(self) -> Fingerprint | None: ...
+
+    def resume_hazards(self, epochs_done: int) -> list[str]:
+        """Why a resume may not be exact."""

@@ -1,0 +1,211 @@
+"""`Calibrator`: every probe call, and what is learnt from them."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from torchferry import rng
+from torchferry._batch.digest import digest
+from torchferry._batch.index import Index, count, positions
+from torchferry._batch.ragged import Ragged
+from torchferry._batch.rows import is_column, is_leaf
+from torchferry._convert import frames
+from torchferry._convert.arrays import Array
+from torchferry._convert.devices import CPU
+from torchferry._convert.values import is_values
+from torchferry._data.blocks import Block
+from torchferry._data.encoding import SameEncoding
+from torchferry._data.pipeline import InputPipeline
+from torchferry._data.plan import Batching
+from torchferry._data.source import IndexedSource, Task
+from torchferry._model import fingerprint
+from torchferry._model.caller import Caller
+from torchferry._model.probe import probe_context
+from torchferry._model.sizing import PROBE_ROWS, Cost, Sizer, bytes_in, measure, sizer_for
+from torchferry.tree import _spec
+from torchferry.tree._nodes import node_of
+from torchferry.tree._paths import Path
+from torchferry.tree._walk import MAX_DEPTH, apply
+
+
+@dataclass
+class Calibration:
+    """What probes have shown of a model on one kind of data. A `Predictor` keeps it."""
+
+    sizer: Sizer | None = None
+    sizes_prepared_rows: bool = False  # Whether the sizer's lengths are bytes of prepared input.
+    is_checked: bool = False  # Whether the output has been seen at two batch sizes.
+    same_encoding: SameEncoding = field(
+        default_factory=lambda: SameEncoding("the first call", lenient=True)
+    )
+
+
+class Sample(NamedTuple):
+    """What a probe gave: by path, the shape of each array and the length of each list."""
+
+    rows: int
+    shapes: dict[Path, tuple[int, ...]]
+
+    @classmethod
+    def of(cls, output: Any, rows: int) -> "Sample":
+        return cls(rows, dict(_shapes(output, Path())))
+
+
+def _shapes(part: Any, path: Path) -> Iterator[tuple[Path, tuple[int, ...]]]:
+    if has_shape(part):
+        yield path, tuple(part.shape)
+    elif is_leaf(part):
+        yield path, (len(part),)
+    if len(path) < MAX_DEPTH and not is_column(part) and (node := node_of(type(part))):
+        keys, values, _ = node.split(part)
+        for key, value in zip(keys, values, strict=True):
+            yield from _shapes(value, Path((*path, key)))
+
+
+def has_shape(leaf: object) -> bool:
+    if isinstance(leaf, Tensor):
+        return not leaf.is_nested
+    return isinstance(leaf, np.ndarray | np.generic)
+
+
+class Calibrator:
+    """Makes each probe when it is first needed. Probes leave the random state as it was.
+
+    `call` takes what the pipeline loads. `batch_size` is the user's own.
+    """
+
+    def __init__(
+        self,
+        model: Caller,
+        pipeline: InputPipeline,
+        call: Callable[[Any], Any],
+        batch_size: int | None = None,
+        calibration: Calibration | None = None,
+    ) -> None:
+        self.model, self._pipeline, self._call = model, pipeline, call
+        self._batch_size, self.calibration = batch_size, calibration or Calibration()
+        self._sample: Sample | None = None
+
+    def batching(self, block: Block) -> Batching:
+        """How to cut a block: as the user or its loader says, or else by what a row costs."""
+        source, chosen, known = block.source, self._batch_size, self.calibration
+        if source.is_prepared:
+            must_cut = chosen is not None and chosen < len(source) and source.can_split()
+            return Batching(Sizer(chosen if chosen and must_cut else len(source)))
+        if size := chosen or block.batch_size:
+            return Batching(Sizer(size))
+        if len(source) <= PROBE_ROWS:
+            return Batching(known.sizer or Sizer(PROBE_ROWS))
+        if known.sizer is None:
+            cost = self._measure(source)
+            # A GPU would wait for the extra preparing, and minds padding less.
+            if cost and self._pipeline.prepare and self.model.device in (None, CPU):
+                finer = cost.by_prepared_size()
+                cost, known.sizes_prepared_rows = finer or cost, finer is not None
+            known.sizer = sizer_for(cost, self.model.modules, self.model.device)
+        if known.sizes_prepared_rows:
+            return Batching(known.sizer, functools.partial(self._prepared_sizes, source))
+        return Batching(known.sizer, source.lengths if source.varies else None)
+
+    def _measure(self, source: IndexedSource) -> Cost | None:
+        def call(inputs: Any) -> Any:
+            output = self._call(inputs)
+            self._sample = Sample.of(output, PROBE_ROWS)
+            return output
+
+        try:
+            with probe_context():
+                load = functools.partial(self._load, source)
+                return measure(source, load, call, self.model.modules)
+        except Exception:  # If the fault is not the measuring, the first real batch will show it.
+            return None
+
+    def _prepared_sizes(self, source: IndexedSource, rows: Index) -> Array:
+        """The bytes that each of these rows sends to the model when it is prepared alone."""
+        alone = (slice(row, row + 1) for row in positions(rows).tolist())
+        with rng.fork():
+            return np.array([bytes_in(self._load(source, row)) for row in alone])
+
+    def has_sample_unlike(self, rows: int) -> bool:
+        return self._sample is not None and self._sample.rows != rows
+
+    def sample_unlike(self, task: Task) -> Sample | None:
+        """The output for another number of rows than the task has, unless that call fails."""
+        if not self.has_sample_unlike(count(task.rows)):
+            rows = 1 if count(task.rows) == PROBE_ROWS else PROBE_ROWS
+            with probe_context():
+                output = self._try(task.source, np.full(rows, positions(task.rows)[0]))
+            self._sample = None if output is None else Sample.of(output, rows)
+        self.calibration.is_checked |= self._sample is not None
+        return self._sample
+
+    def example_task(self, block: Block | None) -> Task:
+        """A few rows, or zeros, whose output shows the form of a result that has no rows."""
+        if block is None or (not len(block.source) and block.source.take(slice(0, 0)) is None):
+            raise ValueError(
+                "data is empty and does not show the shape of a row, so neither can the result. "
+                "If it is an iterator, it may be spent: make a new one."
+            )
+        source = block.source
+        if not len(source):
+            source = _Zeros(source, has_text=self._pipeline.prepare is not None)
+        rows = min(len(source), PROBE_ROWS) if source.can_split() else len(source)
+        return Task(source, slice(0, rows))
+
+    def fingerprint_output(self, source: IndexedSource) -> fingerprint.OutputFingerprint:
+        """A few numbers of the output for the first rows, or none if they cannot be had."""
+        if not source.can_split():
+            return []
+        rows = min(len(source), PROBE_ROWS)
+        return fingerprint.of_output(lambda: self._try(source, slice(0, rows)), rows)
+
+    def fingerprint_rows(self, source: IndexedSource, rows: list[int]) -> list[str]:
+        """A digest of each of these rows, as it is and as `prepare` leaves it."""
+        prepare = None if source.is_prepared else self._pipeline.prepare
+        can_split, found = source.can_split(), []
+        with rng.fork():
+            for row in rows:
+                sample = source.take(slice(row, row + 1) if can_split else slice(0, len(source)))
+                found.append(
+                    digest(sample if prepare is None else [digest(sample), prepare(sample)])
+                )
+        return found
+
+    def _load(self, source: IndexedSource, rows: Index) -> Any:
+        return self._pipeline.load(Task(source, rows))
+
+    def _try(self, source: IndexedSource, rows: Index) -> Any:
+        try:
+            return self._call(self._load(source, rows))
+        except Exception:  # The model may take one size only. The real batches are still checked.
+            return None
+
+
+class _Zeros(IndexedSource):
+    """Rows of zeros, shaped like those of a source that has none."""
+
+    def __init__(self, source: IndexedSource, has_text: bool) -> None:
+        self._empty, self._has_text = source.take(slice(0, 0)), has_text
+
+    def __len__(self) -> int:
+        # No rows can be made up for a frame that `prepare` reads, so the call gets none.
+        return 0 if any(map(frames.is_tabular, _spec.split(self._empty)[0])) else PROBE_ROWS
+
+    def take(self, rows: Index, pin: bool = False) -> Any:
+        def fill(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor | np.ndarray) and leaf.ndim:
+                shape = (count(rows), *(size or 1 for size in leaf.shape[1:]))
+                if isinstance(leaf, Tensor):
+                    return leaf.new_zeros(shape)
+                return np.zeros(shape, leaf.dtype)
+            if isinstance(leaf, Ragged):
+                return Ragged.from_offsets(leaf.values, [0] * (count(rows) + 1))
+            if type(leaf) is list:
+                return ["" if self._has_text else 0.0] * count(rows)
+            return leaf
+
+        return apply(fill, self._empty, is_values)

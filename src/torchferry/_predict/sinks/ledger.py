@@ -1,0 +1,139 @@
+"""`Ledger`: what an unfinished result was made from, and which of its rows are done."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from torchferry._base.torch_private import all_tensors
+from torchferry._batch.digest import digest
+from torchferry._convert.arrays import Array
+from torchferry._data.blocks import Block
+from torchferry._model import fingerprint
+from torchferry._model.calibration import Calibrator
+from torchferry._predict.stored.journal import Ranges, read_journals
+from torchferry._predict.stored.workspace import Workspace
+from torchferry._strategy import Strategy
+
+_SAMPLES = 64
+_STREAM_STRIDE = 4096
+
+
+class Ledger:
+    """Takes the fingerprints of a new run, and refuses a resume whose fingerprints differ."""
+
+    def __init__(
+        self,
+        place: Workspace,
+        resume: bool,
+        total: int | None,
+        calibrator: Calibrator,
+        strategy: Strategy,
+    ) -> None:
+        self._place, self._total = place, total
+        self._calibrator, self._strategy = calibrator, strategy
+        self._run, done, self._samples = strategy.broadcast(lambda: self._earlier_run(resume))
+        self._done = np.array(done, np.int64).reshape(-1, 2)
+        self.end_of_done = done[-1][1] if done else 0
+        self._new_samples: dict[int, str] = {}
+        self._output: fingerprint.OutputFingerprint = []
+        self._waiting: Block | None = None
+
+    def _earlier_run(self, resume: bool) -> tuple[dict[str, Any] | None, Ranges, dict[int, str]]:
+        run = self._place.unfinished_run() if resume else None
+        if run is None:
+            return None, [], {}
+        if run["weights"] != self._weights():
+            raise self.mismatch("the model's weights differ")
+        if None not in (run["rows"], self._total) and run["rows"] != self._total:
+            raise self.mismatch(f"it had {run['rows']} rows and the data has {self._total}")
+        return run, *read_journals(self._place.scratch)
+
+    def _weights(self) -> str:
+        modules = self._calibrator.model.modules
+        return digest([tensor for module in modules for tensor in all_tensors(module)])
+
+    def mismatch(self, reason: str) -> ValueError:
+        return ValueError(
+            f"The unfinished result in {self._place.folder} cannot be resumed: {reason}. "
+            "Restore what it was made with, or pass resume=False to start again."
+        )
+
+    def check(self, block: Block) -> Array | None:
+        """Check that a block is the data that it was before, and tell which rows are done."""
+        start, stop = block.start, block.start + len(block.source)
+        if self._run is None and self._total is not None:
+            self._waiting = block  # It stays readable, and may turn out to be one batch.
+        else:
+            self._compare(block)
+        first = np.searchsorted(self._done[:, 1], start, side="right")
+        spans = self._done[first : np.searchsorted(self._done[:, 0], stop)]
+        if not len(spans):
+            return None
+        done = np.zeros(stop - start, bool)
+        for low, high in np.clip(spans - start, 0, None).tolist():
+            done[low:high] = True
+        return done
+
+    def take_fingerprints(self) -> None:
+        """Take those that were put off. This must precede the first note of finished rows."""
+        if self._waiting is not None:
+            self._compare(self._waiting)
+
+    def _compare(self, block: Block) -> None:
+        """Compare the block's fingerprints with the stored ones, and keep those that are new."""
+        if rows := self._sampled_rows(block.start, block.start + len(block.source)):
+            within = [row - block.start for row in rows]
+            digests = self._calibrator.fingerprint_rows(block.source, within)
+            for row, found in zip(rows, digests, strict=True):
+                if row not in self._samples:
+                    self._new_samples[row] = found
+                elif self._samples[row] != found:
+                    raise self.mismatch(
+                        f"row {row} of the data differs, or is prepared differently"
+                    )
+        if block.start == 0:
+            self._compare_output(block)
+
+    def _sampled_rows(self, start: int, stop: int) -> list[int]:
+        rows = {0, *(2**power for power in range(_STREAM_STRIDE.bit_length()))}
+        if self._total is None:
+            rows.update(range(start + -start % _STREAM_STRIDE, stop, _STREAM_STRIDE))
+        else:
+            rows.update(np.linspace(0, self._total - 1, _SAMPLES, dtype=np.int64).tolist())
+        return sorted(row for row in rows if start <= row < stop)
+
+    def _compare_output(self, block: Block) -> None:
+        def observe() -> fingerprint.OutputFingerprint:
+            return self._calibrator.fingerprint_output(block.source)
+
+        if self._run is None:
+            found = observe() if self._strategy.rank == 0 else []
+            # A model may have a generator of its own, and then never repeats itself.
+            self._output = found if found and found == observe() else []
+        elif (old := self._run.get("witness")) and fingerprint.differ(old, observe()):
+            raise self.mismatch("the model or call now gives other values for the first rows")
+
+    def begin(self, tree: dict[str, Any]) -> None:
+        """Start the result, or go on with it, now that the output's schema is known."""
+
+        def start() -> dict[str, Any]:
+            self._place.clear()
+            run = {"weights": self._weights(), "rows": self._total, "tree": tree}
+            self._place.begin(run | {"witness": self._output})
+            return run
+
+        run = self._run or self._strategy.broadcast(start)
+        # No rank may write while another can still refuse.
+        is_alike = json.dumps(run["tree"]) == json.dumps(tree)
+        if all(self._strategy.all_gather_object(is_alike)):
+            return
+        if self._run is None:
+            raise ValueError(
+                "The ranks' outputs have other keys, shapes or dtypes. Make them alike."
+            )
+        raise self.mismatch("the output has other keys, shapes or dtypes")
+
+    def pop_new_samples(self) -> dict[int, str]:
+        samples, self._new_samples = self._new_samples, {}
+        return samples

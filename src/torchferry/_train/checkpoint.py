@@ -1,0 +1,33 @@
+"""The envelope of a checkpoint. The format is in docs/checkpoints.md."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torchferry._convert.move import to_cpu
+from torchferry._strategy import Strategy
+from torchferry._train.storable import encode
+
+FORMAT, VERSION = "torchferry checkpoint", 1
+
+
+def assemble(
+    strategy: Strategy, own: Mapping[str, Any], common: Callable[[], Mapping[str, Any]]
+) -> dict[str, Any] | None:
+    """On rank 0, the state that all ranks have in common, with that of each rank."""
+    ranks = strategy.gather_object(to_cpu({key: encode(value, key) for key, value in own.items()}))
+    if strategy.rank:
+        return None
+    encoded = {key: encode(value, key) for key, value in common().items()}
+    return {"format": FORMAT, "version": VERSION, **encoded, "ranks": ranks}
+
+
+def check_world_size(saved: Mapping[str, Any], strategy: Strategy, source: str) -> None:
+    if len(saved["ranks"]) != strategy.world_size:
+        warnings.warn(
+            f"{source} was written by {len(saved['ranks'])} process(es) and there are now "
+            f"{strategy.world_size}. The run goes on from step {saved['steps_done']}, but not bit "
+            "for bit.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
