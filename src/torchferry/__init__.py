@@ -25,6 +25,7 @@ _HOMES = {
     "Batches": "_data.batches",
     "prefetch": "_data.prefetch",
     "Ragged": "_batch.ragged",
+    "Rows": "_batch.samples",
     "Predictor": "_predict.predictor",
     "predict": "_predict.api",
     "predict_iter": "_predict.api",
@@ -56,6 +57,7 @@ __all__ = [
     "Predictor",
     "Ragged",
     "Recipe",
+    "Rows",
     "State",
     "autograd",
     "callbacks",
@@ -116,6 +118,7 @@ if typing.TYPE_CHECKING:
     from torchferry._batch.fields import Field, prepare_batch
     from torchferry._batch.find import find_batch_size, find_device, first_leaf
     from torchferry._batch.ragged import Ragged
+    from torchferry._batch.samples import Rows
     from torchferry._convert.devices import default_device, set_default_device
     from torchferry._convert.move import detach, to_cpu, to_device, to_float, to_half
     from torchferry._convert.tensors import tensor, to_numpy, to_tensor

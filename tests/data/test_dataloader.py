@@ -9,7 +9,8 @@ from torchferry import predict
 
 def test_a_tensor_loader_is_sliced(net, monkeypatch):
     monkeypatch.setattr(TensorDataset, "__getitem__", None)
-    close(predict(net, DataLoader(TensorDataset(t), 2, drop_last=True)), expected(net)[:4])
+    with pytest.warns(UserWarning, match="drop_last"):
+        close(predict(net, DataLoader(TensorDataset(t), 2, drop_last=True)), expected(net)[:4])
     loader = DataLoader(TensorDataset(t, torch.arange(5)), 2, shuffle=True)
     result, rows = predict(net, loader, has_label=True)
     close(result, expected(net)[rows])

@@ -29,7 +29,7 @@ def without(call, in_streams):
         return arguments[0]
     if name == "copied" and len(arguments) == 2:  # A copy into pinned memory.
         return arguments[0]
-    return "on_stream(None)" if name == "on_stream" and not in_streams else None
+    return "__import__('contextlib').nullcontext" if name == "thread_context" else None
 
 
 def mutants():

@@ -121,3 +121,22 @@ def test_shuffled_columns_of_every_dtype(device, dtype):
     wanted = ferry.concat(ferry.Batches(column, 4, shuffle=True, seed=0))
     found = ferry.Batches(column, 4, shuffle=True, seed=0, device=device)
     assert ferry.concat(map(ferry.to_cpu, found)).tolist() == wanted.tolist()
+
+
+@pytest.mark.parametrize("where", ["cpu", "auto"])
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_ignored_labels_count_for_nothing(device, where, accumulate):
+    x, y = columns(12)
+    y[:5] = -100
+
+    def run(data, device):
+        torch.manual_seed(0)
+        model = nn.Linear(4, 3)
+        options = {"epochs": 2, "batch_size": 4, "shuffle": False, "accumulate": accumulate}
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
+        loss = nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]))
+        options |= {"valid": data, "device": device, "loss": loss, "optimizer": optimizer}
+        return ferry.fit(model, data, **options).history, ferry.to_cpu(model.state_dict())
+
+    found = run(ferry.to_device((x, y), where), device)
+    torch.testing.assert_close(found, run((x, y), "cpu"), rtol=1e-4, atol=1e-5)

@@ -13,20 +13,27 @@ import numpy as np
 import pytest
 import torch
 from jobs import At, Augmented, augmented_loader, columns, train
+from outputs import awkward_predictions, outcome
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import (
     DataLoader,
+    Dataset,
     DistributedSampler,
     IterableDataset,
+    Sampler,
     Subset,
     SubsetRandomSampler,
     TensorDataset,
+    WeightedRandomSampler,
+    default_collate,
 )
 
 import torchferry as ferry
 from torchferry import Ragged, dist
+from torchferry._train.state import run_of
 from torchferry.callbacks import Checkpoint, EarlyStopping
 
 
@@ -269,6 +276,153 @@ def check_own_wrapper(folder):
     )
     assert_alike((model.state_dict(), state.history))
     assert "weight" in torch.load(max((folder / "recipe").iterdir()))["parts"]["model"]
+
+
+class Picks(Sampler):
+    def __init__(self, rows, shuffle=False):
+        self.rows, self.shuffle = list(rows), shuffle
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __iter__(self):
+        order = torch.randperm(len(self)) if self.shuffle else range(len(self))
+        return (self.rows[int(number)] for number in order)
+
+
+class Opaque:
+    def __init__(self, numbers):
+        self.numbers = numbers
+
+
+def numbered(numbers):
+    return TensorDataset(*[torch.tensor(numbers, dtype=torch.float32)[:, None]] * 2)
+
+
+def hidden(numbers):
+    """A Dataset whose attributes show nothing of its rows."""
+    members = {"__len__": lambda _: len(numbers), "__getitem__": lambda _, i: numbered(numbers)[i]}
+    return type("Hidden", (Dataset,), members)()
+
+
+def every_kind_of_loader(rows):
+    everything, mine = [*range(rows)], [*range(dist.rank(), rows, dist.world_size())]
+    whole, weights = numbered(everything), [row in mine for row in everything]
+    pairs = [mine[start : start + 2] for start in range(0, len(mine), 2)]
+    return {
+        "columns": whole.tensors,
+        "dataset": hidden(everything),
+        "shuffled": DataLoader(hidden(everything), 2, shuffle=True),
+        "own sampler": DataLoader(whole, 2, sampler=Picks(everything, shuffle=True)),
+        "weighted": DataLoader(whole, 2, sampler=WeightedRandomSampler([1] * rows, rows, False)),
+        "stream": DataLoader(Stream(whole), 2),
+        "rows": ferry.Rows(everything, load=whole.__getitem__, workers=2),
+        "stream of rows": ferry.Rows(Stream(whole)),
+        "split sampler": DataLoader(whole, 2, sampler=Picks(mine, shuffle=True)),
+        "split batches": DataLoader(whole, batch_sampler=pairs),
+        "split weights": DataLoader(
+            whole, 2, sampler=WeightedRandomSampler(weights, len(mine), False)
+        ),
+        "split stream": DataLoader(Stream(numbered(mine)), 2),
+        "split stream of rows": ferry.Rows(Stream(numbered(mine))),
+        "local": dist.local(DataLoader(hidden(mine), 2)),
+        "local Batches": dist.local(ferry.Batches(numbered(mine), 2, shuffle=True)),
+    }
+
+
+def rows_used(data, **options):
+    """The rows that all ranks train on, and those that they evaluate."""
+    model, seen, loss = nn.Linear(1, 1), [], nn.L1Loss()
+
+    class Note:
+        def on_batch_end(self, state):
+            if run_of(state).rows:  # A rank with none repeats a batch, which counts for nothing.
+                seen.extend(state.device_batch[1].flatten().int().tolist())
+
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    ferry.fit(model, data, loss=loss, optimizer=optimizer, epochs=1, callbacks=[Note()], **options)
+    metrics = {"rows": lambda output, target: target.flatten().int()}
+    scored = ferry.evaluate(model, data, metrics=metrics, **options)["rows"]
+    return sorted(dist.gather(seen)), sorted(scored)
+
+
+def check_every_row_is_used_once():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        for rows in (13, 4 * dist.world_size()):
+            for kind, data in every_kind_of_loader(rows).items():
+                assert rows_used(data) == ([*range(rows)],) * 2, kind
+        mine = [*range(dist.rank(), 12, dist.world_size())]
+        opaque = [Opaque(torch.tensor([[float(row)]])) for row in mine]
+        prepare = lambda batch: (batch.numbers, batch.numbers)  # noqa: E731
+        assert rows_used(DataLoader(Stream(opaque), None), prepare=prepare) == ([*range(12)],) * 2
+
+    with pytest.warns(UserWarning, match=r"dist\.local"):
+        assert rows_used(DataLoader(hidden(mine), 2)) == ([*range(12)],) * 2
+    overlapping = DataLoader(numbered([*range(12)]), 2, sampler=Picks([*mine, 0]))
+    alike_at_first = DataLoader(Stream(numbered([0, 0, *mine])), 2)
+    for doubtful in (hidden(mine), overlapping, alike_at_first):
+        with pytest.warns(UserWarning, match=r"dist\.local"):
+            rows_used(doubtful)
+    with pytest.raises(ValueError, match="no one order"):
+        ferry.predict(torch.add, every_kind_of_loader(12)["split sampler"], distributed=True)
+
+
+def masked_updates():
+    """With ignored labels, class weights and time first. The first rows have no label at all."""
+    generator = torch.Generator().manual_seed(0)
+    x, y = (
+        torch.randn(12, 4, 5, generator=generator),
+        torch.randint(3, (12, 5), generator=generator),
+    )
+    y[torch.rand(12, 5, generator=generator) < 0.4], y[:3] = -100, -100
+
+    def run(data, loss, **options):
+        torch.manual_seed(0)
+        model = nn.Conv1d(4, 3, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+        options |= {"valid": data, "shuffle": False, "device": "cpu", "epochs": 2, "batch_size": 6}
+        state = ferry.fit(model, data, loss=loss, optimizer=optimizer, **options)
+        return model.state_dict(), state.history
+
+    def own_mean(output, target):
+        return cross_entropy(output, target, reduction="sum") / (target >= 0).sum()
+
+    def time_first(samples):
+        inputs, targets = default_collate(samples)
+        return inputs.permute(2, 0, 1), targets
+
+    size = 6 // dist.world_size()
+    loader = DataLoader([*zip(x, y.clamp(0).float(), strict=True)], size, collate_fn=time_first)
+    return [
+        run((x, y), nn.CrossEntropyLoss(torch.tensor([1.0, 2, 5]))),
+        run(DataLoader(TensorDataset(x, y), size), cross_entropy, accumulate=2),
+        run((x, y), own_mean, loss_weight=lambda batch: (batch[1] >= 0).sum()),
+        run(loader, nn.MSELoss(), call=lambda model, x: model(x.permute(1, 2, 0))[:, 0]),
+    ]
+
+
+def check_reentrant_checkpointing():
+    class Net(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(self[1], self[0](x), use_reentrant=True)
+
+    model = Net(nn.Linear(4, 4), nn.Linear(4, 3))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        ferry.fit(model, columns(), loss=cross_entropy, optimizer=optimizer, steps=2)
+
+
+def laws(folder):
+    check_every_row_is_used_once()
+    results = masked_updates()
+    if dist.is_main():
+        torch.save(results, folder / "masked.pt")
+    for name, (model, data) in awkward_predictions().items():
+        wanted = outcome(model, data, batch_size=5)
+        for out in (None, folder / name):
+            assert outcome(model, data, batch_size=2, distributed=True, out=out) == wanted, name
+    check_reentrant_checkpointing()
 
 
 def everything(folder):

@@ -65,6 +65,14 @@ def test_everything_on_one_node(tmp_path, processes):
     assert state.steps_done == 8
 
 
+@pytest.mark.parametrize("processes", [2, 3])
+def test_ranks_use_each_row_once_and_change_no_result(tmp_path, processes):
+    code, output = outcome(launch(processes, "laws", tmp_path))
+    assert code == 0, output
+    found = torch.load(tmp_path / "masked.pt")
+    torch.testing.assert_close(found, ranks.masked_updates(), rtol=1e-5, atol=1e-6)
+
+
 def test_two_nodes_train_and_resume_together(tmp_path):
     for code, output in map(outcome, two_nodes("fault", tmp_path, "none")):
         assert code == 0, output

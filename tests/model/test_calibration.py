@@ -68,3 +68,15 @@ def test_a_gpu_batch_is_bounded_in_rows_and_in_output():
 
     assert size(nn.Linear(2, 2), torch.ones(9, 2)) == 65_535
     assert size(nn.Embedding(9, 1024), torch.ones(9, 64).long()) * 64 * 1024 * 4 == 256 * 2**20
+
+
+def test_attention_over_long_rows_stays_within_the_ceiling():
+    scores = []
+
+    def attend(x):
+        scores.append(4 * len(x) * x.shape[1] ** 2)
+        return ((x @ x.mT).softmax(-1) @ x).sum(1) if x.shape[1] < 10 else x.sum(1)
+
+    rows = [np.ones((length, 8), np.float32) for length in [4] * 200 + [2000] * 96]
+    assert ferry.predict(attend, ferry.Ragged(rows)).shape == (296, 8)
+    assert 2 * max(scores) <= 2**30

@@ -3,7 +3,9 @@ import functools
 import pytest
 import torch
 from predicting import close, expected, t, x
+from torch import nn
 
+import torchferry as ferry
 from torchferry import predict
 
 GLOBAL = {}
@@ -50,3 +52,23 @@ def test_exported_modules(net):
     close(predict(program.module(), x), expected(net))
     fixed = torch.export.export(net, (t,))
     close(predict(fixed, x, batch_size=5), expected(net))
+
+
+@pytest.mark.parametrize("size", [None, 2])
+def test_a_module_that_cannot_be_found_warns_if_its_mode_matters(size):
+    holder = type("Holder", (), {"dropout": nn.Dropout(), "linear": nn.Linear(2, 2)})()
+    ferry.predict(lambda x: getattr(holder, "lin" + "ear")(x), torch.ones(6, 2), batch_size=size)
+    with pytest.warns(RuntimeWarning, match="Dropout in train mode"):
+        ferry.predict(lambda x: getattr(holder, "drop" + "out")(x), torch.ones(6), batch_size=size)
+
+
+def test_a_module_that_never_runs_does_not_round_the_inputs():
+    zoo, x = {"unused": nn.Linear(2, 2).bfloat16(), "used": nn.Linear(2, 2)}, torch.rand(5, 2)
+
+    def model(x):
+        return zoo["used"](x.float())
+
+    wanted, predictor = model(x).detach(), ferry.Predictor(model, tensors=True)
+    for _ in range(2):
+        torch.testing.assert_close(predictor(x), wanted)
+    assert ferry.evaluate(model, (x, wanted), loss=nn.MSELoss())["loss"] < 1e-12

@@ -12,7 +12,14 @@ from torch.utils.data import default_collate
 from torchferry._base.options import optional_integer
 from torchferry._batch import ragged as ragged_rows
 from torchferry._batch.ragged import Ragged
-from torchferry._batch.rows import as_fields, guess_fields, is_joined_list, is_leaf, rows_in
+from torchferry._batch.rows import (
+    as_fields,
+    guess_fields,
+    is_joined_list,
+    is_leaf,
+    rows_in,
+    with_fields,
+)
 from torchferry._convert import frames
 from torchferry._convert.arrays import from_numbers
 from torchferry._convert.tensors import as_tensor, to_tensor
@@ -164,7 +171,7 @@ def unbatch(batch: Any, *, limit: int | None = None) -> list[Any]:
     limit = optional_integer("limit", limit, least=0)
     _spec.split(batch, is_values, "batch")  # Refuses a cycle.
     fields = guess_fields(batch)
-    leaves, spec = _spec.split(fields, is_leaf, "batch")
+    leaves, spec = _spec.split(with_fields(fields), is_leaf, "batch")
     counts = [rows_in(leaf) for leaf in leaves]
     sized = [pair for pair in zip(_spec.paths(spec), counts, strict=True) if pair[1] is not None]
     if not sized:

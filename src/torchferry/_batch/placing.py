@@ -50,15 +50,15 @@ class Placer:
         *,
         for_model: bool = True,
     ) -> None:
-        self.device, self._floats, self._dtype, self._for_model = device, floats, dtype, for_model
+        self.device, self.floats, self._dtype, self._for_model = device, floats, dtype, for_model
 
     def __call__(self, batch: Any, send: Send = move_and_cast) -> Any:
         if self._dtype is None:
-            return apply(lambda leaf: self._place(leaf, self._floats, send), batch, is_field)
+            return apply(lambda leaf: self._place(leaf, self.floats, send), batch, is_field)
         read = cast_rule(self._dtype, batch)
 
         def place(leaf: Any, dtype: Any) -> Any:
-            return self._place(leaf, self._floats, send, read(dtype))
+            return self._place(leaf, self.floats, send, read(dtype))
 
         return apply_per_leaf(place, batch, is_field, dtype=self._dtype)
 

@@ -5,6 +5,7 @@ item, while a tuple or a mapping holds fields, each of which has all the rows. A
 for a tuple, as a DataLoader's `[x, y]` does, is made one by `as_fields` before anything is counted.
 """
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from torchferry._batch.chunks import Chunks
 from torchferry._batch.ragged import Ragged
+from torchferry._batch.samples import Rows
 from torchferry._convert import frames
 from torchferry._convert.arrays import is_array_like
 from torchferry._convert.values import is_records, is_text, is_tree, is_values
@@ -25,7 +27,7 @@ def rows_in(leaf: Any) -> int | None:
     """The number of rows in one leaf, if it has rows."""
     if isinstance(leaf, Tensor):
         return leaf.size(0) if leaf.ndim else None
-    if type(leaf) in (list, tuple, range) or isinstance(leaf, Ragged | Chunks):
+    if type(leaf) in (list, tuple, range) or isinstance(leaf, Ragged | Chunks | Rows):
         return len(leaf)
     if isinstance(leaf, PackedSequence):
         return int(leaf.batch_sizes[0])
@@ -51,10 +53,28 @@ def count_rows(batch: Any, has_target: bool = False) -> int | None:
     first = batch[0] if type(batch) is tuple and batch else batch
     if type(first) is Tensor and first.ndim:
         return first.shape[0]
-    for leaf in _spec.split(batch, is_leaf, "batch")[0]:
+    for leaf in _spec.split(with_fields(batch), is_leaf, "batch")[0]:
         if (rows := rows_in(leaf)) is not None:
             return rows
     return None
+
+
+def with_fields(batch: Any) -> Any:
+    """Make tuples of the lists that the rest of the batch shows to be fields, such as two views.
+
+    That is a list of arrays which each have the rows of an array beside it, while it has not.
+    """
+    leaves, spec = _spec.split(batch, is_leaf, "batch")
+    if not any(type(leaf) is list and leaf and _has_axes(leaf[0]) for leaf in leaves):
+        return batch
+    rows = next((rows_in(leaf) for leaf in leaves if _has_axes(leaf)), None)
+
+    def are_fields(leaf: Any) -> bool:
+        if type(leaf) is not list or len(leaf) in (0, rows):
+            return False
+        return all(_has_axes(item) and rows_in(item) == rows for item in leaf)
+
+    return _spec.build(spec, [tuple(leaf) if are_fields(leaf) else leaf for leaf in leaves])
 
 
 def split_labels(batch: Any) -> Any:
@@ -109,6 +129,13 @@ def guess_fields(batch: Any) -> Any:
         leading = {shape[0] for shape in shapes}
         alike = len({(item.ndim, item.dtype) for item in batch}) == 1
         are_images = alike and batch[0].ndim == 3 and leading <= {1, 3} and len(shapes) > 1
+        if are_images and len(leading) == 1 and len({shape[2] for shape in shapes}) == 1:
+            warnings.warn(
+                f"A list of arrays of shapes {sorted(shapes)} is read as images, one a row, but "
+                "could be fields that hold sequences. Say tuple(batch) for fields, or "
+                "ferry.Rows(batch) for rows.",
+                stacklevel=3,
+            )
         if len(leading) > 1 or are_images:
             return batch
     return tuple(map(guess_fields, batch))

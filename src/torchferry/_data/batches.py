@@ -1,5 +1,6 @@
 """`Batches`, a loader that takes each batch of a source with one indexing operation."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -14,7 +15,18 @@ from torchferry._data.encoding import SameEncoding
 from torchferry._data.iterable import IterableSource
 from torchferry._data.open import open_source
 from torchferry._data.shard import check_same_rows
-from torchferry._data.source import Chunk, Fingerprint, IndexedSource, Shard, Share, StreamSource
+from torchferry._data.source import (
+    Chunk,
+    Fingerprint,
+    IndexedSource,
+    Reading,
+    Shard,
+    Share,
+    StreamSource,
+    announced,
+)
+from torchferry._data.windows import Windows
+from torchferry._strategy import Strategy
 
 
 class Batches:
@@ -42,24 +54,27 @@ class Batches:
         self.batch_size = check_integer("batch_size", batch_size)
         self.shuffle, self.drop_last = bool(shuffle), drop_last
         self._device = as_device(device)
-        source = data.source if type(data) is _Opened else open_source(data)
-        if isinstance(source, StreamSource):
+        is_open = type(data) is _Opened
+        source = data.source if is_open else open_source(data, Reading(is_training=True))
+        if isinstance(source, StreamSource) and not isinstance(source, Windows):
             raise TypeError(
                 f"Batches needs rows that it can index, but data is a {type(data).__name__}. "
-                "A loader gives batches already: use it as it is."
+                "A loader gives batches already: use it as it is. Wrap single rows in ferry.Rows."
             )
-        self._rows: IndexedSource = source
+        self._rows: IndexedSource | Windows = source
         seed = optional_integer("seed", seed, least=0)
         if seed is None:
             seed = int(torch.randint(2**62, (), device="cpu")) if shuffle else 0
         self.seed, self.epoch = seed, 0
 
     def __len__(self) -> int:
+        if isinstance(self._rows, Windows):
+            raise TypeError("Batches over a stream has no length.")
         whole, rest = divmod(len(self._rows), self.batch_size)
         return whole + bool(rest and not self.drop_last)
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._source().take, self._next_epoch())
+        return map(Chunk.read, announced(self._next_epoch()))
 
     def state_dict(self) -> dict[str, int]:
         """The seed and the number of the next epoch."""
@@ -68,42 +83,52 @@ class Batches:
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         self.seed, self.epoch = state["seed"], state["epoch"]
 
-    def _source(self) -> IndexedSource:
-        return self._rows if self._device is None else _OnDevice(self._rows, self._device)
-
-    def _next_epoch(self, skip: int = 0) -> Iterator[Index]:
-        """The rows of each batch but the first `skip`."""
-        order: Index = slice(0, len(self._rows))
-        if self.shuffle:
-            # NumPy promises that RandomState's stream, unlike Generator's, will never change.
-            key = [*divmod(self.seed % 2**64, 2**32), self.epoch]
-            order = np.random.RandomState(key).permutation(len(self._rows)).astype(np.int64)
+    def _next_epoch(self, skip: int = 0) -> Iterator[Chunk]:
+        """Each batch but the first `skip`, not yet read."""
+        # NumPy promises that RandomState's stream, unlike Generator's, will never change.
+        key = [*divmod(self.seed % 2**64, 2**32), self.epoch]
+        random = np.random.RandomState(key) if self.shuffle else None
         self.epoch += 1
-        size = self.batch_size
-        return (part(order, batch * size, (batch + 1) * size) for batch in range(skip, len(self)))
+        if not isinstance(self._rows, Windows):
+            return self._cut(self._rows, random, skip)
+        windows = self._rows.windows(self.batch_size, random)
+        return itertools.chain.from_iterable(self._cut(window, random, 0) for window in windows)
+
+    def _cut(
+        self, source: IndexedSource, random: np.random.RandomState | None, skip: int
+    ) -> Iterator[Chunk]:
+        rows, size = len(source), self.batch_size
+        order = slice(0, rows) if random is None else random.permutation(rows).astype(np.int64)
+        source = source if self._device is None else _OnDevice(source, self._device)
+        starts = range(skip * size, rows - rows % size if self.drop_last else rows, size)
+        return (Chunk(source, part(order, start, start + size)) for start in starts)
 
     def _ferry_source(self) -> StreamSource:
-        is_ours = type(self).__iter__ is Batches.__iter__
-        return BatchesSource(self) if is_ours else IterableSource(self)
+        if type(self).__iter__ is not Batches.__iter__:
+            return IterableSource(self)
+        if isinstance(self._rows, Windows):
+            return _WindowBatches(self, self._rows)
+        return BatchesSource(self, self._rows)
 
 
 class _Opened(NamedTuple):
-    source: IndexedSource
+    source: IndexedSource | Windows
 
 
-def batches_of(source: IndexedSource, batch_size: int, **order: Any) -> Batches:
+def batches_of(source: IndexedSource | Windows, batch_size: int, **order: Any) -> Batches:
     return Batches(_Opened(source), batch_size, **order)
 
 
 def batched(
-    data: Any, batch_size: int, has_prepare: bool, same_encoding: SameEncoding, **order: Any
+    data: Any, batch_size: int, reading: Reading, same_encoding: SameEncoding, **order: Any
 ) -> Iterable[Any]:
     """A loader over what `fit` was given."""
-    source = open_source(data, keep_frames=has_prepare)
-    loader: Iterable[Any] = (
-        data if isinstance(source, StreamSource) else batches_of(source, batch_size, **order)
-    )
-    same_encoding.check(loader._rows.encoding() if isinstance(loader, Batches) else {})
+    source = open_source(data, reading)
+    loader: Iterable[Any] = data
+    if isinstance(source, Windows) or not isinstance(source, StreamSource):
+        loader = batches_of(source, batch_size, **order)
+    rows = loader._rows if isinstance(loader, Batches) else None
+    same_encoding.check({} if rows is None or isinstance(rows, Windows) else rows.encoding())
     return loader
 
 
@@ -116,6 +141,12 @@ class _OnDevice(IndexedSource):
     def __len__(self) -> int:
         return len(self._source)
 
+    def announce(self, rows: Index) -> int:
+        return self._source.announce(rows)
+
+    def fingerprint(self) -> Fingerprint | None:
+        return self._source.fingerprint()
+
     def take(self, rows: Index, pin: bool = False) -> Any:
         is_async = copies_async(self._device)
         return to_device(self._source.take(rows, is_async), self._device, non_blocking=is_async)
@@ -126,47 +157,87 @@ class BatchesSource(IterableSource):
 
     loader: Batches
 
-    def __init__(self, loader: Batches) -> None:
+    def __init__(self, loader: Batches, rows: IndexedSource) -> None:
         super().__init__(
             loader,
             is_length_exact=True,
             is_fresh=True,
-            is_prefetch_safe=loader._rows.is_deterministic,
+            drops_last=loader.drop_last and len(rows) % loader.batch_size > 0,
+            is_prefetch_safe=rows.is_deterministic,
             resumes="seek",
         )
-        self._is_compared = False
+        self._rows, self._is_compared = rows, False
 
     def chunks(self, shard: Shard, epoch: int | None = None, skip: int = 0) -> Iterator[Chunk]:
-        loader, source = self.loader, self.loader._source()
+        if self.traits.is_local and not shard.is_whole:
+            return itertools.islice(super().chunks(shard, epoch), skip, None)
         if epoch is not None:
             self._set_epoch(epoch)
         if not self._is_compared:
-            check_same_rows(self.fingerprint, shard.strategy)
+            check_same_rows(self._rows, shard.strategy)
             self._is_compared = True
-        loader.load_state_dict(shard.strategy.broadcast(loader.state_dict))
-        batches = loader._next_epoch(skip)
+        self.loader.load_state_dict(shard.strategy.broadcast(self.loader.state_dict))
+        chunks = self.loader._next_epoch(skip)
         if shard.is_whole or shard.mode == "ordered":
-            return (Chunk(source, rows) for rows in batches)
-        return _own_rows(source, batches, shard)
+            return announced(chunks)
+        return announced(_own_rows(chunks, shard.strategy, shard.mode == "lockstep"))
 
-    def length(self, shard: Shard) -> int:
+    def _all_chunks(self) -> Iterator[Chunk]:
+        return announced(self.loader._next_epoch())
+
+    def length(self, shard: Shard) -> int | None:
         loader, rank = self.loader, shard.strategy.rank
+        if self.traits.is_local:
+            return super().length(shard)
         if shard.mode != "uneven":
             return len(loader)
-        rows = min(len(loader._rows), len(loader) * loader.batch_size)
-        whole, rest = divmod(rows, loader.batch_size)
+        whole, rest = divmod(
+            min(len(self._rows), len(loader) * loader.batch_size), loader.batch_size
+        )
         return whole * (rank < loader.batch_size) + (rank < rest)
 
     def fingerprint(self) -> Fingerprint | None:
-        return self.loader._rows.fingerprint()
+        return self._rows.fingerprint()
+
+    def targets(self) -> Any:
+        return None if self.traits.is_local else self._rows.targets()
 
 
-def _own_rows(source: IndexedSource, batches: Iterator[Index], shard: Shard) -> Iterator[Chunk]:
-    rank, ranks = shard.strategy.rank, shard.strategy.world_size
-    for batch in batches:
+class _WindowBatches(IterableSource):
+    """`Batches` over a stream. Ranks whose streams are alike split each batch by rows."""
+
+    loader: Batches
+
+    def __init__(self, loader: Batches, windows: Windows) -> None:
+        is_iterator = windows.traits.is_iterator
+        super().__init__(
+            loader, is_fresh=True, drops_last=loader.drop_last, is_iterator=is_iterator
+        )
+        self._windows = windows
+
+    def _epoch_owners(self) -> list[object]:
+        return self._windows._epoch_owners()
+
+    def _all_chunks(self) -> Iterator[Chunk]:
+        return self.loader._next_epoch()
+
+    def _own_chunks(self, shard: Shard) -> Iterator[Chunk]:
+        self.loader.load_state_dict(shard.strategy.broadcast(self.loader.state_dict))
+        return super()._own_chunks(shard)
+
+    def _deal(self, chunks: Iterator[Chunk], shard: Shard) -> Iterator[Chunk]:
+        return _own_rows(chunks, shard.strategy, with_fillers=False)
+
+
+def _own_rows(chunks: Iterator[Chunk], strategy: Strategy, with_fillers: bool) -> Iterator[Chunk]:
+    for source, batch, *_ in chunks:
+        assert batch is not None
         total = count(batch)
-        each, extra = divmod(total, ranks)
-        start, rows = rank * each + min(rank, extra), each + (rank < extra)
-        if rows or shard.mode == "lockstep":
+        each, extra = divmod(total, strategy.world_size)
+        start, rows = (
+            strategy.rank * each + min(strategy.rank, extra),
+            each + (strategy.rank < extra),
+        )
+        if rows or with_fillers:
             mine = part(batch, start, start + rows) if rows else batch
             yield Chunk(source, mine, Share(rows, total))

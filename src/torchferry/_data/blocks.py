@@ -14,8 +14,9 @@ from torchferry._convert.arrays import is_array_like
 from torchferry._convert.values import NUMBERS, is_text
 from torchferry._data.columns import Columns
 from torchferry._data.encoding import SameEncoding
+from torchferry._data.iterable import check_is_batch, warn_if_rows_are_dropped
 from torchferry._data.shard import check_same_rows
-from torchferry._data.source import IndexedSource, Shard, StreamSource
+from torchferry._data.source import IndexedSource, Reading, Shard, StreamSource
 from torchferry._strategy import Strategy
 from torchferry.tree import _spec
 
@@ -43,17 +44,19 @@ class Blocks:
         self,
         source: IndexedSource | StreamSource,
         strategy: Strategy,
+        reading: Reading,
         prepare: Prepare | None = None,
         *,
-        has_label: bool = False,
         keep: bool = False,
     ) -> None:
-        self._strategy, self._prepare, self._has_label = strategy, prepare, has_label
+        self._strategy, self._prepare, self._reading = strategy, prepare, reading
+        self._has_label = reading.has_label
         self.indexed: IndexedSource | None = None  # The one block's source, if there is one block.
         self.first: Block | None = None  # So far, and with rows if any had some.
         self.total: int | None = None
         batch_size = None
         if isinstance(source, StreamSource):
+            warn_if_rows_are_dropped(source.traits)
             if source.traits.in_order is None:
                 self._warn_if_shuffled(source)
                 self._blocks, self.expected = (
@@ -62,7 +65,7 @@ class Blocks:
                 )
                 return
             source, batch_size = source.traits.in_order
-        check_same_rows(source.fingerprint, strategy)
+        check_same_rows(source, strategy)
         self._blocks = iter([Block(source, 0, batch_size)])
         self.indexed = source
         self.total = self.expected = len(source)
@@ -86,11 +89,18 @@ class Blocks:
         traits, strategy, start = stream.traits, self._strategy, 0
         same_encoding = SameEncoding("the stream's first piece")
         for number, chunk in enumerate(stream.chunks(Shard(strategy, "ordered"))):
-            batch = as_fields(chunk.read(), collated=traits.is_collated)
+            if chunk.rows is not None and not traits.is_batched:  # A window of rows.
+                yield Block(chunk.data, start)
+                start += len(chunk.data)
+                continue
+            batch = chunk.read()
+            if not number:
+                check_is_batch(batch, traits)
+            batch = as_fields(batch, collated=traits.is_collated)
             source: IndexedSource
             if not traits.is_batched and _is_table(batch, self._has_label):
                 batch = copied(batch) if keep else batch
-                source = Columns(batch, keep_frames=bool(self._prepare), has_label=self._has_label)
+                source = Columns(batch, self._reading)
                 same_encoding.check(source.encoding())
                 block = Block(source, start)
             else:
@@ -138,7 +148,7 @@ class LoaderBatch(IndexedSource):
         if rows is None:
             raise TypeError(
                 f"data yielded a {type(batch).__name__} in which no rows can be counted. "
-                "Yield arrays or tensors with the batch first, or give rows as a Dataset."
+                "Yield arrays or tensors with the batch first, or wrap single rows in ferry.Rows."
             )
         self._length = rows
 

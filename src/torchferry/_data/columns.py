@@ -1,20 +1,23 @@
 """`Columns`, the source over arrays, frames and lists that line up row by row."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from torchferry._batch.digest import digest
 from torchferry._batch.index import Index, own_copy
-from torchferry._batch.rows import is_column
+from torchferry._batch.rows import is_column, split_labels
+from torchferry._batch.samples import Rows
 from torchferry._convert import exact, frames
 from torchferry._convert.arrays import Array
 from torchferry._convert.values import is_values
 from torchferry._data.encoding import Encoding, encoding_of
 from torchferry._data.fingerprint import portable, sampled_rows
 from torchferry._data.readers import Reader, reader_for
-from torchferry._data.source import Fingerprint, IndexedSource
+from torchferry._data.samples import RowsSource
+from torchferry._data.source import Fingerprint, IndexedSource, Reading
 from torchferry.tree import _spec
 from torchferry.tree._paths import LeafError
 
@@ -36,7 +39,10 @@ class Columns(IndexedSource):
 
     is_deterministic = True
 
-    def __init__(self, data: Any, *, keep_frames: bool = False, has_label: bool = False) -> None:
+    def __init__(self, data: Any, reading: Reading = Reading()) -> None:  # noqa: B008
+        keep_frames, has_label = reading.is_raw, reading.has_label
+        self._reading = reading
+        self._announcers: list[Callable[[Index], int]] = []
         # Here a tuple of lists is several columns, though elsewhere it would be one matrix.
         is_several = type(data) is tuple and all(type(item) is list for item in data)
         self._leaves, self._spec = _spec.split(
@@ -52,7 +58,7 @@ class Columns(IndexedSource):
             self._is_label = _labels_in(self._spec, by_key)
         for number, leaf in enumerate(self._leaves):
             try:
-                reader = reader_for(
+                reader = self._rows_reader(leaf) or reader_for(
                     leaf,
                     keep_frames=keep_frames,
                     # Only `prepare` knows whether these are inputs, which become codes, or ids.
@@ -79,6 +85,17 @@ class Columns(IndexedSource):
         self._measures = [r.lengths for r, is_label in pairs if r and r.lengths and not is_label]
         self.varies = bool(self._measures)
 
+    def _rows_reader(self, leaf: object) -> Reader | None:
+        if not isinstance(leaf, Rows):
+            return None
+        source = RowsSource(leaf, self._reading)
+        self._announcers.append(source.announce)
+        self.is_deterministic = False
+        return Reader(len(source), source.take, source.lengths if source.varies else None)
+
+    def announce(self, rows: Index) -> int:
+        return max([announce(rows) for announce in self._announcers], default=0)
+
     def __len__(self) -> int:
         return self._length
 
@@ -103,6 +120,12 @@ class Columns(IndexedSource):
         sample = _spec.split(self.take(sampled_rows(len(self))), is_values)[0]
         found = digest([len(self), *(portable(c, 1) if type(c) is list else c for c in sample)])
         return Fingerprint(found, found)
+
+    def targets(self) -> Any:
+        pair = split_labels(_spec.build(self._spec, self._leaves))
+        target = pair[1] if type(pair) is tuple and len(pair) == 2 else None
+        is_numbers = isinstance(target, np.ndarray) and target.dtype.kind in "biuf"
+        return target if is_numbers or type(target) is Tensor else None
 
     def signature(self) -> object:
         return tuple([(type(leaf), getattr(leaf, "shape", ())[1:]) for leaf in self._leaves])

@@ -4,17 +4,26 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 from torch.utils import data as torch_data
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, default_collate
 
+from torchferry import rng
+from torchferry._batch.digest import digest
 from torchferry._batch.index import Index
 from torchferry._data.dataset import DatasetSource, holds_tensors, is_dataset
 from torchferry._data.fingerprint import dataset_fingerprint
 from torchferry._data.iterable import IterableSource
-from torchferry._data.shard import check_same_rows, differs_by_rank
+from torchferry._data.shard import (
+    deep_digest,
+    differs_by_rank,
+    items_differ,
+    no_one_order,
+    warn_may_be_split,
+)
 from torchferry._data.source import Chunk, Fingerprint, Shard, Share
 from torchferry._progress import length_of
 from torchferry._strategy import Strategy
@@ -59,6 +68,7 @@ class DataLoaderSource(IterableSource):
             is_collated=is_collated,
             is_fresh=is_collated,
             is_shuffled=self._shuffles(loader),
+            drops_last=self._drops_last(loader),
             is_prefetch_safe=is_plain and is_settled and not draws_here,
             resumes="settled" if is_settled else "replay",
             in_order=self._in_order(loader),
@@ -68,6 +78,12 @@ class DataLoaderSource(IterableSource):
         out_of_order = loader.num_workers and not loader.in_order
         flagged = any(getattr(owner, "shuffle", None) is True for owner in (loader, self._sampler))
         return bool(out_of_order or flagged or isinstance(self._sampler, _SHUFFLING_SAMPLERS))
+
+    def _drops_last(self, loader: DataLoader[Any]) -> bool:
+        if not getattr(self._order, "drop_last", False):
+            return False
+        rows, size = length_of(self._sampler), getattr(self._order, "batch_size", None)
+        return not (rows and size) or rows % size > 0
 
     def _in_order(self, loader: DataLoader[Any]) -> tuple[DatasetSource, int] | None:
         is_slicing = type(self._order) is BatchSampler and type(self._sampler) is SequentialSampler
@@ -103,14 +119,26 @@ class DataLoaderSource(IterableSource):
         # A DistributedSampler repeats rows to even out the ranks, which only training wants.
         is_padded = isinstance(self._sampler, torch_data.DistributedSampler)
         is_split = self._knows_ranks and (shard.mode == "lockstep" or not is_padded)
-        if differs_by_rank(self.fingerprint(), strategy) or is_split:
+        if (
+            differs_by_rank(self.fingerprint(), strategy)
+            or is_split
+            or self._items_differ(strategy)
+        ):
             return self._load(list(self._order))
-        return self._load(self._shared_order(strategy)[strategy.rank :: strategy.world_size])
+        order, is_own = self._agree_on_order(strategy)
+        return self._load(order if is_own else order[strategy.rank :: strategy.world_size])
+
+    def _local_chunks(self, shard: Shard) -> Iterator[Chunk]:
+        if self._is_indexed and shard.mode != "ordered":
+            return self._load(list(self._order))
+        return super()._local_chunks(shard)
 
     def _numbered_chunks(self, strategy: Strategy) -> Iterator[Chunk]:
         """A rank with no batch of its own gets the first, with no rows, to learn the output."""
-        check_same_rows(lambda: dataset_fingerprint(self.loader.dataset), strategy)
-        order = self._shared_order(strategy)
+        is_own = differs_by_rank(self.fingerprint(), strategy) or self._items_differ(strategy)
+        order, is_own = ([], True) if is_own else self._agree_on_order(strategy)
+        if is_own:
+            raise no_one_order()
         starts = [0, *itertools.accumulate(map(len, order))]
         mine = range(strategy.rank, len(order), strategy.world_size)
         numbers = mine or range(min(len(order), 1))
@@ -119,19 +147,46 @@ class DataLoaderSource(IterableSource):
             rows = len(order[number])
             yield chunk._replace(start=starts[number], share=Share(rows if mine else 0, rows))
 
+    def _items_differ(self, strategy: Strategy) -> bool:
+        loader = self.loader
+
+        def load(numbers: list[int]) -> Iterable[str]:
+            # In a worker if the loader has any: loading may open a file that they would share.
+            options: dict[str, Any]
+            options = {"num_workers": min(loader.num_workers, 1), "timeout": loader.timeout}
+            options |= {"worker_init_fn": loader.worker_init_fn, "collate_fn": deep_digest}
+            context = loader.multiprocessing_context
+            return DataLoader(
+                loader.dataset, None, sampler=numbers, multiprocessing_context=context, **options
+            )
+
+        if holds_tensors(loader.dataset) or not items_differ(loader.dataset, load, strategy):
+            return False
+        warn_may_be_split(
+            "The ranks' datasets have one length but give different items, so each rank keeps "
+            "all of its own."
+        )
+        return True
+
     @property
     def _knows_ranks(self) -> bool:
         return hasattr(self._sampler, "num_replicas")
 
-    def _shared_order(self, strategy: Strategy) -> list[Any]:
-        """Rank 0's indices for one epoch. A DistributedSampler's repeats are left out."""
+    def _agree_on_order(self, strategy: Strategy) -> tuple[list[Any], bool]:
+        """Rank 0's batches of indices; or each rank's own, if the samplers pick other rows."""
         order = self._order
-        if self._knows_ranks:
+        if self._knows_ranks:  # Its repeats are left out.
             order = range(len(self.loader.dataset))  # type: ignore[arg-type]
             if self.loader.batch_sampler is not None:
                 size = getattr(self._order, "batch_size", None) or 1
                 order = BatchSampler(order, size, drop_last=False)
-        return strategy.broadcast(lambda: list(order))
+        elif type(self._sampler) is torch_data.WeightedRandomSampler:
+            weights = digest([self._sampler.weights, self._sampler.num_samples])
+            if len(set(strategy.all_gather_object(weights))) > 1:
+                return list(order), True
+        elif type(self._sampler) not in _STOCK_SAMPLERS:
+            return _compare_orders(order, strategy)
+        return strategy.broadcast(lambda: list(order)), False
 
     def _load(self, order: list[Any]) -> Iterator[Chunk]:
         """The same loader over other indices."""
@@ -159,6 +214,31 @@ class DataLoaderSource(IterableSource):
         if loader.num_workers and not loader.in_order:
             found += ["it yields batches as they come; set in_order=True"]
         return found
+
+
+def _compare_orders(sampler: Iterable[Any], strategy: Strategy) -> tuple[list[Any], bool]:
+    """Every rank asks its sampler once, from rank 0's random state."""
+    start = strategy.broadcast(rng.state)
+    with rng.fork() if strategy.rank else nullcontext():
+        rng.restore(start)
+        mine = list(sampler)
+    first = strategy.broadcast(lambda: mine)
+    ours, theirs = _indices_in(mine), _indices_in(first)
+    verdicts = strategy.all_gather_object((ours == theirs, ours.isdisjoint(theirs)))[1:]
+    if all(is_same for is_same, _ in verdicts):
+        return first, False
+    if not all(is_apart for _, is_apart in verdicts):
+        warn_may_be_split(
+            "The ranks' samplers pick different rows, and some of the same. Each rank keeps all "
+            "of its own."
+        )
+    return mine, True
+
+
+def _indices_in(order: list[Any]) -> set[Any]:
+    batches = (batch.tolist() if hasattr(batch, "tolist") else batch for batch in order)
+    indices = (index for batch in batches for index in (batch if type(batch) is list else [batch]))
+    return {int(index) if hasattr(index, "__index__") else repr(index) for index in indices}
 
 
 class _GatheredTensors(DatasetSource):

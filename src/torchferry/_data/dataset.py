@@ -58,5 +58,11 @@ class DatasetSource(IndexedSource):
         fetch_many = getattr(self.dataset, "__getitems__", None)
         return collate(fetch_many(numbers) if fetch_many else [self.dataset[i] for i in numbers])
 
+    def targets(self) -> Any:
+        return None if self._tensors is None else self._tensors.targets()
+
+    def opaque_dataset(self) -> Any:
+        return self.dataset if self._tensors is None else None
+
     def fingerprint(self) -> Fingerprint:
         return dataset_fingerprint(self.dataset)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torchferry._batch.index import count
-from torchferry._data.iterable import rows_of_batch
+from torchferry._data.iterable import check_is_batch, rows_of_batch, warn_if_rows_are_dropped
 from torchferry._data.pipeline import InputPipeline, Loaded
 from torchferry._data.resume import ResumableIterator
 from torchferry._data.source import Chunk, Shard, StreamSource
@@ -44,16 +44,26 @@ class Epochs:
         is_safe = traits.is_prefetch_safe or (traits.is_fresh and shard.mode != "lockstep")
         self._depth = _PREFETCH if is_safe and pipeline.prepare is None else 0
         self._batches: Iterator[Batch] | None = None
+        self._is_unseen = pipeline.for_model
+        if shard.mode != "lockstep":
+            warn_if_rows_are_dropped(traits)
 
     def next_step(self) -> list[Batch]:
         """The batches of the next step, or none at the end of the epoch."""
         if self._batches is None:
-            loaded = self.pipeline.stream(self.place.chunks(), self.source.traits, self._depth)
+            loaded = self.pipeline.stream(self._chunks(), self.source.traits, self._depth)
             self._batches = map(self._counted, loaded)
         batches = list(itertools.islice(self._batches, self.accumulate))
         if not batches:
             self._batches = None
         return batches
+
+    def _chunks(self) -> Iterator[Chunk]:
+        for chunk in self.place.chunks():
+            if self._is_unseen and chunk.rows is None:
+                check_is_batch(chunk.data, self.source.traits)
+            self._is_unseen = False
+            yield chunk
 
     def _counted(self, loaded: Loaded) -> Batch:
         chunk, share, is_as_read = loaded.chunk, loaded.chunk.share, self.pipeline.prepare is None

@@ -1,16 +1,19 @@
 """`IterableSource`, the source over any iterable of batches. The other streams build on it."""
 
 import itertools
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torchferry._batch.index import count
-from torchferry._batch.rows import as_fields, count_rows, guess_fields
+from torchferry._batch.rows import as_fields, count_rows, guess_fields, is_leaf, rows_in
+from torchferry._convert.arrays import is_image
 from torchferry._data import generators
 from torchferry._data.resume import warn_inexact
-from torchferry._data.shard import in_lockstep, open_together
+from torchferry._data.shard import LaterBatches, in_lockstep, no_one_order, open_together
 from torchferry._data.source import Chunk, Fingerprint, Shard, StreamSource, Traits
 from torchferry._progress import length_of
+from torchferry.tree import _spec
 
 
 class IterableSource(StreamSource):
@@ -30,16 +33,21 @@ class IterableSource(StreamSource):
         }
         self.traits = Traits(**found | traits)
         self._generators: list[Any] | None = None
+        self._later_batches: LaterBatches | None = None
 
     def chunks(self, shard: Shard, epoch: int | None = None, skip: int = 0) -> Iterator[Chunk]:
         if epoch is not None:
             self._set_epoch(epoch)
         if shard.is_whole:
             return self._all_chunks()
-        chunks = self._own_chunks(shard)
-        if shard.mode != "lockstep":
+        self._later_batches = None
+        chunks = self._local_chunks(shard) if self.traits.is_local else self._own_chunks(shard)
+        if shard.mode == "lockstep":
+            chunks = in_lockstep(chunks, lambda chunk: self._count(chunk, shard), shard.strategy)
+        # Only in `fit`, `Recipe` and `evaluate` do all ranks come to the end of the stream.
+        if self._later_batches is None or not (shard.mode == "lockstep" or shard.has_target):
             return chunks
-        return in_lockstep(chunks, lambda chunk: self._count(chunk, shard), shard.strategy)
+        return itertools.chain(chunks, self._later_batches.compare(shard.strategy))
 
     def _set_epoch(self, epoch: int) -> None:
         for owner in self._epoch_owners():
@@ -52,17 +60,22 @@ class IterableSource(StreamSource):
     def _all_chunks(self) -> Iterator[Chunk]:
         return map(Chunk, self.loader)
 
+    def _local_chunks(self, shard: Shard) -> Iterator[Chunk]:
+        if shard.mode == "ordered":
+            raise no_one_order()
+        return self._all_chunks()
+
     def _own_chunks(self, shard: Shard) -> Iterator[Chunk]:
-        strategy = shard.strategy
-        chunks, is_alike = open_together(self.loader, self.traits.length, strategy)
-        if shard.mode == "ordered" and not is_alike:
-            raise ValueError(
-                "The ranks' streams differ, so their rows have no one order. Give every rank the "
-                "whole stream, or drop distributed=True to let each predict its own."
-            )
-        if shard.mode == "ordered" or not is_alike:
+        chunks, is_alike = open_together(self._all_chunks, self.traits.length, shard.strategy)
+        if not is_alike and shard.mode == "ordered":
+            raise no_one_order()
+        if not is_alike or shard.mode == "ordered":
             return chunks
-        return itertools.islice(chunks, strategy.rank, None, strategy.world_size)
+        self._later_batches = LaterBatches()
+        return self._deal(self._later_batches.watch(chunks), shard)
+
+    def _deal(self, chunks: Iterator[Chunk], shard: Shard) -> Iterator[Chunk]:
+        return itertools.islice(chunks, shard.strategy.rank, None, shard.strategy.world_size)
 
     def _count(self, chunk: Chunk, shard: Shard) -> int:
         if chunk.rows is not None:
@@ -73,6 +86,9 @@ class IterableSource(StreamSource):
         return self.traits.length if shard.is_whole else None
 
     def fingerprint(self) -> Fingerprint | None:
+        return None
+
+    def targets(self) -> Any:
         return None
 
     def resume_hazards(self, epochs_done: int) -> list[str]:
@@ -100,3 +116,28 @@ def rows_of_batch(batch: Any, traits: Traits, has_target: bool) -> int | None:
     is_known = has_target or traits.is_collated
     fields = as_fields(batch, collated=traits.is_collated) if is_known else guess_fields(batch)
     return count_rows(fields, has_target)
+
+
+def warn_of_samples(reason: str) -> None:
+    warnings.warn(
+        f"{reason}, but each item of an iterable is taken for a whole batch. "
+        "If they are single rows, pass ferry.Rows(data).",
+        stacklevel=4,
+    )
+
+
+def check_is_batch(item: Any, traits: Traits) -> None:
+    """Warn if a stream's first item is plainly one sample: text or an image, and no rows."""
+    leaves = _spec.split(as_fields(item, collated=False), is_leaf)[0]
+    is_sample = any(isinstance(leaf, str | bytes) or is_image(leaf) for leaf in leaves)
+    if is_sample and not traits.is_batched and all(rows_in(leaf) is None for leaf in leaves):
+        warn_of_samples(f"data yielded a {type(item).__name__} that holds no rows")
+
+
+def warn_if_rows_are_dropped(traits: Traits) -> None:
+    if traits.drops_last:
+        warnings.warn(
+            "This loader has drop_last=True, so its last rows are left out of the result. "
+            "Turn drop_last off, except for training.",
+            stacklevel=4,
+        )

@@ -5,37 +5,41 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from torchferry._batch.chunks import Chunks
 from torchferry._batch.ragged import Ragged
 from torchferry._batch.rows import is_column
+from torchferry._batch.samples import Rows
 from torchferry._convert import arrays, frames
 from torchferry._convert.values import is_tree
 from torchferry._data.columns import Columns
 from torchferry._data.dataloader import DataLoaderSource
 from torchferry._data.dataset import DatasetSource, is_dataset
-from torchferry._data.iterable import IterableSource
-from torchferry._data.source import IndexedSource, Shard, StreamSource
+from torchferry._data.iterable import IterableSource, warn_of_samples
+from torchferry._data.samples import RowsSource, RowsStream
+from torchferry._data.source import IndexedSource, Reading, Shard, StreamSource
 
 
-def open_source(
-    data: Any, *, keep_frames: bool = False, has_label: bool = False
-) -> IndexedSource | StreamSource:
+def open_source(data: Any, reading: Reading = Reading()) -> IndexedSource | StreamSource:  # noqa: B008
     """The source over what `predict`, `fit` or `evaluate` was given."""
+    if isinstance(data, Rows):
+        return RowsSource(data, reading) if data._is_indexed else RowsStream(data, reading)
     if type(data) is list and not is_column(data):
         raise TypeError(
             "data is a list of arrays or containers, which could mean three things. "
             "For several inputs write tuple(data). "
-            "For rows write ferry.stack(data), or ferry.Ragged(data) if their lengths differ. "
+            "For rows write ferry.Rows(data) or ferry.stack(data), or ferry.Ragged(data). "
             "For batches write DataLoader(data, batch_size=None), or iter(data) for one pass."
         )
     if not _looks_like_columns(data):
         if is_dataset(data):
             return DatasetSource(data)
         if isinstance(data, Iterable):
+            if isinstance(data, IterableDataset) and reading.batch_size:
+                warn_of_samples("data is an IterableDataset, and batch_size is given")
             return _stream_of(data)
-    return Columns(data, keep_frames=keep_frames, has_label=has_label)
+    return Columns(data, reading)
 
 
 def open_loader(loader: Iterable[Any]) -> StreamSource:

@@ -1,16 +1,17 @@
 """The one read-ahead: a map that starts items early and yields their results in order."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, wait
 from typing import TypeVar
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 
-def lookahead(items: Iterable[T], depth: int) -> Iterator[T]:
-    """Yield each item once `depth` later ones have been read.
+def lookahead(items: Iterable[T], depth: int | Callable[[T], int]) -> Iterator[T]:
+    """Yield each item once `depth` later ones have been read. A function is asked for each item.
 
     An error in reading, Ctrl-C included, is raised after the items that came before it.
     """
@@ -19,12 +20,13 @@ def lookahead(items: Iterable[T], depth: int) -> Iterator[T]:
     while True:
         try:
             queue.append(next(source))
+            wanted = depth(queue[-1]) if callable(depth) else depth
         except StopIteration:
             break
         except (Exception, KeyboardInterrupt):
             yield from queue
             raise
-        if len(queue) > depth:
+        while len(queue) > wanted:
             yield queue.popleft()
     while queue:
         yield queue.popleft()
@@ -43,3 +45,21 @@ def ordered_map(
             yield future.result()
     finally:
         executor.shutdown(cancel_futures=True)
+
+
+def map_in_waves(
+    fn: Callable[[T], U], items: Iterable[T], executor: Executor, size: int
+) -> Generator[U, None, None]:
+    """The same, but `size` items at a time, so that the executor is idle whenever it yields."""
+    source = iter(items)
+    with executor:
+        while True:
+            futures: list[Future[U]] = []
+            try:
+                for item in itertools.islice(source, size):
+                    futures.append(executor.submit(fn, item))
+            finally:  # Also the results from before an error in reading.
+                wait(futures)
+                yield from (future.result() for future in futures)
+            if not futures:
+                return

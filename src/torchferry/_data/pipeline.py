@@ -12,7 +12,7 @@ from torchferry._batch.rows import as_fields
 from torchferry._convert.move import move_and_cast
 from torchferry._data.ordered_map import lookahead, ordered_map
 from torchferry._data.source import Chunk, Task, Traits
-from torchferry._data.streams import copy_streams, current_stream, on_stream
+from torchferry._data.streams import Context, copy_streams, thread_context
 
 _OnHost = tuple[Chunk, Any, Any]
 
@@ -77,7 +77,8 @@ class InputPipeline:
         if self.for_model:
             if not is_own and (self.prepare is not None or not self._pins):
                 batch = copied(batch)
-            batch = as_fields(batch, collated=traits.is_collated)
+            if chunk.rows is None or traits.is_collated:
+                batch = as_fields(batch, collated=traits.is_collated)
         if self.prepare is not None:
             batch, is_own = self.prepare(batch), False
         return chunk, raw, batch if is_own else self._pinned(batch)
@@ -95,10 +96,10 @@ class InputPipeline:
     def _upload_ahead(
         self, hosts: Iterator[_OnHost], depth: int
     ) -> Iterator[tuple[_OnHost, Callable[[], Any]]]:
-        def upload(item: tuple[_OnHost, torch.Stream | None]) -> tuple[_OnHost, Callable[[], Any]]:
-            host, stream = item
-            with on_stream(stream, for_good=True):
+        def upload(item: tuple[_OnHost, Context]) -> tuple[_OnHost, Callable[[], Any]]:
+            host, context = item
+            with context():
                 return host, self._upload(host[2])
 
-        items = ((host, current_stream(self.device)) for host in hosts)
+        items = ((host, thread_context(self.device)) for host in hosts)
         return ordered_map(upload, items, ThreadPoolExecutor(1, "torchferry-upload"), depth)

@@ -1,14 +1,15 @@
 """The two protocols for data, `IndexedSource` and `StreamSource`, and what they hand on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
 from torchferry._batch.index import Index, count, shifted
 from torchferry._convert.arrays import Array
 from torchferry._data.encoding import Encoding
+from torchferry._data.ordered_map import lookahead
 from torchferry._strategy import ALONE, Strategy
 
 
@@ -31,6 +32,15 @@ class Fingerprint(NamedTuple):
     likely: str
 
 
+class Reading(NamedTuple):
+    """What a source is opened for."""
+
+    is_raw: bool = False  # For `prepare`, which wants frames as frames, and rows as a list.
+    has_label: bool = False  # All but the first field are labels, which keep their values.
+    is_training: bool = False  # The user's code must run in order, on the calling thread.
+    batch_size: int | None = None
+
+
 class IndexedSource(Protocol):
     """Data whose rows can be read in any order. A new one needs only `__len__` and `take`."""
 
@@ -47,11 +57,23 @@ class IndexedSource(Protocol):
         """How long each of these rows is."""
         return np.ones(count(rows), np.int64)
 
+    def announce(self, rows: Index) -> int:
+        """Say that these rows will be taken soon. It returns how many batches of notice help."""
+        return 0
+
+    def targets(self) -> Any:
+        """The whole column of targets, uncopied, if that is a plain array or tensor."""
+        return None
+
     def can_split(self) -> bool:
         """Whether `take` can give fewer rows than all."""
         return True
 
     def fingerprint(self) -> Fingerprint | None:
+        return None
+
+    def opaque_dataset(self) -> Any:
+        """The Dataset behind it, if only loading items can show what that holds."""
         return None
 
     def signature(self) -> object:
@@ -131,6 +153,8 @@ class Traits:
     is_collated: bool = False  # torch's default collation made its batches, so lists are tuples.
     is_fresh: bool = False  # Each batch is in memory of its own, which nothing else writes to.
     is_shuffled: bool = False
+    drops_last: bool = False  # It is known to leave out the rows of a short last batch.
+    is_local: bool = False  # It holds only this rank's rows.
     is_iterator: bool = False  # It cannot be opened again.
     is_endless: bool = False
     is_prefetch_safe: bool = False  # Reading it early changes no generator of this process.
@@ -155,5 +179,21 @@ class StreamSource(Stateful, Protocol):
 
     def fingerprint(self) -> Fingerprint | None: ...
 
+    def targets(self) -> Any:
+        """As for an indexed source, if every rank cuts its batches from the same one."""
+
     def resume_hazards(self, epochs_done: int) -> list[str]:
         """Why a resume may not be exact."""
+
+
+Unread = TypeVar("Unread", Task, Chunk)
+
+
+def announced(batches: Iterable[Unread]) -> Iterator[Unread]:
+    """Give each source the notice that it asks for, so that it can load rows early."""
+
+    def announce(batch: Unread) -> int:
+        source: IndexedSource = batch[0]
+        return 0 if batch.rows is None else source.announce(batch.rows)
+
+    return lookahead(batches, announce)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -10,10 +10,12 @@ from torch import Tensor
 
 from torchferry._batch.index import is_pinnable, own_copy
 from torchferry._batch.placing import Place
-from torchferry._convert.devices import copies_async, supported
+from torchferry._convert.devices import copies_async, is_accelerator, supported
 from torchferry._convert.move import map_inside, move_and_cast
 from torchferry._convert.values import is_values
 from torchferry.tree._walk import apply
+
+Context = Callable[[], AbstractContextManager[None]]
 
 
 class _Upload(NamedTuple):
@@ -108,21 +110,28 @@ def copy_streams(device: torch.device | None) -> CopyStreams | None:
 _streams_of = functools.cache(CopyStreams)
 
 
-def current_stream(device: torch.device | None) -> torch.Stream | None:
-    """This thread's stream, for handing on to another thread with `on_stream`."""
-    return torch.accelerator.current_stream(device) if copies_async(device) else None
+def thread_context(device: torch.device | None) -> Context:
+    """This thread's stream and autocast, which other threads do not inherit, for one to enter."""
+    stream = torch.accelerator.current_stream(device) if copies_async(device) else None
+    kinds = {"cpu", device.type} if device is not None and is_accelerator(device) else {"cpu"}
+    casts = [
+        (kind, torch.get_autocast_dtype(kind)) for kind in kinds if torch.is_autocast_enabled(kind)
+    ]
+
+    @contextmanager
+    def context() -> Iterator[None]:
+        with ExitStack() as stack:
+            if stream is not None:
+                # For good: going back to device 0 afterwards would start that device.
+                torch.accelerator.set_device_index(stream.device_index)
+                stack.enter_context(on_stream(stream))
+            for kind, dtype in casts:
+                stack.enter_context(torch.autocast(kind, dtype))
+            yield
+
+    return context
 
 
-@contextmanager
-def on_stream(stream: torch.Stream | None, *, for_good: bool = False) -> Iterator[None]:
-    """Like `with stream:`, which keeps its state in the stream and so cannot serve two threads.
-
-    A worker takes the stream's device `for_good`: going back to device 0 would start that device.
-    """
-    if stream is None:
-        yield
-        return
-    if for_good:
-        torch.accelerator.set_device_index(stream.device_index)
-    with torch.Stream(stream.stream_id, stream.device_index, stream.device_type):
-        yield
+def on_stream(stream: torch.Stream) -> torch.Stream:
+    """A twin to enter, since `with stream:` keeps its state in the stream and serves one thread."""
+    return torch.Stream(stream.stream_id, stream.device_index, stream.device_type)

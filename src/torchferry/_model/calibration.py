@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from torchferry import rng
 from torchferry._batch.digest import digest
 from torchferry._batch.index import Index, count, positions
 from torchferry._batch.ragged import Ragged
-from torchferry._batch.rows import is_column, is_leaf
+from torchferry._batch.rows import is_column
 from torchferry._convert import frames
 from torchferry._convert.arrays import Array
 from torchferry._convert.devices import CPU
@@ -24,12 +23,14 @@ from torchferry._data.plan import Batching
 from torchferry._data.source import IndexedSource, Task
 from torchferry._model import fingerprint
 from torchferry._model.caller import Caller
-from torchferry._model.probe import probe_context
+from torchferry._model.probe import fork_rng, probe_context
 from torchferry._model.sizing import PROBE_ROWS, Cost, Sizer, bytes_in, measure, sizer_for
 from torchferry.tree import _spec
 from torchferry.tree._nodes import node_of
 from torchferry.tree._paths import Path
-from torchferry.tree._walk import MAX_DEPTH, apply
+from torchferry.tree._walk import apply
+
+_DEEPEST = 12  # A cycle is for the walk to refuse.
 
 
 @dataclass
@@ -39,6 +40,7 @@ class Calibration:
     sizer: Sizer | None = None
     sizes_prepared_rows: bool = False  # Whether the sizer's lengths are bytes of prepared input.
     is_checked: bool = False  # Whether the output has been seen at two batch sizes.
+    row_lists: dict[Path, bool] = field(default_factory=dict)  # Whether each has an item a row.
     same_encoding: SameEncoding = field(
         default_factory=lambda: SameEncoding("the first call", lenient=True)
     )
@@ -52,18 +54,21 @@ class Sample(NamedTuple):
 
     @classmethod
     def of(cls, output: Any, rows: int) -> "Sample":
-        return cls(rows, dict(_shapes(output, Path())))
+        shapes = {
+            path: tuple(part.shape) if has_shape(part) else (len(part),)
+            for path, part in parts_of(output)
+            if has_shape(part) or type(part) in (list, tuple)
+        }
+        return cls(rows, shapes)
 
 
-def _shapes(part: Any, path: Path) -> Iterator[tuple[Path, tuple[int, ...]]]:
-    if has_shape(part):
-        yield path, tuple(part.shape)
-    elif is_leaf(part):
-        yield path, (len(part),)
-    if len(path) < MAX_DEPTH and not is_column(part) and (node := node_of(type(part))):
+def parts_of(part: Any, path: Path = Path()) -> Iterator[tuple[Path, Any]]:  # noqa: B008
+    """Every container and leaf of an output, but not the items of a column."""
+    yield path, part
+    if len(path) < _DEEPEST and not is_column(part) and (node := node_of(type(part))):
         keys, values, _ = node.split(part)
         for key, value in zip(keys, values, strict=True):
-            yield from _shapes(value, Path((*path, key)))
+            yield from parts_of(value, Path((*path, key)))
 
 
 def has_shape(leaf: object) -> bool:
@@ -93,6 +98,10 @@ class Calibrator:
     def batching(self, block: Block) -> Batching:
         """How to cut a block: as the user or its loader says, or else by what a row costs."""
         source, chosen, known = block.source, self._batch_size, self.calibration
+        if self.model.is_dtype_in_doubt:
+            with probe_context():
+                rows = slice(0, min(len(source), PROBE_ROWS) if source.can_split() else len(source))
+                self.model.settle_dtype(lambda: self._try(source, rows))
         if source.is_prepared:
             must_cut = chosen is not None and chosen < len(source) and source.can_split()
             return Batching(Sizer(chosen if chosen and must_cut else len(source)))
@@ -118,30 +127,41 @@ class Calibrator:
             return output
 
         try:
-            with probe_context():
+            with probe_context(), self.model.watching():
                 load = functools.partial(self._load, source)
                 return measure(source, load, call, self.model.modules)
+        except Warning:
+            raise
         except Exception:  # If the fault is not the measuring, the first real batch will show it.
             return None
 
     def _prepared_sizes(self, source: IndexedSource, rows: Index) -> Array:
         """The bytes that each of these rows sends to the model when it is prepared alone."""
         alone = (slice(row, row + 1) for row in positions(rows).tolist())
-        with rng.fork():
+        with fork_rng():
             return np.array([bytes_in(self._load(source, row)) for row in alone])
 
-    def has_sample_unlike(self, rows: int) -> bool:
-        return self._sample is not None and self._sample.rows != rows
+    @property
+    def has_sample(self) -> bool:
+        return self._sample is not None
 
     def sample_unlike(self, task: Task) -> Sample | None:
-        """The output for another number of rows than the task has, unless that call fails."""
-        if not self.has_sample_unlike(count(task.rows)):
-            rows = 1 if count(task.rows) == PROBE_ROWS else PROBE_ROWS
-            with probe_context():
-                output = self._try(task.source, np.full(rows, positions(task.rows)[0]))
-            self._sample = None if output is None else Sample.of(output, rows)
+        """The output for another number of rows than the task has, if that can be had."""
+        if self._sample is None or self._sample.rows == count(task.rows):
+            self._sample = self._repeat(task, 1 if count(task.rows) == PROBE_ROWS else PROBE_ROWS)
         self.calibration.is_checked |= self._sample is not None
         return self._sample
+
+    def resample(self, task: Task) -> list[Sample]:
+        """The outputs for the task's first row, repeated twice and three times."""
+        return [sample for rows in (2, 3) if (sample := self._repeat(task, rows))]
+
+    def _repeat(self, task: Task, rows: int) -> Sample | None:
+        if not task.source.can_split():
+            return None
+        with probe_context(), self.model.watching():
+            output = self._try(task.source, np.full(rows, positions(task.rows)[0]))
+        return None if output is None else Sample.of(output, rows)
 
     def example_task(self, block: Block | None) -> Task:
         """A few rows, or zeros, whose output shows the form of a result that has no rows."""
@@ -167,7 +187,7 @@ class Calibrator:
         """A digest of each of these rows, as it is and as `prepare` leaves it."""
         prepare = None if source.is_prepared else self._pipeline.prepare
         can_split, found = source.can_split(), []
-        with rng.fork():
+        with fork_rng():
             for row in rows:
                 sample = source.take(slice(row, row + 1) if can_split else slice(0, len(source)))
                 found.append(

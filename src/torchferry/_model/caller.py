@@ -1,19 +1,27 @@
 """Call a model on a batch."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
 from torchferry._base.options import check_callable
-from torchferry._base.torch_private import all_tensors, first_weight
+from torchferry._base.torch_private import (
+    all_modules,
+    all_tensors,
+    compiler_is_loaded,
+    first_weight,
+)
 from torchferry._batch.fields import Prepare, Preparer
+from torchferry._batch.placing import Placer
 from torchferry._convert.dtypes import as_dtype
 from torchferry._convert.move import move_module
 from torchferry._model.discovery import find_modules
 from torchferry._model.hints import annotate
+from torchferry._model.modes import warning_of_train_mode
 
 Call = Callable[[Any, Any], Any]
 
@@ -81,8 +89,48 @@ class Caller:
                     move_module(module, device)
         home, self.floats = _home(self.modules)
         self.device = device or home
+        self.is_dtype_in_doubt = len(self.modules) > 1 and _have_several_dtypes(self.modules)
+        # A function may run modules that were not found, so its first call in eval mode is watched.
+        self.needs_watching = not is_module or call is not None
+        self._placers: list[Placer] = []
+
+    def placer(self, dtype: Any = None) -> Placer:
+        """What converts a batch for this model."""
+        self._placers.append(Placer(self.device, self.floats, dtype))
+        return self._placers[-1]
+
+    def settle_dtype(self, probe: Callable[[], object]) -> None:
+        """Give floats the dtype of the first module that `probe` reaches."""
+
+        def stop(layer: nn.Module, inputs: object) -> None:
+            if threading.get_ident() == thread:
+                raise _Reached(layer)
+
+        self.is_dtype_in_doubt, thread = False, threading.get_ident()
+        layers = [layer for root in self.modules for layer in all_modules(root)]
+        with ExitStack() as stack:
+            for layer in layers:
+                has_own = first_weight(layer, _WEIGHT_DTYPES, 0) is not None
+                if has_own and not isinstance(layer, torch.jit.ScriptModule):
+                    stack.enter_context(layer.register_forward_pre_hook(stop))
+            try:
+                probe()
+            except _Reached as reached:
+                root = next(root for root in self.modules if reached.args[0] in all_modules(root))
+                self.floats = _home([root])[1]
+        for placer in self._placers:
+            placer.floats = self.floats
+
+    def watching(self) -> AbstractContextManager[None]:
+        """Warn of a module that a function runs in train mode, because it was not found."""
+        needs_watching, self.needs_watching = self.needs_watching, False
+        return warning_of_train_mode(self.modules) if needs_watching else nullcontext()
 
     def __call__(self, inputs: Any) -> Any:
+        # Compiled code would trace the hook, so it is watched only in probes, which run eagerly.
+        if self.needs_watching and not (torch.is_grad_enabled() or compiler_is_loaded()):
+            with self.watching():
+                return self(inputs)
         try:
             if self._autocast is None:
                 return self._call(self.model, inputs)
@@ -97,6 +145,14 @@ class Caller:
         if self._autocast is None:
             return nullcontext()
         return torch.autocast(self.device.type if self.device else "cpu", self._autocast)
+
+
+class _Reached(BaseException):
+    """Ends a probe at its first layer with weights."""
+
+
+def _have_several_dtypes(roots: Sequence[nn.Module]) -> bool:
+    return len({_home([root])[1] for root in roots} - {None}) > 1
 
 
 def _home(roots: Sequence[nn.Module]) -> tuple[torch.device | None, torch.dtype | None]:

@@ -13,6 +13,10 @@ _HINTS = {
         "A tuple is spread over the model's arguments. If its last items are labels or ids, pass "
         "has_label=True to predict. To hand it over whole, use call=."
     ),
+    "marked as ready twice": (
+        "Reentrant activation checkpointing does not work with DDP. Pass use_reentrant=False to "
+        "torch.utils.checkpoint.checkpoint, or in gradient_checkpointing_kwargs."
+    ),
     "Input type (unsigned char)": (
         "torchferry leaves integer pixels as they are. Scale them to floats in prepare=."
     ),

@@ -1,12 +1,14 @@
 """Temporary eval mode that restores each submodule's own mode."""
 
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 
 from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
-from torchferry._base.torch_private import all_modules
+from torchferry._base.torch_private import all_modules, compiled_original
 
 _lock = threading.RLock()
 # Calls on several threads may share a model, so the last one to leave restores its modes.
@@ -40,9 +42,50 @@ class EvalMode:
                 if not _entry_counts[key]:
                     del _entry_counts[key]
                     modules, training = _saved_modes.pop(key)
+                    if _saved_modes:
+                        training = _left_by_others(training)
                     # A `call` may have switched dropout on.
                     if training or [module for module in modules if module.training]:
                         restore_modes(root, training)
+
+
+def _left_by_others(training: list[nn.Module]) -> list[nn.Module]:
+    """Hand each module that is also part of a model still in use to that one, to restore later."""
+    for modules, their_training in _saved_modes.values():
+        shared = set(map(id, modules))
+        their_training += [module for module in training if id(module) in shared]
+        training = [module for module in training if id(module) not in shared]
+    return training
+
+
+@contextmanager
+def warning_of_train_mode(known: Sequence[nn.Module]) -> Iterator[None]:
+    """Warn if, on this thread, a layer that minds its mode runs in train mode and is not known."""
+    ours = {id(module) for root in known for module in all_modules(root)}
+    thread, found = threading.get_ident(), list[nn.Module]()
+
+    def note(layer: nn.Module, inputs: object) -> None:
+        if threading.get_ident() == thread and layer.training and id(layer) not in ours:
+            found.append(layer)
+
+    # A compiled module warns of any global hook.
+    is_compiled = any(compiled_original(m) is not None for root in known for m in all_modules(root))
+    with nullcontext() if is_compiled else register_module_forward_pre_hook(note):
+        yield
+    if (layer := next(filter(_depends_on_mode, found), None)) is not None:
+        warnings.warn(
+            f"The model ran a {type(layer).__name__} in train mode. It is in a module that "
+            "torchferry could not find, and so could not switch: call .eval() on that first.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def _depends_on_mode(layer: nn.Module) -> bool:
+    """Whether its `forward` reads the mode, and it has no dropout that is set to nothing."""
+    code = getattr(type(layer).forward, "__code__", None)
+    rate = getattr(layer, "p", getattr(layer, "dropout", None))
+    return code is not None and "training" in code.co_names and rate != 0
 
 
 def set_mode(root: nn.Module, training: bool) -> None:

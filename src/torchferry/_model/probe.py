@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -36,10 +36,15 @@ class _Eager:
 _eager = _Eager()
 
 
+def fork_rng() -> AbstractContextManager[None]:
+    """`rng.fork` on the main thread. Elsewhere it would make that thread repeat its draws."""
+    return rng.fork() if threading.current_thread() is threading.main_thread() else nullcontext()
+
+
 @contextmanager
 def probe_context() -> Iterator[None]:
     """Restore the RNG state on exit, and disable torch.compile: this size will not come again."""
-    with rng.fork(), _eager if compiler_is_loaded() else nullcontext():
+    with fork_rng(), _eager if compiler_is_loaded() else nullcontext():
         yield
 
 

@@ -119,10 +119,11 @@ class Sizer(NamedTuple):
     rows: float
     cost: Cost | None = None
     most: float = math.inf
+    ceiling: float = math.inf  # In middling rows, if cost grew with the square of the length.
 
     def __call__(self, length: int | None = None) -> int:
         scale = 1 if length is None or self.cost is None else self.cost.scale(length)
-        return max(round(min(self.rows / scale, self.most)), 1)
+        return max(round(min(self.rows / scale, self.most, self.ceiling / max(scale, scale**2))), 1)
 
 
 def gpu_sizer(cost: Cost, free: int) -> Sizer:
@@ -145,4 +146,5 @@ def sizer_for(
     weights = sum(t.numel() * t.element_size() for t in tensors if not nn.parameter.is_lazy(t))
     for_products = min(_CPU_TENSOR / cost.largest, _ROWS_FOR_PRODUCTS)
     rows = max(max(_CPU_BUDGET, weights) / cost.touched, for_products)
-    return Sizer(min(rows, _CPU_CEILING / cost.touched), cost)
+    # Attention costs the square of the length, and on the CPU there is no error to back off from.
+    return Sizer(rows, cost, ceiling=_CPU_CEILING / cost.touched)

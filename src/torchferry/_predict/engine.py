@@ -9,17 +9,17 @@ from typing import Any
 import torch
 
 from torchferry._batch.index import count
-from torchferry._batch.placing import Placer, Send, copied, unmarked
+from torchferry._batch.placing import Send, copied, unmarked
 from torchferry._batch.rows import split_labels
 from torchferry._convert.devices import as_device, is_accelerator
 from torchferry._convert.values import is_values
 from torchferry._data.blocks import Blocks
 from torchferry._data.open import open_source
-from torchferry._data.ordered_map import lookahead, ordered_map
+from torchferry._data.ordered_map import lookahead, map_in_waves, ordered_map
 from torchferry._data.pipeline import InputPipeline
 from torchferry._data.plan import plan
-from torchferry._data.source import Task
-from torchferry._data.streams import CopyStreams, current_stream, on_stream
+from torchferry._data.source import Reading, Task, announced
+from torchferry._data.streams import Context, CopyStreams, thread_context
 from torchferry._model.backoff import Backoff
 from torchferry._model.calibration import Calibration, Calibrator
 from torchferry._model.caller import Caller
@@ -27,7 +27,7 @@ from torchferry._model.modes import EvalMode
 from torchferry._model.probe import probe_context
 from torchferry._predict.options import Options
 from torchferry._predict.sinks.sink import Sink
-from torchferry._predict.spec import OutputSpec, is_squeezed_output
+from torchferry._predict.spec import OutputSpec
 from torchferry._progress import Progress
 from torchferry._strategy import ALONE, Strategy
 
@@ -48,11 +48,10 @@ class Prediction:
         calibrations: MutableMapping[object, Calibration] | None = None,
     ) -> None:
         self._options, self.strategy = options, strategy
-        prepare, has_label = options.prepare, options.has_label
-        source = open_source(data, keep_frames=prepare is not None, has_label=has_label)
-        self.blocks = Blocks(
-            source, strategy, prepare, has_label=has_label, keep=options.threads > 1
-        )
+        prepare = options.prepare
+        reading = Reading(prepare is not None, options.has_label, batch_size=options.batch_size)
+        source = open_source(data, reading)
+        self.blocks = Blocks(source, strategy, reading, prepare, keep=options.threads > 1)
         model = Caller(options.model, options.call, as_device(options.device), options.autocast)
         self._call = _Inference(model, options)
         self._pipeline = InputPipeline(prepare, self._call.place, model.device)
@@ -60,13 +59,14 @@ class Prediction:
         self.calibrator = Calibrator(model, self._pipeline, self._call, options.batch_size, known)
         self.backoff = Backoff()
         self.spec: OutputSpec | None = None
+        self._runs_to_end = False
 
     def run(self, sink: Sink) -> Iterator[None]:
         """Write every result to the sink. It pauses after each, and holds no mode meanwhile."""
         with Progress(self.blocks.expected, show=self._options.progress, unit="row") as progress:
             tasks = plan(self.blocks, self.calibrator.batching, self.strategy, sink.done, progress)
             is_open = False
-            for task, leaves in self._results(tasks):
+            for task, leaves in self._results(announced(tasks)):
                 if not is_open:
                     sink.open(self._settled_spec, leaves)
                     is_open = True
@@ -77,6 +77,7 @@ class Prediction:
 
     def result(self, sink: Sink) -> Any:
         """Run to the end, and return what the sink made of it."""
+        self._runs_to_end = True
         with self._call.eval_mode, closing(sink):
             for _ in self.run(sink):
                 pass
@@ -117,10 +118,10 @@ class Prediction:
             torch.get_num_threads()  # Or torch would later apply its default over our setting.
             torch.set_num_threads(max(cores // threads, 1))
 
-        def work(item: tuple[Task, Any, torch.Stream | None]) -> tuple[Task, list[Any] | None]:
-            task, batch, stream = item
+        def work(item: tuple[Task, Any, Context]) -> tuple[Task, list[Any] | None]:
+            task, batch, context = item
             try:
-                with on_stream(stream, for_good=True):
+                with context():
                     return task, copied(self._leaves(task, self._call(pipeline.send(task, batch))))
             except (RuntimeError, MemoryError) as error:
                 if not self.backoff.halve(task, error):
@@ -130,33 +131,26 @@ class Prediction:
         for task in itertools.islice(tasks, 1):  # Lazy modules and the spec settle on one thread.
             yield from self.backoff.run(self._compute, task)
         pieces = (piece for task in tasks for piece in self.backoff.pieces(task))
-        items = ((task, pipeline.read(task), current_stream(pipeline.device)) for task in pieces)
+        items = ((task, pipeline.read(task), thread_context(pipeline.device)) for task in pieces)
         workers = ThreadPoolExecutor(threads, "torchferry-predict", share_cores)
+        # If the caller runs between results, it may change the model, so no worker may be busy.
+        mapping = ordered_map if self._runs_to_end else map_in_waves
         try:
-            with closing(ordered_map(work, items, workers, 2 * threads - 1)) as results:
+            with closing(mapping(work, items, workers, 2 * threads)) as results:
                 for task, leaves in results:
-                    yield from (
-                        self.backoff.run(self._compute, task)
-                        if leaves is None
-                        else [(task, leaves)]
-                    )
+                    if leaves is None:
+                        yield from self.backoff.run(self._compute, task)
+                    else:
+                        yield task, leaves
         finally:
             torch.set_num_threads(cores)
 
     def _leaves(self, task: Task, output: Any) -> list[Any]:
         """The leaves of an output, checked against the first output."""
-        rows, calibrator = count(task.rows), self.calibrator
         if self.spec is None:
-            # A second batch size tells the batch axis from one that matches it by chance.
-            is_due = (
-                is_squeezed_output(output) if rows == 1 else not calibrator.calibration.is_checked
-            )
-            other = None
-            if calibrator.has_sample_unlike(rows) or (rows and is_due and task.source.can_split()):
-                output = copied(output)  # The probe may write into the same buffer.
-                other = calibrator.sample_unlike(task)
-            self.spec = OutputSpec(output, rows, other, self._options.has_label)
-        return self.spec.leaves(output, rows)
+            output = copied(output)  # A probe may write into the same buffer.
+            self.spec = OutputSpec(output, task, self.calibrator, self._options.has_label)
+        return self.spec.leaves(output, count(task.rows))
 
     @property
     def _settled_spec(self) -> OutputSpec:
@@ -186,7 +180,7 @@ class _Inference:
 
     def __init__(self, model: Caller, options: Options) -> None:
         self._model, self._has_label = model, options.has_label
-        self._place = Placer(model.device, model.floats, options.dtype)
+        self._place = model.placer(options.dtype)
         self.eval_mode = EvalMode(model.modules)
 
     def place(self, batch: Any, send: Send) -> Any:

@@ -182,6 +182,10 @@ def _predict_one_batch(options: Options, inputs: tuple[Any, ...], rows: int) -> 
     """For inputs like some that the full path has checked, and that gave only arrays."""
     caller = Caller(options.model, options.call, as_device(options.device), options.autocast)
 
+    if caller.is_dtype_in_doubt:
+        raise _Unusual
+    caller.needs_watching = False  # The full path has seen to that.
+
     def finish(leaf: Any) -> Any:
         if leaf is None:
             return None

@@ -1,20 +1,25 @@
 """`OutputSpec`: the structure, shapes and dtypes of a model's output, checked for each batch."""
 
 import math
+import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchferry._batch.index import count
 from torchferry._batch.ragged import Ragged
-from torchferry._batch.rows import is_column
+from torchferry._batch.rows import is_column, is_joined_list, rows_in
+from torchferry._batch.samples import Rows
 from torchferry._convert import arrays, exact, frames
 from torchferry._convert.tensors import as_tensor
 from torchferry._convert.values import is_records, is_text, is_values
-from torchferry._model.calibration import Sample, has_shape
+from torchferry._data.source import Task
+from torchferry._model.calibration import Calibrator, Sample, has_shape, parts_of
 from torchferry.tree import _spec
-from torchferry.tree._paths import LeafError
+from torchferry.tree._paths import LeafError, Path
 
 _CALL_FIX = "Return only what has one row for each input row, with call=lambda model, inputs: ..."
 _RAGGED_FIX = "If rows differ in length, return ferry.Ragged.from_padded(output, mask) from call=."
@@ -28,30 +33,38 @@ class LeafSpec(NamedTuple):
     dtype: Any = None
 
 
-def _split(output: Any, rows: int) -> tuple[list[Any], _spec.Spec]:
-    def is_leaf(part: Any) -> bool:
-        return (is_records(part) and len(part) == rows) or is_column(part)
-
-    return _spec.split(output, is_leaf, "output")
-
-
 class OutputSpec:
     """The structure of the first output, which all later ones must share.
 
-    `other` is the output for another number of rows. It tells a first axis that is the batch from
-    one that matches by chance, and shows what a squeezed batch of one row should have been.
+    One batch cannot tell an axis or a list that follows the batch size from one that matches it by
+    chance. So the calibrator shows the output at another batch size, where it can.
     """
 
-    def __init__(self, output: Any, rows: int, other: Sample | None, has_label: bool) -> None:
-        self._has_label = has_label
-        leaves, self.tree = _split(output, rows)
+    def __init__(self, output: Any, task: Task, calibrator: Calibrator, has_label: bool) -> None:
+        self._has_label, known, rows = has_label, calibrator.calibration, count(task.rows)
+        doubtful = _doubtful_lists(output, rows)
+        is_due = _is_squeezed_output(output) if rows == 1 else not known.is_checked
+        other = None
+        if rows and (is_due or doubtful.keys() - known.row_lists.keys() or calibrator.has_sample):
+            other = calibrator.sample_unlike(task)
+        for path, part in doubtful.items():
+            if other is not None:
+                known.row_lists[path] = _follows_batch(path, part, other)
+        is_rows = {
+            id(part): known.row_lists[path] if path in known.row_lists else _guess_rows(path, part)
+            for path, part in doubtful.items()
+        }
+        leaves, self.tree = _spec.split(
+            output, lambda part: is_rows.get(id(part)) or is_column(part), "output"
+        )
         self.leaf_specs: list[LeafSpec] = []
-        paths, shapes = (_spec.paths(self.tree), other.shapes) if other else ([], {})
         try:
-            for number, leaf in enumerate(leaves):
+            for leaf, path in zip(leaves, _spec.paths(self.tree), strict=True):
                 value = _normalized(leaf)
-                shape = shapes.get(paths[number]) if other and has_shape(leaf) else None
-                self.leaf_specs.append(_leaf_spec(value, rows, shape, other.rows if other else 0))
+                if other is not None and path in other.shapes:
+                    _check_batch_axis(leaf, rows, path, other, lambda: calibrator.resample(task))
+                shape = other.shapes.get(path) if other and has_shape(leaf) else None
+                self.leaf_specs.append(_leaf_spec(value, rows, shape))
         except LeafError as error:
             raise error.at(self.name(len(self.leaf_specs))) from None
 
@@ -92,6 +105,8 @@ def _normalized(leaf: Any) -> Any:
         return arrays.dense(arrays.plain(leaf))
     if leaf is None or isinstance(leaf, Ragged):
         return leaf
+    if isinstance(leaf, Rows):
+        return list(leaf)
     if isinstance(leaf, np.ndarray | np.generic):
         array = arrays.fill_masked(leaf)
         return array.tolist() if array.dtype.kind in "OUST" and array.ndim else array
@@ -115,11 +130,71 @@ def _not_rows(shape: tuple[int, ...], rows: int) -> LeafError:
     return LeafError(
         ValueError,
         f"has shape {shape} for a batch of {rows} rows, so its first axis is not the batch. "
-        f"{_CALL_FIX} Wrap a list of one tensor a row in ferry.Ragged.",
+        f"{_CALL_FIX} Wrap a list of one tensor a row in ferry.Ragged or ferry.Rows.",
     )
 
 
-def _leaf_spec(value: Any, rows: int, other: tuple[int, ...] | None, other_rows: int) -> LeafSpec:
+def _doubtful_lists(output: Any, rows: int) -> dict[Path, Any]:
+    """The lists and tuples of containers that have an item for each row, perhaps by chance."""
+    return {
+        path: part
+        for path, part in parts_of(output)
+        if type(part) in (list, tuple)
+        and len(part) == rows
+        and not (is_column(part) or all(map(has_shape, part)))
+    }
+
+
+def _follows_batch(path: Path, part: Any, other: Sample) -> bool:
+    if other.shapes.get(path) == (other.rows,):
+        return True
+    # A function for batches of one gives one mapping however many rows it gets. Heads do not.
+    inner = [shape for inside, shape in other.shapes.items() if inside[: len(path)] == path]
+    return len(part) == 1 and is_records(part) and all(s[:1] != (other.rows,) for s in inner)
+
+
+def _guess_rows(path: Path, part: Any) -> bool:
+    """With no second batch size, only mappings are taken for rows."""
+    inside = [leaf for leaf in _spec.split(part, is_column)[0] if rows_in(leaf) is not None]
+    could_be_fields = inside and all(rows_in(leaf) == len(part) for leaf in inside)
+    if type(part) is list and len(part) > 1 and could_be_fields:
+        warnings.warn(
+            f"output{path} has as many items as the batch has rows, and so has each of its items. "
+            f"It is read as {'rows' if is_records(part) else 'fields'}. Return ferry.Rows(values) "
+            "for one value a row, or a tuple for fields.",
+            stacklevel=2,
+        )
+    return is_records(part)
+
+
+def _check_batch_axis(
+    leaf: Any, rows: int, path: Path, other: Sample, resample: Callable[[], list[Sample]]
+) -> None:
+    """Refuse a leaf whose first axis is not the batch, or whose other axes follow it too."""
+    theirs = other.shapes[path]
+    if not has_shape(leaf):
+        if rows > 1 and is_column(leaf) and theirs != (other.rows,):
+            raise LeafError(
+                ValueError, f"has {theirs[0]} items for a batch of {other.rows} rows. {_CALL_FIX}"
+            )
+        return
+    shape = tuple(leaf.shape)
+    if theirs[:1] != (other.rows,):
+        if not (other.rows == 1 and len(theirs) < len(shape)):  # Or it was only squeezed.
+            raise _not_rows(theirs, other.rows)
+    elif (rows, other.rows) in zip(shape[1:], theirs[1:], strict=False):
+        # Padded lengths can match by chance. Those of one row, repeated, cannot.
+        repeated = {sample.shapes.get(path, ())[1:] for sample in resample()}
+        if len(repeated) != 1:
+            raise LeafError(
+                ValueError,
+                f"has shape {shape} for {rows} rows and {theirs} for {other.rows}, so it would "
+                f"depend on the batch size. {_CALL_FIX}",
+            )
+
+
+def _leaf_spec(value: Any, rows: int, other: tuple[int, ...] | None = None) -> LeafSpec:
+    """`other` is the leaf's shape at another batch size, which shows what was squeezed away."""
     if value is None:
         return LeafSpec("none")
     if isinstance(value, list):
@@ -127,16 +202,6 @@ def _leaf_spec(value: Any, rows: int, other: tuple[int, ...] | None, other_rows:
     if isinstance(value, Ragged):
         return LeafSpec("ragged")
     shape = tuple(value.shape)
-    if other is not None and other[:1] != (other_rows,):
-        was_squeezed = other_rows == 1 and len(other) < len(shape)
-        if not was_squeezed:
-            raise _not_rows(other, other_rows)
-    elif other is not None and (rows, other_rows) in zip(shape[1:], other[1:], strict=False):
-        raise LeafError(
-            ValueError,
-            f"has shape {shape} for {rows} rows and {other} for {other_rows}, so it would depend "
-            f"on the batch size. {_CALL_FIX}",
-        )
     if rows == 1 and shape[:1] != (1,):
         return LeafSpec("array", shape if other is None else other[1:], value.dtype)
     return LeafSpec("array", shape[1:], value.dtype)
@@ -167,9 +232,7 @@ def _conformed(value: Any, spec: LeafSpec, rows: int) -> Any:
                 TypeError, f"is {value.dtype} in one batch and {spec.dtype} in another. Cast it."
             )
         return value
-    kind = (
-        "array" if isinstance(value, Tensor | np.ndarray) else _leaf_spec(value, rows, None, 0).kind
-    )
+    kind = "array" if isinstance(value, Tensor | np.ndarray) else _leaf_spec(value, rows).kind
     if kind != spec.kind:
         raise LeafError(
             TypeError, f"is {kind} in one batch and {spec.kind} in another. Make them alike."
@@ -185,6 +248,7 @@ def _dtype_name(dtype: torch.dtype | np.dtype[Any]) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def is_squeezed_output(output: Any) -> bool:
+def _is_squeezed_output(output: Any) -> bool:
     """Whether some leaf of the output for one row has lost its batch axis."""
-    return any(has_shape(leaf) and leaf.shape[:1] != (1,) for leaf in _split(output, 1)[0])
+    leaves = _spec.split(output, is_joined_list, "output")[0]
+    return any(has_shape(leaf) and leaf.shape[:1] != (1,) for leaf in leaves)

@@ -11,6 +11,7 @@ from torchferry._batch.fields import Marked, Prepare
 from torchferry._batch.index import count, positions
 from torchferry._batch.placing import Placer, Send, is_field
 from torchferry._convert.devices import Device, as_device
+from torchferry._convert.move import to_cpu
 from torchferry._data.batches import batches_of
 from torchferry._data.blocks import Blocks
 from torchferry._data.epochs import Batch, Epochs
@@ -19,14 +20,26 @@ from torchferry._data.iterable import IterableSource
 from torchferry._data.open import open_loader, open_source
 from torchferry._data.pipeline import InputPipeline
 from torchferry._data.plan import plan
-from torchferry._data.source import Chunk, Shard, StreamSource, Task
+from torchferry._data.source import (
+    Chunk,
+    IndexedSource,
+    Reading,
+    Shard,
+    StreamSource,
+    Task,
+    announced,
+)
+from torchferry._data.windows import Windows
 from torchferry._model.backoff import Backoff
 from torchferry._model.calibration import Calibrator
 from torchferry._model.caller import Call, Caller, read_autocast, read_model, read_prepare
 from torchferry._model.discovery import find_modules
+from torchferry._model.probe import fork_rng
 from torchferry._model.sizing import UNMEASURED_ROWS
 from torchferry._strategy import choose_strategy
 from torchferry._train.loop import Loop, Step, observing
+from torchferry._train.loss_weight import LossWeight, Weigh
+from torchferry._train.means import Means
 from torchferry._train.metrics import Metric, Metrics
 from torchferry._train.parts import Parts
 from torchferry._train.periodic import Periodic, UserStep, check_reusable
@@ -49,6 +62,7 @@ def evaluate(
     autocast: Any = None,
     distributed: bool = True,
     progress: bool | None = None,
+    loss_weight: Weigh | None = None,
 ) -> dict[str, Any]:
     """The loss and the metrics over all rows, in eval mode and without gradients.
 
@@ -67,55 +81,65 @@ def evaluate(
     if step is not None and (loss is not None or call is not None):
         raise ValueError("step= replaces loss= and call=. Use them inside it.")
     batch_size, prepare = optional_integer("batch_size", batch_size), read_prepare(prepare)
-    strategy, source = choose_strategy(distributed), open_source(data, keep_frames=bool(prepare))
+    strategy, reading = choose_strategy(distributed), Reading(bool(prepare), batch_size=batch_size)
+    source = open_source(data, reading)
     caller = Caller(read_model(model, call), call, as_device(device), read_autocast(autocast))
-    tracked = Metrics(metrics, caller.device, strategy)
-    scoring = _Scoring(Supervised(caller, loss), tracked, prepare, uses_model=step is None)
+    tracked, supervised = Metrics(metrics, caller.device, strategy), Supervised(caller, loss)
+    weigh = LossWeight(supervised, loss_weight)
+    scoring = Scoring(supervised, weigh, tracked, prepare, uses_model=step is None)
 
     modules = [*caller.modules, *find_modules(step, loss)]
-    with observing(modules, strategy), preserving_generators(data):
-        if isinstance(source, StreamSource):
+    with fork_rng(), observing(modules, strategy), preserving_generators(data):
+        if isinstance(source, StreamSource) and not isinstance(source, Windows):
             stream = open_loader(data)
         elif batch_size is None and step is None:
             calibrator = Calibrator(caller, scoring.pipeline, scoring.forward)
-            stream = _Planned(list(plan(Blocks(source, strategy), calibrator.batching, strategy)))
-            scoring.allow_any_batching(is_sorted=source.varies)
+            blocks = Blocks(source, strategy, reading)
+            stream = _Planned(plan(blocks, calibrator.batching, strategy), blocks.indexed)
+            scoring.allow_any_batching()
         else:  # A step of the user's may keep counts of its own, so it is never probed.
             stream = open_loader(batches_of(source, batch_size or UNMEASURED_ROWS))
+        scoring.read_from(stream)
         epochs = Epochs(stream, scoring.pipeline, Shard(strategy, has_target=True))
-        run_step = scoring if step is None else _custom(step, caller, tracked)
+        run_step = scoring if step is None else _custom(step, caller, scoring)
         return Loop(run_step, epochs, Parts(), [tracked], progress).run(1).metrics
 
 
 class _Planned(IterableSource):
-    """This rank's tasks, as a stream."""
+    """This rank's tasks, as a stream. Those of an indexed source are all known at once."""
 
-    def __init__(self, tasks: list[Task]) -> None:
+    def __init__(self, tasks: Iterable[Task], indexed: IndexedSource | None) -> None:
+        tasks = tasks if indexed is None else list(tasks)
         super().__init__(tasks, is_fresh=True, is_prefetch_safe=False, resumes="seek")
+        self._indexed = indexed
 
     def chunks(self, shard: Shard, epoch: int | None = None, skip: int = 0) -> Iterator[Chunk]:
-        return (Chunk(task.source, task.rows) for task in self.loader)
+        return announced(Chunk(task.source, task.rows, start=task.start) for task in self.loader)
 
     def length(self, shard: Shard) -> int | None:
         return self.traits.length
+
+    def targets(self) -> Any:
+        return None if self._indexed is None else self._indexed.targets()
 
     def state_dict(self) -> Any:
         return []
 
 
-class _Scoring:
+class Scoring:
     """The step that computes the losses and feeds the metrics, and the pipeline that feeds it."""
 
     def __init__(
         self,
         supervised: Supervised,
+        weigh: LossWeight,
         tracked: Metrics,
         prepare: Prepare | None,
         uses_model: bool = True,
     ) -> None:
-        self._supervised, self._tracked = supervised, tracked
+        self.supervised, self._weigh, self.tracked = supervised, weigh, tracked
         device, floats = supervised.caller.device, supervised.caller.floats
-        self._place = Placer(device, floats)
+        self._place, self._weighs_rows = supervised.caller.placer(), False
         # The loss needs targets in the weights' dtype, but in 16 bits a target of 1001 is 1000.
         self._sends_target_twice = uses_model and bool(
             tracked.named and floats and floats.itemsize < 4
@@ -123,50 +147,69 @@ class _Scoring:
         place = self._place_with_exact_target if self._sends_target_twice else self._place
         self.pipeline = InputPipeline(prepare, place, device)
         # A loss of the user's may compare the rows of a batch, so that halving it would change it.
-        loss, self._is_sorted = supervised.loss, False
+        loss = supervised.loss
         is_row_wise = loss is None or getattr(loss, "__module__", "").startswith("torch.")
         self._backoff = Backoff() if is_row_wise else None
 
-    def allow_any_batching(self, *, is_sorted: bool) -> None:
+    def allow_any_batching(self) -> None:
         """The user has left the batches to us."""
-        self._backoff, self._is_sorted = Backoff(), is_sorted
+        self._backoff = Backoff()
+
+    def read_from(self, source: StreamSource) -> None:
+        is_as_read = self.pipeline.prepare is None
+        self._weighs_rows = is_as_read and self._weigh.is_rows(source.targets())
+
+    def weight_of(self, prepared: Any, inputs: Any, rows: int) -> float:
+        if self._weighs_rows:
+            return rows
+        return float(self._weigh(prepared, inputs[0] if self._sends_target_twice else inputs, rows))
 
     def _place_with_exact_target(self, batch: Any, send: Send) -> Any:
-        exact = apply(_in_32_bits, target_of(batch, self._supervised.loss), is_field)
+        exact = apply(_in_32_bits, target_of(batch, self.supervised.loss), is_field)
         return self._place((batch, exact), send)
 
     def forward(self, inputs: Any) -> tuple[Any, Any, dict[str, Tensor]]:
         batch, exact = inputs if self._sends_target_twice else (inputs, None)
-        output, target, losses = self._supervised(batch)
+        output, target, losses = self.supervised(batch)
         is_unrounded = isinstance(target, Tensor) and not target.is_floating_point()
         return output, target if exact is None or is_unrounded else exact, losses
 
     def __call__(self, batches: list[Batch], state: State) -> dict[str, Any]:
-        (batch,) = batches
+        (batch,), run = batches, run_of(state)
         if self._backoff is None or batch.chunk.rows is None:
+            run.weight = self.weight_of(batch.prepared, batch.inputs, batch.rows)
             output, target, losses = self.forward(batch.inputs)
-            self._tracked.update(output, target)
+            self.tracked.update(output, target)
             return losses
-        whole = Task(batch.chunk.data, batch.chunk.rows)
+        whole = Task(batch.chunk.data, batch.chunk.rows, batch.chunk.start or 0)
 
-        def compute(piece: Task) -> tuple[Any, Any, dict[str, Tensor]]:
-            return self.forward(batch.inputs if piece is whole else self.pipeline.load(piece))
+        def compute(piece: Task) -> tuple[float, tuple[Any, Any, dict[str, Tensor]]]:
+            if piece is whole:
+                weight = self.weight_of(batch.prepared, batch.inputs, batch.rows)
+                return weight, self.forward(batch.inputs)
+            inputs = self.pipeline.load(piece)
+            on_host = to_cpu(inputs[0] if self._sends_target_twice else inputs)
+            return self.weight_of(on_host, inputs, count(piece.rows)), self.forward(inputs)
 
-        means: dict[str, Any] = {}
-        for piece, (output, target, losses) in self._backoff.run(compute, whole):
-            self._tracked.update(output, target, positions(piece.rows) if self._is_sorted else None)
-            share = count(piece.rows) / count(whole.rows)
-            for name, loss in losses.items():
-                means[name] = loss if piece is whole else means.get(name, 0) + loss.float() * share
-        return means
+        means, run.weight = Means(), 0
+        for piece, (weight, (output, target, losses)) in self._backoff.run(compute, whole):
+            is_planned = batch.chunk.start is not None
+            self.tracked.update(output, target, positions(piece.places) if is_planned else None)
+            run.weight += weight
+            if piece is whole:
+                return losses
+            means.add(losses, weight)
+        return means.values()
 
 
 def _in_32_bits(leaf: Any) -> Marked:
     return leaf if type(leaf) is Marked else Marked(Placer(None, torch.float32)(leaf), move=True)
 
 
-def _custom(step: UserStep, caller: Caller, tracked: Metrics) -> Step:
+def _custom(step: UserStep, caller: Caller, scoring: Scoring) -> Step:
     def run(batches: list[Batch], state: State) -> Any:
+        (batch,), tracked = batches, scoring.tracked
+        run_of(state).weight = scoring.weight_of(batch.prepared, batch.inputs, batch.rows)
         with caller.precision():
             results = step(state.device_batch)
         if not tracked.named:
@@ -182,24 +225,17 @@ def _custom(step: UserStep, caller: Caller, tracked: Metrics) -> Step:
 class Validation(Periodic):
     """`evaluate` as a callback, with the model call of its `fit`. Checkpoints hold its name."""
 
-    def __init__(
-        self,
-        supervised: Supervised,
-        loader: Iterable[Any],
-        tracked: Metrics,
-        prepare: Prepare | None,
-        every_steps: int | None,
-    ) -> None:
+    def __init__(self, scoring: Scoring, loader: Iterable[Any], every_steps: int | None) -> None:
         super().__init__(every_steps)
         check_reusable(loader)
-        self._loader, self._tracked, self._loss = loader, tracked, supervised.loss
-        self._scoring = _Scoring(supervised, tracked, prepare)
+        self._scoring, self._loader = scoring, loader
 
     def _added_metrics(self) -> list[str]:
-        return [f"valid_{name}" for name in ("loss", *self._tracked.named)]
+        return [f"valid_{name}" for name in ("loss", *self._scoring.tracked.named)]
 
     def _results(self, state: State) -> Mapping[str, Any]:
         run, scoring = run_of(state), self._scoring
-        with run.observing(self._loss):
-            results = run.evaluate(scoring, self._loader, scoring.pipeline, [self._tracked])
+        scoring.read_from(open_loader(self._loader))
+        with run.observing(scoring.supervised.loss):
+            results = run.evaluate(scoring, self._loader, scoring.pipeline, [scoring.tracked])
         return {f"valid_{name}": value for name, value in results.items()}

@@ -9,25 +9,32 @@ from torch.optim import LBFGS, Optimizer
 
 from torchferry._base.options import check_integer
 from torchferry._batch.fields import Prepare
-from torchferry._batch.placing import Placer
 from torchferry._convert.devices import Device, as_device
 from torchferry._data.batches import batched
 from torchferry._data.encoding import SameEncoding
 from torchferry._data.epochs import Epochs
 from torchferry._data.open import open_loader
 from torchferry._data.pipeline import InputPipeline
-from torchferry._data.source import Shard, Stateful
+from torchferry._data.source import Reading, Shard, Stateful
 from torchferry._model.caller import Call, Caller, read_autocast, read_model, read_prepare
 from torchferry._model.discovery import find_modules
 from torchferry._strategy import choose_strategy
-from torchferry._train.evaluate import Validation
+from torchferry._train.evaluate import Scoring, Validation
 from torchferry._train.hooks import Callback, check_callbacks
 from torchferry._train.loop import Loop, read_limits
+from torchferry._train.loss_weight import LossWeight, Weigh, Weigher
 from torchferry._train.metrics import Metric, Metrics
 from torchferry._train.parts import Parts
 from torchferry._train.state import ExpectedMetrics, State
 from torchferry._train.step import Update
 from torchferry._train.supervised import Loss, Supervised, check_loss
+
+
+class _Default(int):
+    """A default that can be told from the same number given."""
+
+
+_DEFAULT_SIZE = _Default(64)
 
 
 def fit(
@@ -40,7 +47,7 @@ def fit(
     steps: int | None = None,
     valid: Any = None,
     metrics: Mapping[str, Metric] | None = None,
-    batch_size: int = 64,
+    batch_size: int = _DEFAULT_SIZE,
     shuffle: bool = True,
     device: Device = "auto",
     prepare: Prepare | None = None,
@@ -53,6 +60,7 @@ def fit(
     valid_every_steps: int | None = None,
     callbacks: Iterable[Callback] = (),
     progress: bool | None = None,
+    loss_weight: Weigh | None = None,
 ) -> State:
     """Train a model. With a `Checkpoint`, running the same call again resumes it, bit for bit.
 
@@ -77,7 +85,7 @@ def fit(
         device: Where the model is moved and trained.
         prepare: Reshapes or tokenizes each batch on the host.
         call: `call(model, inputs)` replaces the rule that spreads tuples and mappings.
-        accumulate: Batches in one update, weighted by their rows.
+        accumulate: Batches in one update, weighted by `loss_weight`.
         clip_norm: The largest norm of all gradients together.
         autocast: `"bfloat16"`, or `"float16"`, which also scales the loss.
         drop_last: Leave out each epoch's short last batch. For columns and Datasets.
@@ -85,39 +93,44 @@ def fit(
         valid_every_steps: Evaluate this often, and not each epoch.
         callbacks: Objects with `on_*` methods, such as those in `ferry.callbacks`.
         progress: `None` shows progress once the work has taken a second.
+        loss_weight: `loss_weight(batch)` is the denominator of a prepared batch's mean loss. The
+            default is right for torch's cross-entropy and Hugging Face's losses, and else the rows.
     """
     epochs, steps = read_limits(epochs, steps)
     check_loss(loss)
     _check_options(loss, optimizer, clip_norm)
     if valid is None and (metrics or valid_prepare or valid_every_steps):
         raise ValueError("metrics and valid_* are about validation data, so they need valid=.")
+    given_size = None if batch_size is _DEFAULT_SIZE else batch_size
     batch_size = check_integer("batch_size", batch_size)
     accumulate = check_integer("accumulate", accumulate)
     callbacks, strategy = check_callbacks(callbacks), choose_strategy()
     precision, target = read_autocast(autocast), as_device(device)
     same_encoding = SameEncoding("the training data")
     order = {"shuffle": shuffle, "drop_last": drop_last}
-    loader = batched(data, batch_size, prepare is not None, same_encoding, **order)
+    reading = Reading(prepare is not None, is_training=True, batch_size=given_size)
+    loader = batched(data, batch_size, reading, same_encoding, **order)
 
     caller = Caller(read_model(model, call), call, target, precision)
     supervised = Supervised(caller, loss)
+    weigh = LossWeight(supervised, loss_weight)
     if valid is not None:
-        held_out = batched(valid, batch_size, bool(prepare or valid_prepare), same_encoding)
+        reading = Reading(bool(prepare or valid_prepare), batch_size=given_size)
+        held_out = batched(valid, batch_size, reading, same_encoding)
         tracked = Metrics(metrics, caller.device, strategy)
-        own_prepare = read_prepare(valid_prepare or prepare)
-        callbacks.insert(
-            0, Validation(supervised, held_out, tracked, own_prepare, valid_every_steps)
-        )
+        scoring = Scoring(supervised, weigh, tracked, read_prepare(valid_prepare or prepare))
+        callbacks.insert(0, Validation(scoring, held_out, valid_every_steps))
 
     scaler = _loss_scaler(precision, optimizer, caller.device)
     parts = Parts(_named_parts(caller, loss, optimizer, scaler), target)
     strategy.wrap(parts.named_modules, parts.free_weights())
-    update = Update(supervised, parts, optimizer, strategy, clip_norm, scaler)
+    source = open_loader(loader)
+    weigher = Weigher(weigh, None if prepare else source, strategy)
+    update = Update(supervised, weigher, parts, optimizer, strategy, clip_norm, scaler)
 
-    place = Placer(caller.device, caller.floats)
-    pipeline = InputPipeline(read_prepare(prepare), place, caller.device)
+    pipeline = InputPipeline(read_prepare(prepare), caller.placer(), caller.device)
     shard = Shard(strategy, "lockstep", has_target=True)
-    stream = Epochs(open_loader(loader), pipeline, shard, accumulate)
+    stream = Epochs(source, pipeline, shard, accumulate)
     own = ExpectedMetrics(["loss"], not getattr(loss, "__module__", "").startswith("torch."))
     loop = Loop(update, stream, parts, callbacks, progress, step_metrics=own, guards_weights=True)
     with torch.enable_grad(), closing(stream):

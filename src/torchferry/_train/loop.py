@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -56,7 +56,7 @@ class Loop(Run):
         self._step, self._epochs, self._hooks = step, epochs, Hooks(callbacks)
         self._is_training, self._guards_weights = epochs.shard.mode == "lockstep", guards_weights
         self._means, self._signals = Means(), Signals(enabled=False)
-        self.rows, self.is_skipped = 0, False
+        self.rows, self.weight, self.is_skipped = 0, 0.0, False
         self.evaluated: dict[str, int] = {}
         self.pending_event: str | None = None
         self.expected_metrics: ExpectedMetrics | None = None
@@ -107,6 +107,7 @@ class Loop(Run):
             progress.label = self._label()
             while batches := self._fetch():
                 emit("on_batch_start", state)
+                self.weight = self.rows = sum([batch.rows for batch in batches])
                 self._record(self._step(batches, state), batches)
                 self._emit_resumably("on_batch_end")
                 progress.advance()
@@ -146,8 +147,7 @@ class Loop(Run):
                 'Return a dict, such as {"loss": loss}, or nothing.'
             )
         state.output = detach(dict(output or {}))
-        self.rows = sum([batch.rows for batch in batches])
-        self._means.add(state.output, self.rows)
+        self._means.add(state.output, self.weight)
         state.steps_done += 1
         state.epoch_batch += len(batches)
         self._epochs.place.position += len(batches)
@@ -237,8 +237,10 @@ class Loop(Run):
     def has_evaluated(self) -> bool:
         return self._hooks.have_all_run()
 
-    def observing(self, fn: object) -> AbstractContextManager[None]:
-        return observing([*self.parts.modules, *find_modules(fn)], self.strategy)
+    @contextmanager
+    def observing(self, fn: object) -> Iterator[None]:
+        with rng.fork(), observing([*self.parts.modules, *find_modules(fn)], self.strategy):
+            yield
 
     def evaluate(
         self, step: Step, loader: Iterable[Any], pipeline: InputPipeline, callbacks: list[Callback]
@@ -273,6 +275,7 @@ class Loop(Run):
             "means": self._means.state_dict(),
             "output": numbers(state.output),
             "rows": self.rows,
+            "weight": self.weight,
             "parts": self.parts.own_state(),
         }
         return checkpoint.assemble(
@@ -303,6 +306,7 @@ class Loop(Run):
         state.metrics, state.output = saved["metrics"], own["output"]
         self.evaluated, self.pending_event = saved["evaluated"], saved["owed"]
         self.rows, self.is_skipped = own["rows"], saved["skipped"]
+        self.weight = own.get("weight", self.rows)
         self._epochs.load_state_dict(own["loader"])
         # The sums of the old ranks are dealt out to the new, so that each counts once.
         self._means = Means(old["means"] for old in ranks[rank :: self.strategy.world_size])
@@ -322,8 +326,8 @@ class _LeaveOnSignal:
 
 @contextmanager
 def observing(modules: Sequence[nn.Module], strategy: Strategy) -> Iterator[None]:
-    """Eval mode, no gradients, and the RNG state restored on exit."""
-    with rng.fork(), EvalMode(modules), torch.no_grad(), strategy.evaluating(modules):
+    """Eval mode and no gradients."""
+    with EvalMode(modules), torch.no_grad(), strategy.evaluating(modules):
         yield
 
 

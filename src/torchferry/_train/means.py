@@ -1,5 +1,6 @@
-"""Means over rows, of the numbers that steps return."""
+"""Weighted means of the numbers that steps return."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -42,9 +43,7 @@ class Means:
     def __init__(self, saved: Iterable[Sums] = ()) -> None:
         self._sums = _merged(saved)
 
-    def add(self, values: Mapping[str, Any], rows: int) -> None:
-        if not rows:
-            return
+    def add(self, values: Mapping[str, Any], weight: float) -> None:
         for name, value in values.items():
             if type(value) is not float:
                 if not is_number(value):
@@ -53,12 +52,14 @@ class Means:
                     value = value.to(supported(torch.float64, value.device))
                 else:
                     value = float(value)
-            total, weight = self._sums.get(name, (0.0, 0))
-            self._sums[name] = [total + value * rows, weight + rows]
+            total, before = self._sums.get(name, (0.0, 0))
+            self._sums[name] = [total + value * weight if weight else total, before + weight]
 
     def values(self, strategy: Strategy = ALONE) -> dict[str, float]:
         sums = _merged(strategy.all_gather_object(self.state_dict()))
-        return {name: total / weight for name, (total, weight) in sums.items()}
+        return {
+            name: total / weight if weight else math.nan for name, (total, weight) in sums.items()
+        }
 
     def state_dict(self) -> Sums:
         return {name: [float(total), weight] for name, (total, weight) in self._sums.items()}

@@ -17,6 +17,7 @@ from torchferry._batch.rows import is_joined_list, rows_in
 from torchferry._convert.arrays import Array
 from torchferry._convert.move import detach, to_device
 from torchferry._strategy import Strategy
+from torchferry._train.broadcast import call_watching, may_broadcast
 from torchferry._train.state import State
 from torchferry.tree._walk import apply
 
@@ -84,7 +85,9 @@ class Metrics:
         rows = self._all_rows() if self._keeps_rows else None
         for name, metric in self.named.items():
             value = (
-                self._computed(metric) if _is_stateful(metric) else _called(metric, *copied(rows))
+                self._computed(metric)
+                if _is_stateful(metric)
+                else _called(name, metric, *copied(rows))
             )
             items = value.items() if isinstance(value, Mapping) else [(None, value)]
             for key, item in items:
@@ -106,6 +109,8 @@ class Metrics:
         if batches[0][0] is None:
             return rows
         order = np.argsort(np.concatenate([places for places, _ in batches]))
+        if (np.diff(order) > 0).all():
+            return rows
 
         def unsort(leaf: Any) -> Any:
             if rows_in(leaf) != len(order):
@@ -134,13 +139,17 @@ class Metrics:
                 part.dist_sync_fn = fn
 
 
-def _called(metric: Any, output: Any, target: Any) -> Any:
+def _called(name: str, metric: Callable[..., Any], output: Any, target: Any) -> Any:
     """scikit-learn and Keras put the truth first. Swapped, most of their scores would be wrong."""
     try:
         first = next(iter(inspect.signature(metric).parameters), None)
     except ValueError:  # A built-in function with no signature.
         first = None
-    return metric(target, output) if first in ("y_true", "labels_true") else metric(output, target)
+    if first in ("y_true", "labels_true"):
+        return metric(target, output)
+    if may_broadcast(output, target):
+        return call_watching(metric, f"metrics[{name!r}]", output, target)
+    return metric(output, target)
 
 
 def _widened(leaf: Any) -> Any:

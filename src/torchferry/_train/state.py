@@ -60,7 +60,8 @@ class Run(Stateful, Protocol):
     progress: bool | None
     expected_metrics: ExpectedMetrics | None
     rows: int  # This rank's rows in the last step.
-    is_skipped: bool  # Whether loss scaling dropped the last update.
+    weight: float  # What that step counts for in means: its rows, unless the step says otherwise.
+    is_skipped: bool  # Whether it made no update: for an overflow, or for want of any label.
     evaluated: dict[str, int]  # The step at which an evaluation last set each metric.
     pending_event: str | None  # One that a signal cut short, and that a resume must repeat.
 
@@ -90,7 +91,8 @@ class _NoRun:
     """Stands in for the loop, where a user calls a callback's methods from a loop of their own."""
 
     def __init__(self) -> None:
-        self.rows, self.is_skipped, self.strategy = 0, False, choose_strategy()
+        self.rows, self.weight, self.is_skipped = 0, 0.0, False
+        self.strategy = choose_strategy()
         self.evaluated: dict[str, int] = {}
 
     def __getattr__(self, name: str) -> Any:

@@ -11,12 +11,16 @@ from torch.optim import LBFGS, Optimizer
 
 from torchferry._convert.devices import supported
 from torchferry._data.epochs import Batch
+from torchferry._model.hints import annotate
 from torchferry._strategy import Strategy
+from torchferry._train.loss_weight import Shares, Weigher
 from torchferry._train.parts import Parts, all_finite
 from torchferry._train.state import State, run_of
 from torchferry._train.supervised import Supervised
+from torchferry.tree import leaves
 
 _SMALLEST_SCALE = 2.0**-14
+_WEIGHT = ""  # Among the losses that are read from the device.
 
 
 class Update:
@@ -25,6 +29,7 @@ class Update:
     def __init__(
         self,
         supervised: Supervised,
+        weigher: Weigher,
         parts: Parts,
         optimizer: Optimizer,
         strategy: Strategy,
@@ -32,27 +37,28 @@ class Update:
         scaler: torch.GradScaler | None,
     ) -> None:
         self._supervised, self._optimizer, self._strategy = supervised, optimizer, strategy
-        self._clip_norm, self._scaler = clip_norm, scaler
+        self._weigher, self._clip_norm, self._scaler = weigher, clip_norm, scaler
         # `zero_grad` spends more time on its profiler label than on its work.
         self._zeroes_plainly = type(optimizer).zero_grad is Optimizer.zero_grad
         layers = [layer for module in parts.modules for layer in module.modules()]
         self._norms = [layer for layer in layers if getattr(layer, "track_running_stats", False)]
 
     def __call__(self, batches: Sequence[Batch], state: State) -> dict[str, float]:
-        rows, totals = sum([batch.rows for batch in batches]), [batch.total for batch in batches]
-        total = (
-            self._strategy.all_reduce([rows])[0] if None in totals else sum(filter(None, totals))
-        )
-        if not isinstance(self._optimizer, LBFGS):
-            losses = self._gradients(batches, total, state)
-            if not run_of(state).is_skipped:
+        run, is_lbfgs = run_of(state), isinstance(self._optimizer, LBFGS)
+        shares = self._weigher.shares(batches, state.epoch, may_defer=not is_lbfgs)
+        run.weight, run.is_skipped = sum(shares.weights), not shares.total
+        if run.is_skipped:  # No label is in use, on any rank.
+            return {"loss": 0.0}
+        if not is_lbfgs:
+            losses = self._gradients(batches, shares, state)
+            if not run.is_skipped:
                 self._optimizer.step()
             return losses
         seen = []
 
         def closure() -> float:
-            seen.append(self._gradients(batches, total, state))
-            return self._strategy.all_reduce([seen[-1]["loss"] * (rows / total)])[0]
+            seen.append(self._gradients(batches, shares, state))
+            return self._strategy.all_reduce([seen[-1]["loss"] * (run.weight / shares.total)])[0]
 
         weights = self._optimizer.param_groups[0]["params"]
         before = [weight.detach().clone() for weight in weights]
@@ -64,7 +70,9 @@ class Update:
             raise
         return seen[0]
 
-    def _gradients(self, batches: Sequence[Batch], total: float, state: State) -> dict[str, float]:
+    def _gradients(
+        self, batches: Sequence[Batch], shares: Shares, state: State
+    ) -> dict[str, float]:
         """Leave finite, unscaled and clipped gradients on the weights, and return the losses."""
         weights = [weight for group in self._optimizer.param_groups for weight in group["params"]]
         if self._zeroes_plainly:
@@ -74,7 +82,7 @@ class Update:
             self._optimizer.zero_grad()
         statistics = self._statistics()
         self._strategy.begin_step()
-        losses = self._backward(batches, total)
+        losses = self._backward(batches, shares)
         self._strategy.end_step()
         if self._scaler is not None:
             self._scaler.unscale_(self._optimizer)
@@ -84,12 +92,21 @@ class Update:
                 "No weight of the optimizer got a gradient. Build the optimizer from this model's "
                 "parameters, and leave some of them trainable."
             )
+        if shares.unread is not None:
+            losses = {**losses, _WEIGHT: shares.unread}
         values, checksum = _read(losses, gradients, self._scaler)
+        run = run_of(state)
+        run.weight = values.pop(_WEIGHT, run.weight)
+        if shares.unread is not None and not run.weight:
+            run.is_skipped = True
+            if self._scaler is not None:
+                self._scaler.update()
+            return {"loss": 0.0}
         is_sound = math.isfinite(checksum) or all_finite([_entries(g) for g in gradients])
         scale = values.pop(None, 0.0)
         if self._scaler is not None:
             self._scaler.update()
-        is_skipped = run_of(state).is_skipped = not is_sound and scale > _SMALLEST_SCALE
+        is_skipped = run.is_skipped = not is_sound and scale > _SMALLEST_SCALE
         if not math.isfinite(values["loss"]) or not (is_sound or is_skipped):
             for buffer, before in statistics:
                 buffer.copy_(before)
@@ -109,28 +126,42 @@ class Update:
         buffers = [b for layer in self._norms if layer.training for b in layer.buffers()]
         return [(buffer, buffer.clone()) for buffer in buffers if not nn.parameter.is_lazy(buffer)]
 
-    def _backward(self, batches: Sequence[Batch], total: float) -> dict[str, Tensor]:
-        """Go backward through each batch, weighted by its rows, and return the mean losses."""
+    def _backward(self, batches: Sequence[Batch], shares: Shares) -> dict[str, Tensor]:
+        """Go backward through each batch, by its weight, and return the mean losses."""
+        scale = self._strategy.world_size  # DDP divides by the number of ranks.
         if len(batches) == 1:
-            return self._backward_one(batches[0], total)
-        rows = sum(batch.rows for batch in batches)
+            return self._backward_one(batches[0], shares.weights[0] * scale / shares.total)
         means: dict[str, Tensor] = {}
-        for batch in batches:
+        own = sum(shares.weights)
+        for batch, weight in zip(batches, shares.weights, strict=True):
             with nullcontext() if batch is batches[-1] else self._strategy.no_sync():
-                losses = self._backward_one(batch, total)
-            share = batch.rows / rows if rows else 1 / len(batches)
+                losses = self._backward_one(batch, weight * scale / shares.total)
             for name, loss in losses.items():
-                means[name] = means.get(name, 0) + loss.detach() * share
+                means[name] = means.get(name, 0) + loss.detach() * (weight / (own or 1))
         return means
 
-    def _backward_one(self, batch: Batch, total: float) -> dict[str, Tensor]:
-        losses = self._strategy.forward(lambda: self._supervised(batch.inputs)[2])
-        loss = losses["loss"]
-        weight = batch.rows * self._strategy.world_size / total  # DDP divides by the ranks.
-        if weight != 1:
-            loss = loss * weight
-        (loss if self._scaler is None else self._scaler.scale(loss)).backward()
+    def _backward_one(self, batch: Batch, factor: float) -> dict[str, Tensor]:
+        def compute() -> dict[str, Tensor]:
+            output, _, losses = self._supervised(batch.inputs)
+            return losses if factor else _zero_losses(output, losses)
+
+        losses = self._strategy.forward(compute)
+        loss = losses["loss"] if factor == 1 else losses["loss"] * factor
+        try:
+            (loss if self._scaler is None else self._scaler.scale(loss)).backward()
+        except RuntimeError as error:
+            annotate(error)
+            raise
         return losses
+
+
+def _zero_losses(output: Any, losses: dict[str, Tensor]) -> dict[str, Tensor]:
+    """For a batch that only keeps this rank in step. A mean over no labels is NaN, even times 0."""
+    zeros = {name: torch.zeros_like(loss) for name, loss in losses.items()}
+    loss = losses["loss"]
+    reached = [leaf for leaf in leaves(output) if isinstance(leaf, Tensor) and leaf.requires_grad]
+    terms = [loss] if not reached or loss.isfinite() else reached
+    return zeros | {"loss": sum((term.flatten()[:0].sum() for term in terms), zeros["loss"])}
 
 
 def _entries(gradient: Tensor) -> Tensor:

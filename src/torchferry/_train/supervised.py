@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchferry._batch.rows import split_labels
 from torchferry._convert.move import move_module
 from torchferry._model.caller import Caller
+from torchferry._train.broadcast import call_watching, may_broadcast
 from torchferry.tree import leaves
 
 Loss = Callable[[Any, Any], Any] | str
@@ -38,6 +39,8 @@ class Supervised:
 
     def __init__(self, caller: Caller, loss: Loss | None) -> None:
         self.caller, self.loss = caller, loss
+        # torch's own losses warn of a broadcast themselves.
+        self._watches = not getattr(loss, "__module__", "").startswith("torch.")
         if isinstance(loss, nn.Module) and caller.device is not None:
             move_module(loss, caller.device)
 
@@ -56,6 +59,13 @@ class Supervised:
         if self.loss is None:
             return output, target, {}
         with self.caller.precision():
+            if self._watches and may_broadcast(output, target):
+                self._watches = False
+                return (
+                    output,
+                    target,
+                    _losses(call_watching(self.loss, "loss", output, target), "loss"),
+                )
             return output, target, _losses(self.loss(output, target), "loss")
 
 

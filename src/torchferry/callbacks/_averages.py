@@ -15,7 +15,7 @@ class Average(BuiltIn):
     """Keep a mean of the step's output `key` in `metrics[name]`, by default `avg_<key>`.
 
     It is over the epoch so far, over the last `window` steps, or exponential with `decay`, and
-    always weighted by rows. Under `torchrun` it covers this rank's rows.
+    always weighted as the loss is. Under `torchrun` it covers this rank's rows.
     """
 
     def __init__(
@@ -47,7 +47,8 @@ class Average(BuiltIn):
             raise ValueError(
                 f"The step returned no number {self._key!r}, only {list(state.output)}."
             )
-        total, rows = float(value) * run_of(state).rows, float(run_of(state).rows)
+        rows = float(run_of(state).weight)
+        total = float(value) * rows if rows else 0.0
         if self._window is None and self._terms:
             kept = 1.0 if self._decay is None else self._decay
             total, rows = total + kept * self._terms[0][0], rows + kept * self._terms[0][1]

@@ -1,10 +1,11 @@
-"""This rank's part of a loader, for a loop of the user's own."""
+"""Take this rank's part of a loader, or say that a loader is that part already."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torchferry._data.open import open_loader, open_stream
-from torchferry._data.source import Shard
+from torchferry._data.source import Shard, StreamSource
 from torchferry._strategy import choose_strategy
 
 
@@ -41,3 +42,31 @@ def shard(loader: Iterable[Any]) -> Iterable[Any]:
     if strategy.world_size == 1 or isinstance(loader, ShardedLoader):
         return loader
     return ShardedLoader(loader, Shard(strategy))
+
+
+class LocalLoader:
+    """What `local` returns."""
+
+    def __init__(self, loader: Iterable[Any]) -> None:
+        self.loader = loader
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.loader)
+
+    def __len__(self) -> int:
+        return len(self.loader)  # type: ignore[arg-type]
+
+    def _ferry_source(self) -> StreamSource:
+        source = open_stream(self.loader)
+        source.traits = dataclasses.replace(source.traits, is_local=True, in_order=None)
+        return source
+
+
+def local(loader: Iterable[Any]) -> Iterable[Any]:
+    """Say that a loader holds only this rank's rows, so that it is not shared out again.
+
+    >>> list(local([1, 2]))
+    [1, 2]
+    """
+    open_loader(loader)
+    return loader if choose_strategy().world_size == 1 else LocalLoader(loader)

@@ -1,0 +1,124 @@
+"""The sources over `Rows`: `RowsSource` for a sequence, and `RowsStream` for an iterable."""
+
+import copy
+import functools
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from torchferry._batch.collate import stack
+from torchferry._batch.index import Index, count, positions
+from torchferry._batch.placing import copied
+from torchferry._batch.samples import Rows
+from torchferry._convert.arrays import Array
+from torchferry._convert.values import is_text
+from torchferry._data.fingerprint import dataset_fingerprint
+from torchferry._data.source import Fingerprint, IndexedSource, Reading
+from torchferry._data.windows import Windows
+from torchferry.tree import _spec
+
+_WINDOW_ROWS, _WINDOW_BYTES = 4096, 2**26
+_SHUFFLE_ROWS, _SHUFFLE_BYTES = 2**20, 2**29
+
+
+class RowsSource(IndexedSource):
+    """Loads rows on threads, from the moment that they are announced. `first` numbers row 0."""
+
+    def __init__(self, rows: Rows, reading: Reading, first: int = 0) -> None:
+        self.rows, self._reading, self._first = rows, reading, first
+        self._length = rows._length
+        if self._length is None and rows._load is None and rows._decode is None:
+            self._length = len if is_text(rows._items) else None
+        self.varies = self._length is not None
+        self._loads_early = not reading.is_training
+        has_work = rows._decode is not None or (self._loads_early and rows._load is not None)
+        self._workers = rows._workers if has_work else 0
+        self._started: dict[int, tuple[Any, Future[Any]]] = {}
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def announce(self, rows: Index) -> int:
+        if not self._workers:
+            return 0
+        for row in positions(rows).tolist():
+            if row not in self._started:
+                item = self.rows._items[row]  # A Dataset is read on this thread alone.
+                self._started[row] = item, self._pool.submit(self._early, item, row)
+        return -(-2 * self._workers // max(count(rows), 1))
+
+    def take(self, rows: Index, pin: bool = False) -> Any:
+        if not count(rows):
+            return None
+        self.announce(rows)
+        numbers = positions(rows).tolist()
+        started = {row: self._started.pop(row) for row in set(numbers) & self._started.keys()}
+        loaded = []
+        for row in numbers:
+            item, future = started.get(row) or (self.rows._items[row], None)
+            value = self._early(item, row) if future is None else future.result()
+            if not self._loads_early:
+                value = self.rows._run(self.rows._load, value, self._first + row, item)
+            loaded.append(value)
+        return copied(loaded) if self._reading.is_raw else stack(loaded)
+
+    def _early(self, item: Any, row: int) -> Any:
+        rows, row = self.rows, self._first + row
+        value = rows._run(rows._decode, item, row, item)
+        return rows._run(rows._load, value, row, item) if self._loads_early else value
+
+    @functools.cached_property
+    def _pool(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(self._workers, "torchferry-load")
+
+    def lengths(self, rows: Index) -> Array:
+        if self._length is None:
+            return super().lengths(rows)
+        items = self.rows._items
+        return np.array([self._length(items[row]) for row in positions(rows).tolist()], np.int64)
+
+    def fingerprint(self) -> Fingerprint:
+        items = self.rows._items
+        return dataset_fingerprint(list(items) if type(items) is tuple else items)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_pool"} | {
+            "_started": {}
+        }
+
+
+class RowsStream(Windows):
+    """Collects the items of an iterable into windows, of bounded memory."""
+
+    loader: Rows
+
+    def __init__(self, rows: Rows, reading: Reading) -> None:
+        super().__init__(rows, reading, is_iterator=isinstance(rows._items, Iterator))
+
+    def windows(
+        self, multiple: int | None, random: np.random.RandomState | None = None
+    ) -> Iterator[IndexedSource]:
+        # Batches of a given size need no more rows at a time, unless they are shuffled.
+        most_rows, most_bytes = multiple or _WINDOW_ROWS, _WINDOW_BYTES
+        if random is not None:
+            most_rows, most_bytes = _SHUFFLE_ROWS, _SHUFFLE_BYTES
+        items: list[Any] = []
+        first = size = 0
+        for item in self.loader._items:
+            items.append(copied(item))  # The iterable may write its next item into the same memory.
+            size += sum(getattr(leaf, "nbytes", 0) for leaf in _spec.split(item, is_text)[0])
+            if (len(items) >= most_rows or size >= most_bytes) and not len(items) % (multiple or 1):
+                yield self._window(items, first)
+                items, first, size = [], first + len(items), 0
+        if items:
+            yield self._window(items, first)
+
+    def _window(self, items: list[Any], first: int) -> RowsSource:
+        rows = copy.copy(self.loader)
+        rows._items, rows._is_indexed = items, True
+        return RowsSource(rows, self.reading, first)
+
+    def _epoch_owners(self) -> list[object]:
+        return [self.loader._items]
