@@ -17,7 +17,6 @@ from torchferry._data.encoding import SameEncoding
 from torchferry._data.iterable import check_is_batch, warn_if_rows_are_dropped
 from torchferry._data.shard import check_same_rows
 from torchferry._data.source import IndexedSource, Reading, Shard, StreamSource
-from torchferry._strategy import Strategy
 from torchferry.tree import _spec
 
 
@@ -43,13 +42,13 @@ class Blocks:
     def __init__(
         self,
         source: IndexedSource | StreamSource,
-        strategy: Strategy,
+        shard: Shard,
         reading: Reading,
         prepare: Prepare | None = None,
         *,
         keep: bool = False,
     ) -> None:
-        self._strategy, self._prepare, self._reading = strategy, prepare, reading
+        self._shard, self._prepare, self._reading = shard, prepare, reading
         self._has_label = reading.has_label
         self.indexed: IndexedSource | None = None  # The one block's source, if there is one block.
         self.first: Block | None = None  # So far, and with rows if any had some.
@@ -65,7 +64,7 @@ class Blocks:
                 )
                 return
             source, batch_size = source.traits.in_order
-        check_same_rows(source, strategy)
+        check_same_rows(source, shard.strategy)
         self._blocks = iter([Block(source, 0, batch_size)])
         self.indexed = source
         self.total = self.expected = len(source)
@@ -86,11 +85,12 @@ class Blocks:
             )
 
     def _of_stream(self, stream: StreamSource, keep: bool) -> Iterator[Block]:
-        traits, strategy, start = stream.traits, self._strategy, 0
+        traits, strategy, start = stream.traits, self._shard.strategy, 0
         same_encoding = SameEncoding("the stream's first piece")
-        for number, chunk in enumerate(stream.chunks(Shard(strategy, "ordered"))):
+        for number, chunk in enumerate(stream.chunks(self._shard)):
             if chunk.rows is not None and not traits.is_batched:  # A window of rows.
-                yield Block(chunk.data, start)
+                owner = None if self._shard.mode == "ordered" else strategy.rank
+                yield Block(chunk.data, start, owner=owner)
                 start += len(chunk.data)
                 continue
             batch = chunk.read()

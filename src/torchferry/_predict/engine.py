@@ -18,7 +18,7 @@ from torchferry._data.open import open_source
 from torchferry._data.ordered_map import lookahead, map_in_waves, ordered_map
 from torchferry._data.pipeline import InputPipeline
 from torchferry._data.plan import plan
-from torchferry._data.source import Reading, Task, announced
+from torchferry._data.source import Reading, Shard, Task, announced
 from torchferry._data.streams import Context, CopyStreams, thread_context
 from torchferry._model.backoff import Backoff
 from torchferry._model.calibration import Calibration, Calibrator
@@ -51,7 +51,9 @@ class Prediction:
         prepare = options.prepare
         reading = Reading(prepare is not None, options.has_label, batch_size=options.batch_size)
         source = open_source(data, reading)
-        self.blocks = Blocks(source, strategy, reading, prepare, keep=options.threads > 1)
+        self.blocks = Blocks(
+            source, Shard(strategy, "ordered"), reading, prepare, keep=options.threads > 1
+        )
         model = Caller(options.model, options.call, as_device(options.device), options.autocast)
         self._call = _Inference(model, options)
         self._pipeline = InputPipeline(prepare, self._call.place, model.device)

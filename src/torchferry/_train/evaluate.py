@@ -82,7 +82,7 @@ def evaluate(
         raise ValueError("step= replaces loss= and call=. Use them inside it.")
     batch_size, prepare = optional_integer("batch_size", batch_size), read_prepare(prepare)
     strategy, reading = choose_strategy(distributed), Reading(bool(prepare), batch_size=batch_size)
-    source = open_source(data, reading)
+    source, shard = open_source(data, reading), Shard(strategy, has_target=True)
     caller = Caller(read_model(model, call), call, as_device(device), read_autocast(autocast))
     tracked, supervised = Metrics(metrics, caller.device, strategy), Supervised(caller, loss)
     weigh = LossWeight(supervised, loss_weight)
@@ -94,13 +94,13 @@ def evaluate(
             stream = open_loader(data)
         elif batch_size is None and step is None:
             calibrator = Calibrator(caller, scoring.pipeline, scoring.forward)
-            blocks = Blocks(source, strategy, reading)
+            blocks = Blocks(source, shard, reading)
             stream = _Planned(plan(blocks, calibrator.batching, strategy), blocks.indexed)
             scoring.allow_any_batching()
         else:  # A step of the user's may keep counts of its own, so it is never probed.
             stream = open_loader(batches_of(source, batch_size or UNMEASURED_ROWS))
         scoring.read_from(stream)
-        epochs = Epochs(stream, scoring.pipeline, Shard(strategy, has_target=True))
+        epochs = Epochs(stream, scoring.pipeline, shard)
         run_step = scoring if step is None else _custom(step, caller, scoring)
         return Loop(run_step, epochs, Parts(), [tracked], progress).run(1).metrics
 
