@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchferry._batch.encoding import SameEncoding
 from torchferry._batch.fields import Marked
 from torchferry._batch.index import own_copy
 from torchferry._batch.ragged import Ragged
@@ -39,7 +40,8 @@ class Placer:
     """Makes tensors of a batch and sends them to `device`, with floats in the dtype `floats`.
 
     `dtype` is the user's own choice, and comes first. With `for_model`, sparse matrices and
-    `Ragged` rows become dense, typed tensors plain, and a text series a list.
+    `Ragged` rows become dense, typed tensors plain, and a text series a list. Frames must
+    keep the columns and categories that `same_encoding` saw first.
     """
 
     def __init__(
@@ -49,12 +51,22 @@ class Placer:
         dtype: Any = None,
         *,
         for_model: bool = True,
+        same_encoding: SameEncoding | None = None,
     ) -> None:
         self.device, self._floats, self._dtype, self._for_model = device, floats, dtype, for_model
+        self._same_encoding = same_encoding or SameEncoding("the first batch")
+        self._has_tables = False
 
     def __call__(self, batch: Any, send: Send = move_and_cast) -> Any:
         if self._dtype is None:
-            return apply(lambda leaf: self._place(leaf, self._floats, send), batch, is_field)
+            placed = apply(lambda leaf: self._place(leaf, self._floats, send), batch, is_field)
+        else:
+            placed = self._place_and_cast(batch, send)
+        if self._has_tables:
+            self._same_encoding.check_batch(batch)
+        return placed
+
+    def _place_and_cast(self, batch: Any, send: Send) -> Any:
         read = cast_rule(self._dtype, batch)
 
         def place(leaf: Any, dtype: Any) -> Any:
@@ -81,6 +93,8 @@ class Placer:
         return send(leaf, self.device, dtype)
 
     def _convert(self, leaf: Any) -> Any:
+        if not isinstance(leaf, (np.ndarray, Tensor, list)) and frames.is_tabular(leaf):
+            self._has_tables = True
         if not self._for_model:
             try:
                 return as_tensor(leaf)

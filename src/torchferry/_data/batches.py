@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from torchferry._base.options import check_integer, optional_integer
+from torchferry._batch.encoding import SameEncoding
 from torchferry._batch.index import Index, count, part
 from torchferry._convert.devices import Device, as_device, copies_async
 from torchferry._convert.move import to_device
-from torchferry._data.encoding import SameEncoding
 from torchferry._data.iterable import IterableSource
 from torchferry._data.open import open_source
 from torchferry._data.shard import check_same_rows

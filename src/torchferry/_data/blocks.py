@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from torchferry._batch.encoding import SameEncoding
 from torchferry._batch.fields import Prepare
 from torchferry._batch.index import Index, count, own_copy, take
 from torchferry._batch.placing import copied, unmarked
@@ -13,7 +14,6 @@ from torchferry._convert import frames
 from torchferry._convert.arrays import is_array_like
 from torchferry._convert.values import NUMBERS, is_text
 from torchferry._data.columns import Columns
-from torchferry._data.encoding import SameEncoding
 from torchferry._data.shard import check_same_rows
 from torchferry._data.source import IndexedSource, Shard, StreamSource
 from torchferry._strategy import Strategy

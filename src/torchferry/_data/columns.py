@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from torchferry._batch.digest import digest
+from torchferry._batch.encoding import Encoding, encoding_of
 from torchferry._batch.index import Index, own_copy
 from torchferry._batch.rows import is_column
 from torchferry._convert import exact, frames
 from torchferry._convert.arrays import Array
 from torchferry._convert.values import is_values
-from torchferry._data.encoding import Encoding, encoding_of
 from torchferry._data.fingerprint import portable, sampled_rows
 from torchferry._data.readers import Reader, reader_for
 from torchferry._data.source import Fingerprint, IndexedSource
@@ -25,6 +25,11 @@ def _labels_in(spec: _spec.Spec, by_key: bool) -> list[bool]:
     if by_key:
         return [path[0] == "labels" for path in paths]
     return [bool(path) and path[0] != spec.keys[0] for path in paths]
+
+
+def _kind(leaf: object) -> object:
+    """One for the frames of all libraries, so that their encodings are compared."""
+    return "table" if type(leaf) is not np.ndarray and frames.is_tabular(leaf) else type(leaf)
 
 
 class Columns(IndexedSource):
@@ -105,7 +110,7 @@ class Columns(IndexedSource):
         return Fingerprint(found, found)
 
     def signature(self) -> object:
-        return tuple([(type(leaf), getattr(leaf, "shape", ())[1:]) for leaf in self._leaves])
+        return tuple([(_kind(leaf), getattr(leaf, "shape", ())[1:]) for leaf in self._leaves])
 
     def encoding(self) -> Encoding:
         tables = {self._name(number): table for number, table in self._tables(labels=False)}

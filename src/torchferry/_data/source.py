@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
+from torchferry._batch.encoding import Encoding
 from torchferry._batch.index import Index, count, shifted
 from torchferry._convert.arrays import Array
-from torchferry._data.encoding import Encoding
 from torchferry._strategy import ALONE, Strategy
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchferry import rng
 from torchferry._batch.digest import digest
+from torchferry._batch.encoding import SameEncoding
 from torchferry._batch.index import Index, count, positions
 from torchferry._batch.ragged import Ragged
 from torchferry._batch.rows import is_column, is_leaf
@@ -18,7 +19,6 @@ from torchferry._convert.arrays import Array
 from torchferry._convert.devices import CPU
 from torchferry._convert.values import is_values
 from torchferry._data.blocks import Block
-from torchferry._data.encoding import SameEncoding
 from torchferry._data.pipeline import InputPipeline
 from torchferry._data.plan import Batching
 from torchferry._data.source import IndexedSource, Task

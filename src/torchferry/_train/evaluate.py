@@ -115,7 +115,7 @@ class _Scoring:
     ) -> None:
         self._supervised, self._tracked = supervised, tracked
         device, floats = supervised.caller.device, supervised.caller.floats
-        self._place = Placer(device, floats)
+        self._place = Placer(device, floats, same_encoding=supervised.same_encoding)
         # The loss needs targets in the weights' dtype, but in 16 bits a target of 1001 is 1000.
         self._sends_target_twice = uses_model and bool(
             tracked.named and floats and floats.itemsize < 4

@@ -8,11 +8,11 @@ import torch
 from torch.optim import LBFGS, Optimizer
 
 from torchferry._base.options import check_integer
+from torchferry._batch.encoding import SameEncoding
 from torchferry._batch.fields import Prepare
 from torchferry._batch.placing import Placer
 from torchferry._convert.devices import Device, as_device
 from torchferry._data.batches import batched
-from torchferry._data.encoding import SameEncoding
 from torchferry._data.epochs import Epochs
 from torchferry._data.open import open_loader
 from torchferry._data.pipeline import InputPipeline
@@ -101,6 +101,8 @@ def fit(
 
     caller = Caller(read_model(model, call), call, target, precision)
     supervised = Supervised(caller, loss)
+    if prepare is None and valid_prepare is None:  # The batches are laid out as the columns are.
+        supervised.same_encoding = same_encoding
     if valid is not None:
         held_out = batched(valid, batch_size, bool(prepare or valid_prepare), same_encoding)
         tracked = Metrics(metrics, caller.device, strategy)
@@ -114,7 +116,7 @@ def fit(
     strategy.wrap(parts.named_modules, parts.free_weights())
     update = Update(supervised, parts, optimizer, strategy, clip_norm, scaler)
 
-    place = Placer(caller.device, caller.floats)
+    place = Placer(caller.device, caller.floats, same_encoding=supervised.same_encoding)
     pipeline = InputPipeline(read_prepare(prepare), place, caller.device)
     shard = Shard(strategy, "lockstep", has_target=True)
     stream = Epochs(open_loader(loader), pipeline, shard, accumulate)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchferry._batch.encoding import SameEncoding
 from torchferry._batch.rows import split_labels
 from torchferry._convert.move import move_module
 from torchferry._model.caller import Caller
@@ -38,6 +39,7 @@ class Supervised:
 
     def __init__(self, caller: Caller, loss: Loss | None) -> None:
         self.caller, self.loss = caller, loss
+        self.same_encoding = SameEncoding("the first batch")  # For training and validation alike.
         if isinstance(loss, nn.Module) and caller.device is not None:
             move_module(loss, caller.device)
 
