@@ -15,6 +15,8 @@ from torch import Tensor
 from torchferry._base.array_like import ArrayLike
 from torchferry._base.options import check_integer
 from torchferry._batch.index import take
+from torchferry._convert.arrays import check_joinable
+from torchferry._convert.subclasses import like_all
 
 __all__ = ["Chunks"]
 
@@ -137,8 +139,10 @@ class Chunks:
 
 
 def _concatenate(parts: list[Any]) -> Any:
+    if isinstance(parts[0], Tensor | np.ndarray):
+        check_joinable(parts)
     if isinstance(parts[0], Tensor):
-        return torch.cat(parts)
+        return like_all(torch.cat(parts), parts)
     if not isinstance(parts[0], np.ndarray):
         return list(itertools.chain.from_iterable(parts))
     is_masked = any(isinstance(part, np.ma.MaskedArray) for part in parts)

@@ -13,12 +13,14 @@ from torchferry._base.options import optional_integer
 from torchferry._batch import ragged as ragged_rows
 from torchferry._batch.ragged import Ragged
 from torchferry._batch.rows import as_fields, guess_fields, is_joined_list, is_leaf, rows_in
-from torchferry._convert import frames
-from torchferry._convert.arrays import from_numbers
+from torchferry._convert import frames, subclasses
+from torchferry._convert.arrays import check_joinable, from_numbers, warn_if_rounded
+from torchferry._convert.devices import is_out_of_memory
 from torchferry._convert.tensors import as_tensor, to_tensor
 from torchferry._convert.values import NUMBERS, is_text, is_values
 from torchferry.tree import _spec
-from torchferry.tree._paths import LeafError
+from torchferry.tree._nodes import node_of
+from torchferry.tree._paths import LeafError, Path
 from torchferry.tree._walk import IsLeaf, apply
 
 
@@ -98,7 +100,7 @@ def _concat(parts: list[Any], dim: int, ragged: bool) -> Any:
             return ragged_rows.join([_as_ragged(part) for part in parts])
         raise _misfit(parts, "Pad them, or pass ragged=True.")
     if isinstance(parts[0], Tensor):
-        return torch.cat(parts, dim)
+        return subclasses.like_all(torch.cat(parts, dim), parts)
     return (np.ma if any(map(np.ma.isMaskedArray, parts)) else np).concatenate(parts, dim)
 
 
@@ -120,7 +122,7 @@ def _stack(parts: list[Any], dim: int) -> Any:
     if not -parts[0].ndim - 1 <= dim <= parts[0].ndim:
         raise LeafError(ValueError, f"has {parts[0].ndim} axes, so dim={dim} is out of range.")
     if isinstance(parts[0], Tensor):
-        return torch.stack(parts, dim)
+        return subclasses.like_all(torch.stack(parts, dim), parts)
     return (np.ma if any(map(np.ma.isMaskedArray, parts)) else np).stack(parts, dim)
 
 
@@ -129,6 +131,7 @@ def _as_one_kind(parts: list[Any]) -> list[Any]:
     if all(isinstance(part, np.ndarray | np.generic) for part in parts):
         if len({part.dtype.kind in "biufc" for part in parts}) > 1:
             raise LeafError(TypeError, "mixes numbers with other values. Give them one dtype.")
+        check_joinable(parts)
         return parts
     tensors = [as_tensor(np.array(p) if isinstance(p, NUMBERS) else p) for p in parts]
     if not all(isinstance(part, Tensor) for part in tensors):
@@ -136,6 +139,7 @@ def _as_one_kind(parts: list[Any]) -> list[Any]:
         raise LeafError(TypeError, f"holds {' and '.join(kinds)}, which cannot be joined.")
     if len(devices := {str(part.device) for part in tensors}) > 1:
         raise LeafError(ValueError, f"is on {' and '.join(sorted(devices))}. Use to_device first.")
+    check_joinable(tensors)
     return tensors
 
 
@@ -189,6 +193,8 @@ def _each_row(leaf: Any) -> Any:
         return table.iter_rows(named=True) if frames.is_frame(table) else table.to_list()
     if isinstance(leaf, torch.nn.utils.rnn.PackedSequence):
         return torch.nn.utils.rnn.unpack_sequence(leaf)
+    if isinstance(leaf, Tensor):
+        return (subclasses.like(leaf[row], leaf) for row in range(leaf.size(0)))
     return (leaf[row] for row in range(rows_in(leaf) or 0))
 
 
@@ -198,7 +204,35 @@ def collate(samples: Any) -> Any:
     fields = () if _is_number_list(first) else _spec.split(first, _is_number_list)[0]
     if any(map(_is_number_list, fields)):
         samples = [apply(_as_array, sample, _is_number_list, "sample") for sample in samples]
-    return as_fields(default_collate(samples), collated=True)
+    batch = _collated(samples, ()) if type(samples) is list else default_collate(samples)
+    return as_fields(batch, collated=True)
+
+
+def _collated(samples: list[Any], path: tuple[Any, ...]) -> Any:
+    """Field by field, to keep each one's tensor class and to name the one that fails."""
+    first = samples[0]
+    if type(first) in (tuple, list) and all(len(row) == len(first) for row in samples):
+        columns = enumerate(zip(*samples, strict=True))
+        return [_collated(list(column), (*path, key)) for key, column in columns]
+    is_named = isinstance(first, dict) or (isinstance(first, tuple) and hasattr(first, "_fields"))
+    if is_named and (node := node_of(type(first))):
+        keys, _, context = node.split(first)
+        places = keys if isinstance(first, dict) else range(len(first))
+        fields = [_collated([row[key] for row in samples], (*path, key)) for key in places]
+        return node.build(type(first), keys, fields, context)
+    if isinstance(first, NUMBERS) and len(set(map(type, samples))) > 1:
+        warn_if_rounded(samples)
+    try:
+        batch = default_collate(samples)
+    except (RuntimeError, TypeError, ValueError, OverflowError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise type(error)(
+            f"dataset[...]{Path(path)} cannot be stacked into a batch: {error}. Leave that field "
+            "out (select_columns, in a Hugging Face Dataset), or pass ferry.Rows(dataset), which "
+            "gives prepare= the plain list of rows."
+        ) from error
+    return subclasses.like_all(batch, samples) if isinstance(first, Tensor) else batch
 
 
 def _is_number_list(part: Any) -> bool:

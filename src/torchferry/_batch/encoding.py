@@ -61,6 +61,12 @@ class SameEncoding:
                 self._has_warned = True
                 warnings.warn(message, RuntimeWarning, stacklevel=4)
 
+    def after_prepare(self) -> "SameEncoding":
+        """A check of what `prepare` returns, which does not repeat a warning of this one."""
+        other = SameEncoding(self._first_name, lenient=self._has_warned)
+        other._has_warned = self._has_warned
+        return other
+
     def check_batch(self, batch: Any) -> None:
         """Check a loader's batch. Other names only warn, as a window over dates has them."""
         leaves, spec = _spec.split(batch, is_values)

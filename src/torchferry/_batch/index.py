@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchferry._convert import subclasses
 from torchferry._convert.arrays import Array, can_share
 from torchferry._convert.dtypes import TORCH_DTYPES
 from torchferry._convert.move import send_async
@@ -38,11 +39,10 @@ def take(source: Any, index: Index) -> Any:
     """The rows of a tensor, array, list or array on disk, in memory of their own."""
     if isinstance(source, Tensor):
         if isinstance(index, slice):
-            return source[index].clone()
+            return subclasses.like(source[index].clone(), source)
         picked = torch.from_numpy(index)
-        return source.index_select(
-            0, picked if source.is_cpu else send_async(picked, source.device)
-        )
+        picked = picked if source.is_cpu else send_async(picked, source.device)
+        return subclasses.like(source.index_select(0, picked), source)
     if isinstance(source, np.ndarray):
         if isinstance(index, slice):
             return source[index].copy()
@@ -67,7 +67,7 @@ def own_copy(leaf: Any, pin: bool = False) -> Any:
     if pin and is_pinnable(leaf):
         return take_pinned(leaf, ...)
     if isinstance(leaf, Tensor):
-        return leaf.clone()
+        return subclasses.clone(leaf)
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 

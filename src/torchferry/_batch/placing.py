@@ -16,7 +16,7 @@ from torchferry._convert.devices import supported
 from torchferry._convert.dtypes import Cast, cast_rule
 from torchferry._convert.move import map_inside, move_and_cast, mover
 from torchferry._convert.tensors import as_tensor
-from torchferry._convert.values import apply_per_leaf, is_values
+from torchferry._convert.values import apply_per_leaf, is_text, is_values
 from torchferry.tree._paths import LeafError
 from torchferry.tree._walk import apply
 
@@ -32,8 +32,25 @@ def is_field(part: Any) -> bool:
 
 
 def unmarked(batch: Any) -> Any:
-    """The batch without the marks of `prepare_batch`."""
-    return apply(lambda leaf: leaf.value if type(leaf) is Marked else leaf, batch, is_field)
+    """The batch without the marks of `prepare_batch`, and with its text in plain lists."""
+    return apply(_unmarked, batch, lambda part: is_field(part) or _is_text_list(part))
+
+
+def with_plain_text(batch: Any) -> Any:
+    return apply(_plain_text, batch, lambda part: is_values(part) or _is_text_list(part))
+
+
+def _unmarked(leaf: Any) -> Any:
+    return _plain_text(leaf.value if type(leaf) is Marked else leaf)
+
+
+def _plain_text(leaf: Any) -> Any:
+    return list(leaf) if _is_text_list(leaf) else leaf
+
+
+def _is_text_list(part: Any) -> bool:
+    """A subclass of list that holds text, as a TensorDict hands out."""
+    return type(part) is not list and isinstance(part, list) and is_text(list(part))
 
 
 class Placer:

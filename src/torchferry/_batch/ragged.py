@@ -13,7 +13,7 @@ from torchferry._base.array_like import ArrayLike, Indexable
 from torchferry._batch.index import take
 from torchferry._convert import arrays, frames
 from torchferry._convert.arrays import Array
-from torchferry._convert.values import NUMBERS
+from torchferry._convert.values import NUMBERS, is_text, is_values
 from torchferry.tree._paths import located
 
 Scalar: TypeAlias = "complex | np.number[Any] | np.bool_"
@@ -231,9 +231,13 @@ def _check_same_ndim(ndims: Iterable[int]) -> None:
         raise ValueError("The rows of a Ragged must all have the same number of axes.")
 
 
+def _listed(row: ArrayLike) -> Array:
+    return arrays.from_numbers(row) if is_values(row) and not is_text(row) else np.asarray(row)
+
+
 def _row(row: ArrayLike, number: int) -> Tensor | Array:
     if not isinstance(row, Tensor):
-        row = arrays.fill_masked(row) if isinstance(row, np.ndarray) else np.asarray(row)
+        row = arrays.fill_masked(row) if isinstance(row, np.ndarray) else _listed(row)
     if not row.ndim or not (isinstance(row, Tensor) or arrays.is_numeric(row.dtype)):
         raise TypeError(
             f"rows[{number}] is not a sequence of numbers. "
@@ -243,6 +247,7 @@ def _row(row: ArrayLike, number: int) -> Tensor | Array:
 
 
 def _concatenate(parts: Sequence[Tensor | Array]) -> Tensor | Array:
+    arrays.check_joinable(parts)
     if any(isinstance(part, Tensor) for part in parts):
         return torch.cat([p if isinstance(p, Tensor) else arrays.from_array(p) for p in parts])
     return np.concatenate(parts)

@@ -1,6 +1,8 @@
 """Conversion between a single array and a single tensor."""
 
 import sys
+import warnings
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
@@ -9,7 +11,7 @@ from torch import Tensor
 
 from torchferry._base.array_like import ArrayLike
 from torchferry._convert.dtypes import NUMPY_DTYPES, numpy_compatible
-from torchferry._convert.values import NUMBERS
+from torchferry._convert.values import NUMBERS, is_text, is_values
 from torchferry.tree._paths import LeafError
 
 if TYPE_CHECKING:
@@ -65,8 +67,14 @@ def can_share(array: Array) -> bool:
     return flags.writeable and flags.aligned and not odd_strides
 
 
+def _is_numbers(item: object) -> bool:
+    if isinstance(item, np.ndarray):
+        return is_numeric(item.dtype)
+    return isinstance(item, (*NUMBERS, Tensor)) or (is_values(item) and not is_text(item))
+
+
 def _with_torch_dtype(array: Array) -> Array:
-    if array.dtype.kind == "O" and all(isinstance(item, NUMBERS) for item in array.flat):
+    if array.dtype.kind == "O" and all(map(_is_numbers, array.flat)):
         array = from_numbers(array.tolist())
     dtype = array.dtype
     if dtype.kind == "O":
@@ -89,12 +97,23 @@ def fill_masked(array: Array | np.generic) -> Array:
     """A plain array with NaN in place of masked entries."""
     if not np.ma.is_masked(array) or not is_numeric(array.dtype):
         return np.asarray(array)
+    if array.dtype.kind in "iu" and is_large(np.ma.filled(array, 0)).any():
+        raise LeafError(
+            ValueError,
+            "has integers beyond 2**53 beside masked entries, and NaN would make them floats that "
+            "cannot hold them. Fill the mask first, or accept that with .astype(float).",
+        )
     dtype = np.promote_types(array.dtype, np.float32) if array.dtype.kind in "biu" else array.dtype
     return np.asarray(np.ma.filled(array.astype(dtype), np.nan))
 
 
-def from_numbers(values: ArrayLike) -> Array:
-    """An array of the numbers in nested lists, at full precision."""
+def is_large(values: Any) -> Any:
+    """For each value, whether it is where float64 no longer holds every integer."""
+    return (values >= 2**53) | (values <= -(2**53))
+
+
+def exact_numbers(values: ArrayLike) -> Array:
+    """An array of the numbers in nested lists. It holds objects if no dtype holds them all."""
     try:
         array = np.array(values)
     except ValueError:
@@ -102,9 +121,60 @@ def from_numbers(values: ArrayLike) -> Array:
             ValueError,
             "holds rows of different lengths. Wrap it in ferry.Ragged, or pad the rows.",
         ) from None
-    if array.dtype.kind == "O":
-        raise LeafError(ValueError, "holds an integer beyond 64 bits. Convert it to float first.")
-    return array
+    if array.dtype != np.float64 or not (large := np.abs(array) >= 2**53).any():
+        return array
+    # NumPy makes floats of integers beside a float, and of signed ones beside unsigned.
+    objects = np.array(values, object)
+    if all(isinstance(item, int | np.integer) for item in objects.flat):
+        if array.min() >= 0:
+            return objects.astype(np.uint64)
+        return objects.astype(np.int64) if objects.max() < 2**63 else objects
+    integers = (int(item) for item in objects[large] if isinstance(item, int | np.integer))
+    return objects if any(item != float(item) for item in integers) else array
+
+
+def from_numbers(values: ArrayLike) -> Array:
+    """An array of the numbers in nested lists, in a dtype that a tensor can have."""
+    array = exact_numbers(values)
+    if array.dtype != object:
+        return array
+    if all(isinstance(item, int | np.integer) for item in array.flat):
+        raise LeafError(
+            ValueError,
+            "holds integers that no dtype of 64 bits can. Convert them to float, or ids to text.",
+        )
+    warn_rounded()
+    return array.astype(np.float64)
+
+
+def warn_if_rounded(values: ArrayLike) -> None:
+    if exact_numbers(values).dtype == object:
+        warn_rounded()
+
+
+def warn_rounded() -> None:
+    warnings.warn(
+        "Integers beyond 2**53 are rounded, because they are among floats or nulls, or too wide. "
+        "If they are ids, pass them as text, or as labels with has_label=True. Otherwise cast "
+        "them to floats.",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+
+
+def check_joinable(parts: Sequence[Any]) -> None:
+    """Refuse to join arrays or tensors in a floating dtype that would round their integers."""
+    if len({part.dtype for part in parts}) < 2:
+        return
+    kinds = [as_array(part.reshape(-1)[:0]).dtype for part in parts]
+    if not all(map(is_numeric, kinds)) or np.result_type(*kinds).kind != "f":
+        return
+    for part, dtype in zip(parts, kinds, strict=True):
+        if dtype.kind in "iu" and is_large(as_array(part)).any():
+            raise ValueError(
+                f"Joining {' with '.join(sorted(set(map(str, kinds))))} gives floats, which would "
+                "round the integers beyond 2**53. Give the parts one dtype."
+            )
 
 
 def from_sparse_matrix(matrix: Any) -> Tensor:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
-from torchferry._convert.arrays import Array, holds_text, is_numeric
+from torchferry._convert.arrays import Array, exact_numbers, holds_text, is_large, is_numeric
 from torchferry._convert.values import NUMBERS
 from torchferry.tree._paths import LeafError
 
@@ -173,9 +173,15 @@ def _numbers(series: Series) -> Array:
             raise _column_error(
                 series, TypeError, " that mixes numbers with other objects. Clean it."
             )
-        array = np.array(values)
+        array = exact_numbers(values)
+        array = array if is_numeric(array.dtype) else np.array(values)
     elif series.dtype in (nw.Decimal, nw.Int128, nw.UInt128):
         array = series.cast(nw.Float64).to_numpy()
+        if is_large(array).any() and not series.null_count():
+            values = series.to_list()
+            integers = exact_numbers([int(value) for value in values])
+            if is_numeric(integers.dtype) and integers.tolist() == values:
+                array = integers
     elif series.null_count() and not series.dtype.is_float():
         # float32 holds every bool, 8-bit and 16-bit integer.
         is_small = series.dtype in (nw.Boolean, nw.Int8, nw.UInt8, nw.Int16, nw.UInt16)
@@ -228,6 +234,10 @@ def flat_lists(series: Series) -> tuple[Array, Array]:
     if series.null_count():
         raise _column_error(series, ValueError, " with a missing list. Fill or drop that row.")
     native = series.to_native()
+    if series.implementation.is_polars() and hasattr(native.dtype, "ext_storage"):
+        return flat_lists(wrap(native.to_arrow()).alias(series.name))
+    if series.implementation.is_pyarrow() and hasattr(native.type, "storage_type"):
+        return _flat_extension(series)
     if series.implementation.is_pandas_like():
         try:
             rows = [np.asarray(row) for row in series.to_list()]
@@ -252,6 +262,19 @@ def flat_lists(series: Series) -> tuple[Array, Array]:
         inner = compute.list_flatten(native)
     (flat,) = series_of(wrap(inner))
     return _values(flat.alias(series.name)), lengths.astype(np.int64)
+
+
+def _flat_extension(series: Series) -> tuple[Array, Array]:
+    """Arrow stores each tensor of a fixed shape as one flat list."""
+    native = series.to_native()
+    storage = wrap(native.cast(native.type.storage_type)).alias(series.name)
+    values, lengths = flat_lists(storage)
+    if native.type.extension_name != "arrow.fixed_shape_tensor":
+        return values, lengths
+    rows = values.reshape(len(series), *native.type.shape)
+    if order := native.type.permutation:
+        rows = rows.transpose(0, *(axis + 1 for axis in order))
+    return rows.reshape(-1, *rows.shape[2:]), np.full(len(rows), rows.shape[1], np.int64)
 
 
 def _lists(series: Series) -> Array:

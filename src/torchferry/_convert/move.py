@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -19,7 +20,10 @@ from torchferry._convert.devices import (
     supported,
 )
 from torchferry._convert.dtypes import Cast, cast_rule
+from torchferry._convert.subclasses import like
 from torchferry._convert.values import apply_per_leaf, is_text, is_tree, is_values
+from torchferry.tree._nodes import node_of
+from torchferry.tree._objects import attributes, with_attributes
 from torchferry.tree._paths import LeafError
 from torchferry.tree._walk import apply
 
@@ -61,7 +65,7 @@ def to_device(
 
 def _to_host(leaf: Any) -> Any:
     if type(leaf) is Tensor or isinstance(leaf, Tensor):
-        return leaf if leaf.is_cpu else leaf.cpu()
+        return leaf if leaf.is_cpu else like(leaf.cpu(), leaf)
     return _move_object(leaf, CPU, _to_host, strict=False)
 
 
@@ -86,9 +90,11 @@ def mover(
     non_blocking = non_blocking and device is not None and device.type not in ("cpu", "mps")
     lacks_float64 = supported(torch.float64, device) != torch.float64
 
-    def move(leaf: Any) -> Any:
-        if type(leaf) is not Tensor and not isinstance(leaf, Tensor):
-            return _move_object(leaf, device, move, strict)
+    def move(leaf: Any, is_tensor: bool = False) -> Any:
+        if type(leaf) is not Tensor and not is_tensor:
+            if isinstance(leaf, Tensor):
+                return like(move(leaf, is_tensor=True), leaf)
+            return _move_object(leaf, device, move, strict, cast)
         if cast is not None:
             return move_and_cast(leaf, device, cast.target(leaf.dtype), non_blocking)
         if lacks_float64:
@@ -157,13 +163,19 @@ def move_weight(weight: Tensor, device: torch.device) -> None:
 
 
 def _move_object(
-    leaf: Any, device: torch.device | None, move: Callable[[Any], Any], strict: bool
+    leaf: Any,
+    device: torch.device | None,
+    move: Callable[[Any], Any],
+    strict: bool,
+    cast: Cast | None = None,
 ) -> Any:
     if isinstance(leaf, (str, bytes)):
         return leaf
     if hasattr(type(leaf), "_ferry_map") or isinstance(leaf, PackedSequence):
         return map_inside(leaf, move)
     if _moves_itself(leaf):
+        if cast is not None:  # It stands for a container, so its indices are spared.
+            leaf = _cast_inside(leaf, Cast(cast.dtype, cast.dtype.is_floating_point), ())
         if device is None:
             return leaf
         # Some classes move themselves in place and return nothing.
@@ -180,6 +192,31 @@ def _move_object(
             "Convert it with to_tensor first, or drop strict=True to let it pass.",
         )
     return leaf
+
+
+def _cast_inside(value: Any, cast: Cast, owners: tuple[int, ...]) -> Any:
+    """Cast the tensors in an object's attributes, on a copy if any changes.
+
+    Its own `.to` will not do: a graph's takes no dtype, or casts the edge indices too.
+    """
+    if isinstance(value, Tensor):
+        return like(move_and_cast(value, None, cast.target(value.dtype)), value)
+    node = node_of(type(value))
+    if id(value) in owners or is_values(value) or not (node or _moves_itself(value)):
+        return value
+    owners = (*owners, id(value))
+    if node:
+        keys, parts, context = node.split(value)
+        new = [_cast_inside(part, cast, owners) for part in parts]
+        is_same = all(map(operator.is_, new, parts))
+        return value if is_same else node.build(type(value), keys, new, context)
+    twin = copy.copy(value)  # First, since a graph's stores point back to their own graph.
+    changed = {
+        name: new_part
+        for name, part in attributes(twin).items()
+        if (new_part := _cast_inside(part, cast, owners)) is not part
+    }
+    return with_attributes(twin, changed) if changed else value
 
 
 def _moves_itself(leaf: Any) -> bool:
@@ -232,4 +269,4 @@ def detach(data: T, *, cpu: bool = False) -> T:
 def _detach(leaf: Any) -> Any:
     if type(leaf) is float:
         return leaf
-    return leaf.detach() if isinstance(leaf, Tensor) else map_inside(leaf, _detach)
+    return like(leaf.detach(), leaf) if isinstance(leaf, Tensor) else map_inside(leaf, _detach)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchferry._convert import arrays, exact, frames
+from torchferry._convert import arrays, exact, frames, subclasses
 from torchferry._convert.devices import Device, as_device
 from torchferry._convert.dtypes import NUMPY_DTYPES, Cast, DTypeLike, as_dtype, cast_rule
 from torchferry._convert.move import map_inside, move_and_cast, mover
@@ -19,7 +19,7 @@ from torchferry.tree._walk import apply
 def as_tensor(leaf: Any, copy: bool = False) -> Any:
     """One leaf as a tensor of the same values. A non-numeric leaf is returned unchanged."""
     if isinstance(leaf, Tensor):
-        return leaf.clone() if copy else leaf
+        return subclasses.clone(leaf) if copy else leaf
     if isinstance(leaf, np.ndarray):
         return leaf if arrays.holds_text(leaf) else arrays.from_array(leaf, copy=copy)
     if isinstance(leaf, np.generic):
@@ -126,10 +126,13 @@ def to_numpy(data: Any, *, dtype: Any = None) -> Any:
     return apply(convert, data, is_values)
 
 
-def tensor(*values: Any, dtype: DTypeLike | None = None, device: Device = None) -> Tensor:
+def tensor(
+    *values: Any, dtype: DTypeLike | None = None, device: Device = None, requires_grad: bool = False
+) -> Tensor:
     """Make one model-ready tensor from anything.
 
     Unless `dtype` is given, float64 becomes float32 and integers other than uint8 become int64.
+    With `requires_grad` the result is a new leaf, in memory of its own.
 
     >>> tensor(1, 2, 3), tensor(range(2)), tensor(np.float64(0.5))
     (tensor([1, 2, 3]), tensor([0, 1]), tensor(0.5000))
@@ -145,7 +148,8 @@ def tensor(*values: Any, dtype: DTypeLike | None = None, device: Device = None) 
         if wanted == torch.uint64 and (result.view(torch.int64) < 0).any():
             raise ValueError('data holds integers beyond int64. Pass dtype="uint64" to keep them.')
         wanted = torch.int64
-    return move_and_cast(result, as_device(device), wanted)
+    result = move_and_cast(result, as_device(device), wanted)
+    return result.detach().clone().requires_grad_() if requires_grad else result
 
 
 def _one_tensor(value: Any) -> Tensor:

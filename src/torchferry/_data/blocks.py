@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torchferry._batch.encoding import SameEncoding
 from torchferry._batch.fields import Prepare
 from torchferry._batch.index import Index, count, own_copy, take
-from torchferry._batch.placing import copied, unmarked
+from torchferry._batch.placing import copied, unmarked, with_plain_text
 from torchferry._batch.ragged import Ragged
 from torchferry._batch.rows import as_fields, count_rows, is_column, is_leaf, rows_in
 from torchferry._convert import frames
@@ -121,7 +121,11 @@ def _is_table(batch: Any, has_label: bool) -> bool:
     inputs = batch[0] if has_label and isinstance(batch, tuple) and batch else batch
     leaves = _spec.split(inputs, is_column)[0]
     return bool(leaves) and all(
-        is_text(leaf) or isinstance(leaf, Ragged) or frames.is_tabular(leaf) for leaf in leaves
+        is_text(leaf)
+        or (type(leaf) is list and not leaf)
+        or isinstance(leaf, Ragged)
+        or frames.is_tabular(leaf)
+        for leaf in leaves
     )
 
 
@@ -133,7 +137,9 @@ class LoaderBatch(IndexedSource):
     def __init__(self, batch: Any, has_label: bool) -> None:
         self._batch = batch
         fields = unmarked(batch)
-        labels = count_rows(fields[1:]) if has_label and isinstance(fields, tuple) else None
+        labels = None
+        if has_label and isinstance(fields, tuple):  # A tuple of lists would count as one matrix.
+            labels = count_rows(dict(enumerate(fields[1:])))
         rows = count_rows(fields, has_label) if labels is None else labels
         if rows is None:
             raise TypeError(
@@ -156,7 +162,7 @@ class LoaderBatch(IndexedSource):
     def take(self, rows: Index, pin: bool = False) -> Any:
         if isinstance(rows, slice) and count(rows) == self._length:
             return copied(self._batch, pin)
-        leaves, spec = _spec.split(self._batch, is_leaf)
+        leaves, spec = _spec.split(with_plain_text(self._batch), is_leaf)
         picked = [
             own_copy(leaf) if rows_in(leaf) is None else copied(take(leaf, rows)) for leaf in leaves
         ]

@@ -20,6 +20,7 @@ from torchferry._base.options import check_callable
 from torchferry._convert.devices import CPU, Device, as_device
 from torchferry._convert.dtypes import NUMPY_DTYPES
 from torchferry._convert.move import to_device
+from torchferry._convert.subclasses import clone
 from torchferry._convert.tensors import to_tensor
 from torchferry._convert.values import is_values
 from torchferry._data.dataset import MapStyle, is_dataset
@@ -97,7 +98,7 @@ class CachedDataset(Dataset[Any]):
 
 def _copy(item: Any) -> Any:
     def copy_leaf(leaf: Any) -> Any:
-        return leaf.clone() if isinstance(leaf, Tensor) else copy.deepcopy(leaf)
+        return clone(leaf) if isinstance(leaf, Tensor) else copy.deepcopy(leaf)
 
     return apply(copy_leaf, item, is_values)
 

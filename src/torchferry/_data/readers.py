@@ -13,7 +13,7 @@ from torchferry._base.array_like import Indexable
 from torchferry._batch.chunks import Chunks
 from torchferry._batch.index import Index, count, empty_pinned, is_pinnable, take, take_pinned
 from torchferry._batch.ragged import Ragged, assemble
-from torchferry._convert import arrays, exact, frames
+from torchferry._convert import arrays, exact, frames, subclasses
 from torchferry._convert.arrays import Array
 from torchferry._convert.dtypes import TORCH_DTYPES
 from torchferry._convert.frames import Frame, Series, Table
@@ -42,8 +42,11 @@ def reader_for(
     """The reader of a column, or `None` for a value that all rows share.
 
     With `keep_frames`, a frame gives its rows as a frame, for `prepare` to pick columns from.
-    With `keep_categories`, so does a series of categories. A label is not padded.
+    Text may then be missing, for `prepare` to fill. With `keep_categories`, a series of categories
+    or of large ids stays a series. A label is neither padded nor rounded.
     """
+    if isinstance(leaf, np.ndarray) and leaf.ndim and leaf.dtype == object:
+        leaf = _from_objects(leaf, stack_vectors=not (keep_frames or is_label))
     if isinstance(leaf, np.ndarray):
         return _array(leaf) if leaf.ndim else None
     if isinstance(leaf, Tensor):
@@ -51,7 +54,7 @@ def reader_for(
     if isinstance(leaf, Ragged):
         return Reader(len(leaf), leaf.__getitem__) if is_label else _ragged(leaf)
     if type(leaf) in (list, tuple, range):
-        return _sequence(leaf)
+        return _sequence(leaf, keep_missing=keep_frames, is_exact=is_label or keep_categories)
     if frames.is_tabular(leaf):
         table = frames.wrap(leaf)
         if frames.is_frame(table):
@@ -59,7 +62,9 @@ def reader_for(
                 return _frame(table)
         elif keep_categories and frames.kind_of(table) == "category" and not table.null_count():
             return _frame(table)  # With nulls it could not be an input.
-        return _labels(table) if is_label else _tabular(table)
+        elif keep_categories and not is_label and exact.is_rounded(table):
+            return _frame(table)
+        return _labels(table) if is_label else _tabular(table, keep_missing=keep_frames)
     if arrays.is_sparse_matrix(leaf):
         matrix = leaf.tocsr()
         return Reader(leaf.shape[0], lambda index: arrays.from_array(matrix[index].toarray()))
@@ -94,15 +99,27 @@ def _dense(column: Tensor | Array, read: Callable[[Index], Tensor]) -> Reader:
     return Reader(column.shape[0], read, None, read_pinned)
 
 
+def _from_objects(array: Array, *, stack_vectors: bool = False) -> Array | list[Any]:
+    """An array of objects as the list that it stands for, or as a matrix if it holds vectors."""
+    array = arrays.fill_masked(array)
+    if not array.size and array.ndim == 1:
+        return np.empty(0)
+    if array.ndim > 1 and not all(isinstance(item, NUMBERS) for item in array.flat):
+        return array
+    items: list[Any] = array.tolist()
+    is_vector = (
+        type(x) is np.ndarray and x.ndim == 1 and arrays.is_numeric(x.dtype) for x in items
+    )
+    if stack_vectors and all(is_vector) and len(set(map(len, items))) == 1:
+        return arrays.from_numbers(items)
+    return items
+
+
 def _array(array: Array) -> Reader:
     if type(array) is not np.ndarray:
         array = arrays.fill_masked(array)  # At once, so that every batch has one dtype.
     if arrays.is_numeric(array.dtype):
         return _dense(array, lambda index: arrays.from_array(take(array, index)))
-    if array.dtype == object and all(isinstance(item, NUMBERS) for item in array.flat):
-        return _array(arrays.from_numbers(array.tolist()))
-    if array.ndim == 1 and array.dtype == object:
-        return _sequence(array.tolist())
     if array.ndim == 1 and arrays.holds_text(array):
         return _text(len(array), lambda index: array[index].tolist())
     return Reader(len(array), lambda index: take(array, index))  # Dates, say, kept beside results.
@@ -130,14 +147,21 @@ def _tensor(tensor: Tensor) -> Reader:
     return Reader(len(tensor), read)
 
 
-def _sequence(items: Sequence[Any]) -> Reader:
+def _sequence(items: Sequence[Any], *, keep_missing: bool, is_exact: bool) -> Reader:
     if is_text(items) or items == []:
         return _text(len(items), lambda index: take(items, index))
     if isinstance(items, range) or is_values(items):
-        return _array(arrays.from_numbers(items))
+        return _array((arrays.exact_numbers if is_exact else arrays.from_numbers)(items))
     present = [item for item in items if not _is_missing(item)]
     if len(present) < len(items) and is_values(present):
-        raise LeafError(ValueError, "has missing values. Fill them in or drop those rows.")
+        if not keep_missing or (present and not is_text(present)):
+            raise LeafError(ValueError, "has missing values. Fill them in or drop those rows.")
+        texts = [None if _is_missing(item) else item for item in items]
+        return Reader(
+            len(texts),
+            lambda index: take(texts, index),
+            lambda index: np.array([len(text or "") for text in take(texts, index)], np.int64),
+        )
     return Reader(len(items), lambda index: take(items, index))  # Paths or images, for `prepare`.
 
 
@@ -163,15 +187,18 @@ def _stored(source: Indexable, rows: int) -> Reader:
         if isinstance(values, np.ndarray) and arrays.is_numeric(values.dtype):
             return arrays.from_array(values, copy=not values.flags.owndata)
         if isinstance(values, Tensor):
-            return values.clone()
-        return arrays.from_array(arrays.from_numbers(values)) if is_values(values) else values
+            return subclasses.clone(values)
+        if not is_values(values):
+            return values
+        values = arrays.exact_numbers(values)
+        return arrays.from_array(values) if arrays.is_numeric(values.dtype) else values
 
     if rows and isinstance(fetch(slice(0, 1))[0], str | bytes):
         return _text(rows, lambda index: list(fetch(index)))
     return Reader(rows, read)
 
 
-def _tabular(table: Table) -> Reader:
+def _tabular(table: Table, *, keep_missing: bool = False) -> Reader:
     if frames.is_frame(table):
         blocks, dtype = frames.to_blocks(table)
         width = frames.width_of(blocks)
@@ -189,17 +216,27 @@ def _tabular(table: Table) -> Reader:
 
     kind = frames.kind_of(table)
     if kind == "text":
-        if table.null_count():
+        has_nulls = table.null_count() > 0
+        if has_nulls and not keep_missing:
             row = table.is_null().to_numpy().argmax()
             raise LeafError(
-                ValueError, f'has no text in row {row}. Fill the nulls with "" or drop them.'
+                ValueError,
+                f'has no text in row {row}. Fill the nulls with "", here or in prepare=.',
             )
-        return Reader(
-            len(table),
-            lambda index: _pick(table, index).to_list(),
-            lambda index: _text_lengths(table, index),
-        )
-    return _array(table.to_numpy() if kind == "other" else frames.to_blocks(table)[0][0])
+
+        def read_text(index: Index) -> list[Any]:
+            rows = _pick(table, index)
+            return list(exact.values_of(rows)) if has_nulls else rows.to_list()
+
+        return Reader(len(table), read_text, lambda index: _text_lengths(table, index))
+    if kind == "other":
+        reader = reader_for(table.to_numpy(), keep_frames=keep_missing)
+        assert reader is not None
+        return reader
+    (block,), dtype = frames.to_blocks(table)
+    if dtype == np.float64 and exact.is_rounded(table):
+        arrays.warn_rounded()
+    return _array(block)
 
 
 def _labels(table: Table) -> Reader:

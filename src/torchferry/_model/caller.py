@@ -88,8 +88,8 @@ class Caller:
                 return self._call(self.model, inputs)
             with self.precision():
                 return self._call(self.model, inputs)
-        except (RuntimeError, TypeError, ValueError) as error:
-            annotate(error)
+        except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+            annotate(error, inputs if self._call is spread else None)
             raise
 
     def precision(self) -> AbstractContextManager[Any]:

@@ -1,5 +1,7 @@
 """Exception notes for model errors that one of our options fixes."""
 
+from torch import Tensor
+
 _HINTS = {
     "Expected more than 1 value per channel when training": (
         "Batch norm cannot train on a batch of one row. If that is the last batch, pass "
@@ -19,9 +21,26 @@ _HINTS = {
 }
 
 
-def annotate(error: Exception) -> None:
+_ROWS_HINT = (
+    "The items of a tuple were given to the model as separate arguments. If they are rows, as "
+    "tuple(zip(*batch)) gives, make lists of them: prepare=lambda batch: tuple(map(list, batch))."
+)
+
+
+def _may_be_rows(inputs: object) -> bool:
+    """Whether these are tensors of one kind, perhaps followed by a tuple of their targets."""
+    if type(inputs) is not tuple or not inputs:
+        return False
+    rows = inputs[:-1] if type(inputs[-1]) is tuple else inputs
+    kinds = {(row.ndim, row.dtype) if isinstance(row, Tensor) else None for row in rows}
+    return len(kinds) == 1 and None not in kinds
+
+
+def annotate(error: Exception, inputs: object = None) -> None:
     """Add a note to the error, if there is one for it. Python shows notes from 3.11 on."""
     message, notes = str(error), getattr(error, "__notes__", [])
     new = [hint for text, hint in _HINTS.items() if text in message and hint not in notes]
+    if _may_be_rows(inputs) and _ROWS_HINT not in notes:
+        new.append(_ROWS_HINT)
     if new:
         vars(error)["__notes__"] = [*notes, *new]

@@ -96,7 +96,7 @@ def _normalized(leaf: Any) -> Any:
         array = arrays.fill_masked(leaf)
         return array.tolist() if array.dtype.kind in "OUST" and array.ndim else array
     if is_values(leaf) and not is_text(leaf):
-        return arrays.from_numbers(leaf)
+        return _normalized(arrays.exact_numbers(leaf))
     if type(leaf) in (list, tuple):
         return list(leaf)
     if frames.is_tabular(leaf):

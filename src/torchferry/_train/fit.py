@@ -101,10 +101,10 @@ def fit(
 
     caller = Caller(read_model(model, call), call, target, precision)
     supervised = Supervised(caller, loss)
-    if prepare is None and valid_prepare is None:  # The batches are laid out as the columns are.
-        supervised.same_encoding = same_encoding
     if valid is not None:
         held_out = batched(valid, batch_size, bool(prepare or valid_prepare), same_encoding)
+        is_prepared = prepare or valid_prepare
+        supervised.same_encoding = same_encoding.after_prepare() if is_prepared else same_encoding
         tracked = Metrics(metrics, caller.device, strategy)
         own_prepare = read_prepare(valid_prepare or prepare)
         callbacks.insert(

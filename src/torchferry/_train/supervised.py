@@ -50,7 +50,7 @@ class Supervised:
             output = self.caller(inputs)
             return _logits(output), target, _losses(output, "The model")
         inputs, target = _inputs_and_target(batch)
-        if type(target) is Tensor and target.dtype in _NARROW_INTEGERS:
+        if isinstance(target, Tensor) and target.dtype in _NARROW_INTEGERS:
             target = target.long()
         elif _is_among(target, inputs):  # The model may write into its input.
             target = target.clone()

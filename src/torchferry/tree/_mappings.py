@@ -1,6 +1,7 @@
 """Flattening and rebuilding of any Mapping subclass, whatever its constructor takes."""
 
 import copy
+import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -83,14 +84,21 @@ def _construct(cls: type[Any], items: dict[Any, Any], shell: _Shell) -> Any:
 
 
 def split_tensordict(mapping: Any) -> Parts:
-    items = dict(mapping.items())
-    return tuple(items), list(items.values()), len(mapping.batch_size)
+    """An entry with a Python value for each row, such as text, is given as a list."""
+    items, stack = dict(mapping.items()), sys.modules["tensordict"].NonTensorStack
+    listed = {key: value.tolist() for key, value in items.items() if isinstance(value, stack)}
+    return tuple(items), list((items | listed).values()), (len(mapping.batch_size), tuple(listed))
 
 
 def build_tensordict(
-    cls: type[Any], keys: Sequence[Any], values: list[Any], batch_axes: int
+    cls: type[Any], keys: Sequence[Any], values: list[Any], context: tuple[int, tuple[Any, ...]]
 ) -> Any:
     """A TensorDict records its device and batch shape, which the new values may have changed."""
-    mapping = cls(dict(zip(keys, values, strict=True)))
+    batch_axes, listed = context
+    items = dict(zip(keys, values, strict=True))
+    for key in listed:
+        if type(items[key]) is list and items[key]:
+            items[key] = sys.modules["tensordict"].NonTensorStack.from_list(items[key])
+    mapping = cls(items)
     mapping.auto_batch_size_(batch_axes)
     return mapping
