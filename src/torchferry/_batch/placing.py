@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchferry._batch.encoding import SameEncoding
 from torchferry._batch.fields import Marked
 from torchferry._batch.index import own_copy
 from torchferry._batch.ragged import Ragged
@@ -15,7 +16,7 @@ from torchferry._convert.devices import supported
 from torchferry._convert.dtypes import Cast, cast_rule
 from torchferry._convert.move import map_inside, move_and_cast, mover
 from torchferry._convert.tensors import as_tensor
-from torchferry._convert.values import apply_per_leaf, is_values
+from torchferry._convert.values import apply_per_leaf, is_text, is_values
 from torchferry.tree._paths import LeafError
 from torchferry.tree._walk import apply
 
@@ -31,15 +32,33 @@ def is_field(part: Any) -> bool:
 
 
 def unmarked(batch: Any) -> Any:
-    """The batch without the marks of `prepare_batch`."""
-    return apply(lambda leaf: leaf.value if type(leaf) is Marked else leaf, batch, is_field)
+    """The batch without the marks of `prepare_batch`, and with its text in plain lists."""
+    return apply(_unmarked, batch, lambda part: is_field(part) or _is_text_list(part))
+
+
+def with_plain_text(batch: Any) -> Any:
+    return apply(_plain_text, batch, lambda part: is_values(part) or _is_text_list(part))
+
+
+def _unmarked(leaf: Any) -> Any:
+    return _plain_text(leaf.value if type(leaf) is Marked else leaf)
+
+
+def _plain_text(leaf: Any) -> Any:
+    return list(leaf) if _is_text_list(leaf) else leaf
+
+
+def _is_text_list(part: Any) -> bool:
+    """A subclass of list that holds text, as a TensorDict hands out."""
+    return type(part) is not list and isinstance(part, list) and is_text(list(part))
 
 
 class Placer:
     """Makes tensors of a batch and sends them to `device`, with floats in the dtype `floats`.
 
     `dtype` is the user's own choice, and comes first. With `for_model`, sparse matrices and
-    `Ragged` rows become dense, typed tensors plain, and a text series a list.
+    `Ragged` rows become dense, typed tensors plain, and a text series a list. Frames must
+    keep the columns and categories that `same_encoding` saw first.
     """
 
     def __init__(
@@ -49,12 +68,22 @@ class Placer:
         dtype: Any = None,
         *,
         for_model: bool = True,
+        same_encoding: SameEncoding | None = None,
     ) -> None:
         self.device, self.floats, self._dtype, self._for_model = device, floats, dtype, for_model
+        self._same_encoding = same_encoding or SameEncoding("the first batch")
+        self._has_tables = False
 
     def __call__(self, batch: Any, send: Send = move_and_cast) -> Any:
         if self._dtype is None:
-            return apply(lambda leaf: self._place(leaf, self.floats, send), batch, is_field)
+            placed = apply(lambda leaf: self._place(leaf, self.floats, send), batch, is_field)
+        else:
+            placed = self._place_and_cast(batch, send)
+        if self._has_tables:
+            self._same_encoding.check_batch(batch)
+        return placed
+
+    def _place_and_cast(self, batch: Any, send: Send) -> Any:
         read = cast_rule(self._dtype, batch)
 
         def place(leaf: Any, dtype: Any) -> Any:
@@ -81,6 +110,8 @@ class Placer:
         return send(leaf, self.device, dtype)
 
     def _convert(self, leaf: Any) -> Any:
+        if not isinstance(leaf, (np.ndarray, Tensor, list)) and frames.is_tabular(leaf):
+            self._has_tables = True
         if not self._for_model:
             try:
                 return as_tensor(leaf)

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from torchferry._batch.digest import digest
+from torchferry._batch.encoding import SameEncoding
 from torchferry._batch.index import Index, count, positions
 from torchferry._batch.ragged import Ragged
 from torchferry._batch.rows import is_column
@@ -17,7 +18,6 @@ from torchferry._convert.arrays import Array
 from torchferry._convert.devices import CPU
 from torchferry._convert.values import is_values
 from torchferry._data.blocks import Block
-from torchferry._data.encoding import SameEncoding
 from torchferry._data.pipeline import InputPipeline
 from torchferry._data.plan import Batching
 from torchferry._data.source import IndexedSource, Task

@@ -15,6 +15,7 @@ from torchferry._base.torch_private import (
     compiler_is_loaded,
     first_weight,
 )
+from torchferry._batch.encoding import SameEncoding
 from torchferry._batch.fields import Prepare, Preparer
 from torchferry._batch.placing import Placer
 from torchferry._convert.dtypes import as_dtype
@@ -94,9 +95,9 @@ class Caller:
         self.needs_watching = not is_module or call is not None
         self._placers: list[Placer] = []
 
-    def placer(self, dtype: Any = None) -> Placer:
+    def placer(self, dtype: Any = None, same_encoding: SameEncoding | None = None) -> Placer:
         """What converts a batch for this model."""
-        self._placers.append(Placer(self.device, self.floats, dtype))
+        self._placers.append(Placer(self.device, self.floats, dtype, same_encoding=same_encoding))
         return self._placers[-1]
 
     def settle_dtype(self, probe: Callable[[], object]) -> None:
@@ -136,8 +137,8 @@ class Caller:
                 return self._call(self.model, inputs)
             with self.precision():
                 return self._call(self.model, inputs)
-        except (RuntimeError, TypeError, ValueError) as error:
-            annotate(error)
+        except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+            annotate(error, inputs if self._call is spread else None)
             raise
 
     def precision(self) -> AbstractContextManager[Any]:

@@ -139,7 +139,8 @@ class Scoring:
     ) -> None:
         self.supervised, self._weigh, self.tracked = supervised, weigh, tracked
         device, floats = supervised.caller.device, supervised.caller.floats
-        self._place, self._weighs_rows = supervised.caller.placer(), False
+        self._place = supervised.caller.placer(same_encoding=supervised.same_encoding)
+        self._weighs_rows = False
         # The loss needs targets in the weights' dtype, but in 16 bits a target of 1001 is 1000.
         self._sends_target_twice = uses_model and bool(
             tracked.named and floats and floats.itemsize < 4

@@ -8,10 +8,10 @@ import torch
 from torch.optim import LBFGS, Optimizer
 
 from torchferry._base.options import check_integer
+from torchferry._batch.encoding import SameEncoding
 from torchferry._batch.fields import Prepare
 from torchferry._convert.devices import Device, as_device
 from torchferry._data.batches import batched
-from torchferry._data.encoding import SameEncoding
 from torchferry._data.epochs import Epochs
 from torchferry._data.open import open_loader
 from torchferry._data.pipeline import InputPipeline
@@ -117,6 +117,9 @@ def fit(
     if valid is not None:
         reading = Reading(bool(prepare or valid_prepare), batch_size=given_size)
         held_out = batched(valid, batch_size, reading, same_encoding)
+        supervised.same_encoding = (
+            same_encoding.after_prepare() if reading.is_raw else same_encoding
+        )
         tracked = Metrics(metrics, caller.device, strategy)
         scoring = Scoring(supervised, weigh, tracked, read_prepare(valid_prepare or prepare))
         callbacks.insert(0, Validation(scoring, held_out, valid_every_steps))
@@ -128,7 +131,8 @@ def fit(
     weigher = Weigher(weigh, None if prepare else source, strategy)
     update = Update(supervised, weigher, parts, optimizer, strategy, clip_norm, scaler)
 
-    pipeline = InputPipeline(read_prepare(prepare), caller.placer(), caller.device)
+    place = caller.placer(same_encoding=supervised.same_encoding)
+    pipeline = InputPipeline(read_prepare(prepare), place, caller.device)
     shard = Shard(strategy, "lockstep", has_target=True)
     stream = Epochs(source, pipeline, shard, accumulate)
     own = ExpectedMetrics(["loss"], not getattr(loss, "__module__", "").startswith("torch."))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchferry._batch.encoding import SameEncoding
 from torchferry._batch.rows import split_labels
 from torchferry._convert.move import move_module
 from torchferry._model.caller import Caller
@@ -41,6 +42,7 @@ class Supervised:
         self.caller, self.loss = caller, loss
         # torch's own losses warn of a broadcast themselves.
         self._watches = not getattr(loss, "__module__", "").startswith("torch.")
+        self.same_encoding = SameEncoding("the first batch")  # For training and validation alike.
         if isinstance(loss, nn.Module) and caller.device is not None:
             move_module(loss, caller.device)
 
@@ -51,7 +53,7 @@ class Supervised:
             output = self.caller(inputs)
             return _logits(output), target, _losses(output, "The model")
         inputs, target = _inputs_and_target(batch)
-        if type(target) is Tensor and target.dtype in _NARROW_INTEGERS:
+        if isinstance(target, Tensor) and target.dtype in _NARROW_INTEGERS:
             target = target.long()
         elif _is_among(target, inputs):  # The model may write into its input.
             target = target.clone()
