@@ -177,3 +177,9 @@ def test_dropped_rows_warn_outside_training(loader):
         assert len(ferry.predict(torch.add, loader(data, 2, drop_last=True))) == 4
     with pytest.warns(UserWarning, match="drop_last"):
         ferry.evaluate(torch.neg, loader(data, 2, drop_last=True), loss=nn.MSELoss())
+
+
+@pytest.mark.parametrize("empty", [([], []), (torch.ones(0), torch.ones(0))])
+def test_an_empty_piece_counts_for_nothing(empty):
+    pieces = iter([empty, (torch.ones(2), torch.zeros(2)), empty])
+    assert ferry.evaluate(torch.abs, pieces, loss=nn.MSELoss()) == {"loss": 1}

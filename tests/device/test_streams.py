@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 import torchferry as ferry
 from torchferry._data.streams import on_stream
@@ -134,11 +135,13 @@ def test_fit_works_on_the_callers_stream(device, work):
     with on_stream(torch.Stream(device)):
         model = nn.Linear(1, 1).to(device)
         work()
-        rows = torch.arange(12, device=device).half()[:, None]  # Cast while it is read ahead.
+        rows = torch.arange(12, device=device).half()[:, None]  # Cast by the upload thread.
+        loader = DataLoader([*zip(rows, rows, strict=True)], 2)
+        ferry.evaluate(model, loader, loss=loss)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         options = {"batch_size": 2, "shuffle": False, "epochs": 1}
         ferry.fit(model, (rows, rows), loss=loss, optimizer=optimizer, **options)
-        assert torch.cat(seen).flatten().tolist() == [*range(12)]
+        assert torch.cat(seen).flatten().tolist() == [*range(12)] * 2
         torch.accelerator.synchronize()
 
 

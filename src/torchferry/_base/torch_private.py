@@ -45,6 +45,15 @@ def first_weight(
     return None
 
 
+def clone_each(tensors: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """Each tensor with a copy. On a GPU that is a kernel for each dtype, not for each tensor."""
+    groups: dict[object, list[Tensor]] = {}
+    for tensor in tensors:
+        groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    pairs = (zip(group, torch._foreach_mul(group, 1), strict=True) for group in groups.values())
+    return [pair for group in pairs for pair in group]
+
+
 def compiled_original(module: nn.Module) -> nn.Module | None:
     """What `torch.compile` wrapped. There is no public class, but state dicts show this name."""
     children = dict(module.named_children())

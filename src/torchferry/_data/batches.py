@@ -162,6 +162,7 @@ class BatchesSource(IterableSource):
             loader,
             is_length_exact=True,
             is_fresh=True,
+            reads_lazily=True,
             drops_last=loader.drop_last and len(rows) % loader.batch_size > 0,
             is_prefetch_safe=rows.is_deterministic,
             resumes="seek",
@@ -211,7 +212,7 @@ class _WindowBatches(IterableSource):
     def __init__(self, loader: Batches, windows: Windows) -> None:
         is_iterator = windows.traits.is_iterator
         super().__init__(
-            loader, is_fresh=True, drops_last=loader.drop_last, is_iterator=is_iterator
+            loader, is_fresh=True, reads_lazily=True, drops_last=loader.drop_last, is_iterator=is_iterator
         )
         self._windows = windows
 

@@ -67,6 +67,7 @@ class DataLoaderSource(IterableSource):
             expected_rows=rows and min(rows, len(loader) * (loader.batch_size or 0)),
             is_collated=is_collated,
             is_fresh=is_collated,
+            reads_lazily=self._tensors is not None,
             is_shuffled=self._shuffles(loader),
             drops_last=self._drops_last(loader),
             is_prefetch_safe=is_plain and is_settled and not draws_here,

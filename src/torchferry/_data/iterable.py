@@ -39,15 +39,22 @@ class IterableSource(StreamSource):
         if epoch is not None:
             self._set_epoch(epoch)
         if shard.is_whole:
-            return self._all_chunks()
+            return self._without_empty(self._all_chunks(), shard)
         self._later_batches = None
         chunks = self._local_chunks(shard) if self.traits.is_local else self._own_chunks(shard)
+        chunks = self._without_empty(chunks, shard)
         if shard.mode == "lockstep":
             chunks = in_lockstep(chunks, lambda chunk: self._count(chunk, shard), shard.strategy)
         # Only in `fit`, `Recipe` and `evaluate` do all ranks come to the end of the stream.
         if self._later_batches is None or not (shard.mode == "lockstep" or shard.has_target):
             return chunks
         return itertools.chain(chunks, self._later_batches.compare(shard.strategy))
+
+    def _without_empty(self, chunks: Iterator[Chunk], shard: Shard) -> Iterator[Chunk]:
+        """A piece of a stream may have no rows, and a loss over none is NaN."""
+        if not shard.has_target or self.traits.is_batched or self.traits.is_length_exact:
+            return chunks
+        return (chunk for chunk in chunks if chunk.rows is not None or not _is_empty(chunk.data))
 
     def _set_epoch(self, epoch: int) -> None:
         for owner in self._epoch_owners():
@@ -109,6 +116,11 @@ class IterableSource(StreamSource):
         if self._generators is None:
             self._generators = generators.find_generators(self.loader)
         return self._generators
+
+
+def _is_empty(batch: Any) -> bool:
+    inputs = batch[0] if type(batch) in (tuple, list) and batch else batch
+    return count_rows(inputs) == 0
 
 
 def rows_of_batch(batch: Any, traits: Traits, has_target: bool) -> int | None:

@@ -66,9 +66,10 @@ class InputPipeline:
         uploads: Iterator[tuple[_OnHost, Callable[[], Any]]]
         uploads = ((host, self._upload(host[2])) for host in hosts)
         if self._pins and depth:
-            # A loader that reuses its memory must not be read while another thread converts it.
-            is_safe = traits.is_fresh
-            uploads = self._upload_ahead(hosts, depth) if is_safe else lookahead(uploads, depth)
+            # A thread pays only where it takes over the copy into pinned memory. Other batches are
+            # pinned as they are read, since they are ours, or since their memory may be reused.
+            needs_pinning = traits.is_fresh and not traits.reads_lazily
+            uploads = self._upload_ahead(hosts, depth) if needs_pinning else lookahead(uploads, depth)
         return (Loaded(*host, receive()) for host, receive in uploads)
 
     def _on_host(self, chunk: Chunk, traits: Traits) -> _OnHost:

@@ -152,6 +152,7 @@ class Traits:
     is_batched: bool = False  # It has a batch size of its own, so its items are not batched afresh.
     is_collated: bool = False  # torch's default collation made its batches, so lists are tuples.
     is_fresh: bool = False  # Each batch is in memory of its own, which nothing else writes to.
+    reads_lazily: bool = False  # Its chunks are rows of an indexed source.
     is_shuffled: bool = False
     drops_last: bool = False  # It is known to leave out the rows of a short last batch.
     is_local: bool = False  # It holds only this rank's rows.

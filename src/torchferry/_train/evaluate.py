@@ -110,7 +110,7 @@ class _Planned(IterableSource):
 
     def __init__(self, tasks: Iterable[Task], indexed: IndexedSource | None) -> None:
         tasks = tasks if indexed is None else list(tasks)
-        super().__init__(tasks, is_fresh=True, is_prefetch_safe=False, resumes="seek")
+        super().__init__(tasks, is_fresh=True, reads_lazily=True, is_prefetch_safe=False, resumes="seek")
         self._indexed = indexed
 
     def chunks(self, shard: Shard, epoch: int | None = None, skip: int = 0) -> Iterator[Chunk]:

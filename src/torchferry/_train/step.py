@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
+from torchferry._base.torch_private import clone_each
 from torchferry._convert.devices import supported
 from torchferry._data.epochs import Batch
 from torchferry._model.hints import annotate
@@ -124,7 +125,8 @@ class Update:
     def _statistics(self) -> list[tuple[Tensor, Tensor]]:
         """Batch norm's statistics and their copies: a NaN reaches them in the forward pass."""
         buffers = [b for layer in self._norms if layer.training for b in layer.buffers()]
-        return [(buffer, buffer.clone()) for buffer in buffers if not nn.parameter.is_lazy(buffer)]
+        buffers = [buffer for buffer in buffers if not nn.parameter.is_lazy(buffer)]
+        return clone_each(buffers) if buffers else []
 
     def _backward(self, batches: Sequence[Batch], shares: Shares) -> dict[str, Tensor]:
         """Go backward through each batch, by its weight, and return the mean losses."""
