@@ -1,5 +1,9 @@
 """Predictions that are interrupted on purpose, and an output with every kind of leaf."""
 
+from datetime import date
+from decimal import Decimal
+from pathlib import Path
+
 import numpy as np
 import pytest
 from awkward import Pair
@@ -9,6 +13,19 @@ from torchferry import Ragged, predict
 
 x = np.arange(40.0).reshape(20, 2)
 ROWS = [list(range(number % 7)) for number in range(20)]
+VALUES = [
+    "text", None, ["a", "b"], {"a": {"$": [1, None]}}, 2**70, Decimal("1.10"), Path("a/b.jpg"),
+    (1, "é"), {1.5: b"\xff"}, date(2020, 1, 2), np.float32(0.5), np.ones(1, np.int16),
+]  # fmt: skip
+
+
+def any_values(rows):
+    return {1.5: rows, "1.5": objects([VALUES[row] for row in rows])}
+
+
+def objects(values):
+    """An output of one value a row."""
+    return np.fromiter(values, object, len(values))
 
 
 class Failing:

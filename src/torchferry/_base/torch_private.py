@@ -32,6 +32,12 @@ def all_tensors(root: nn.Module) -> list[Tensor]:
     return [tensor for tensors in held for tensor in tensors if tensor is not None]
 
 
+def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """A module's own parameters and buffers with their names, in the order of `all_tensors`."""
+    held = (*module._parameters.items(), *module._buffers.items())
+    return [(name, tensor) for name, tensor in held if tensor is not None]
+
+
 def first_weight(
     module: nn.Module, dtypes: Container[torch.dtype], depth: int = 64
 ) -> Tensor | None:

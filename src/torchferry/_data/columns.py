@@ -8,7 +8,7 @@ import numpy as np
 from torchferry._batch.digest import digest
 from torchferry._batch.index import Index, own_copy
 from torchferry._batch.rows import is_column
-from torchferry._convert import exact, frames
+from torchferry._convert import frames
 from torchferry._convert.arrays import Array
 from torchferry._convert.values import is_values
 from torchferry._data.encoding import Encoding, encoding_of
@@ -110,16 +110,6 @@ class Columns(IndexedSource):
     def encoding(self) -> Encoding:
         tables = {self._name(number): table for number, table in self._tables(labels=False)}
         return encoding_of(tables, by_name=self._keep_frames)
-
-    def check_storable(self) -> None:
-        for number, table in () if self._keep_frames else self._tables(labels=True):
-            if frames.is_frame(table) or not table.null_count():
-                continue
-            if frames.kind_of(table) == "text" or not exact.is_exact(table):
-                raise ValueError(
-                    f"{self._name(number)} has missing values, which cannot be stored. "
-                    f"Fill them in first, starting with row {table.is_null().to_numpy().argmax()}."
-                )
 
     def _tables(self, *, labels: bool) -> Iterator[tuple[int, "frames.Table"]]:
         for number, leaf in enumerate(self._leaves):

@@ -62,10 +62,6 @@ class IndexedSource(Protocol):
         """What the numbers from frames mean."""
         return {}
 
-    def check_storable(self) -> None:
-        """Refuse labels that a file cannot hold now, and not once the rows before are done."""
-        return
-
 
 class Task(NamedTuple):
     """One batch to compute: rows of a source whose first row is row `start` of the result."""

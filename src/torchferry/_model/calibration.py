@@ -156,12 +156,14 @@ class Calibrator:
         rows = min(len(source), PROBE_ROWS) if source.can_split() else len(source)
         return Task(source, slice(0, rows))
 
-    def fingerprint_output(self, source: IndexedSource) -> fingerprint.OutputFingerprint:
+    def fingerprint_output(
+        self, source: IndexedSource, split: Callable[[Any, int], list[Any]]
+    ) -> fingerprint.Output:
         """A few numbers of the output for the first rows, or none if they cannot be had."""
         if not source.can_split():
-            return []
+            return fingerprint.Output([], [])
         rows = min(len(source), PROBE_ROWS)
-        return fingerprint.of_output(lambda: self._try(source, slice(0, rows)), rows)
+        return fingerprint.of_output(lambda: self._try(source, slice(0, rows)), rows, split)
 
     def fingerprint_rows(self, source: IndexedSource, rows: list[int]) -> list[str]:
         """A digest of each of these rows, as it is and as `prepare` leaves it."""

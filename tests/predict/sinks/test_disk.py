@@ -1,5 +1,7 @@
 import os
+import resource
 import threading
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from stored_results import ROWS, Failing, check_everything, everything, interrup
 
 import torchferry as ferry
 from torchferry import Ragged, predict
+from torchferry._predict.stored.npy import NpyFile, RawFile
 
 
 @settings(max_examples=20)
@@ -112,3 +115,30 @@ def test_a_result_of_one_batch_takes_no_fingerprints(tmp_path):
     found = ferry.predict(torch.neg, rows, prepare=prepare, out=tmp_path / "y.npy", resume=True)
     np.testing.assert_array_equal(found, -rows)
     assert calls == [2, 100]
+
+
+def test_many_leaves_need_few_descriptors(tmp_path):
+    def model(rows):
+        return [(rows + number, Ragged(rows)) for number in range(150)]
+
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/dev/fd"))) + 50, limits[1])
+    )
+    try:
+        result = predict(model, x, batch_size=10, out=tmp_path / "out")
+        loaded = ferry.load_predictions(tmp_path / "out", tensors=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert loaded[149][0].add_(1).tolist() == (x + 150).tolist()
+    assert (result[149][0].tolist(), result[149][1].tolist()) == ((x + 149).tolist(), x.tolist())
+    assert not result[149][0].flags.writeable
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_only_a_shared_file_is_locked_and_by_whole_pages(monkeypatch, tmp_path, shared):
+    ranges = []
+    monkeypatch.setattr("fcntl.lockf", lambda file, mode, size, at: ranges.append((at, at + size)))
+    with closing(RawFile(tmp_path / "y.npy", shared=shared)) as file:
+        NpyFile(file, np.float64).write(np.array([20000, 10000]), np.ones(2))
+    assert ranges == [(2**16, 3 * 2**16)] * 2 * shared

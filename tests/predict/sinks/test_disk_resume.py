@@ -107,3 +107,48 @@ def test_a_random_model_can_be_resumed(tmp_path, draw):
     result = predict(model, x, out=tmp_path / "y.npy", resume=True, batch_size=4)
     np.testing.assert_array_equal(np.floor(result), x[:, 0])
     assert model.seen < len(x)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda n: f"label {n}",
+        lambda n: {"labels": ["a", "b" * n], "score": 0.5},
+        lambda n: {"score": n / 7},
+        lambda n: {"k" * n: torch.ones(2)},
+        lambda n: {"id": 10**9 + n},
+        lambda n: n / 7,
+    ],
+)
+def test_resume_refuses_other_python_values(tmp_path, wrap):
+    out, same = tmp_path / "out", Failing(fn=lambda v: [wrap(1)] * len(v))
+    interrupt(Failing(18, same.fn), x, out)
+    with pytest.raises(ValueError, match="other values"):
+        predict(lambda v: [wrap(2)] * len(v), x, out=out, resume=True)
+    assert len(predict(same, x, out=out, resume=True, batch_size=4)) == len(x) > same.seen
+
+
+class Caching(nn.Module):
+    """Its cache is filled at the first call, and grows with later rows."""
+
+    def __init__(self, empty, persistent, scale=2.0):
+        super().__init__()
+        self.register_buffer("table", empty, persistent=persistent)
+        self.register_buffer("scale", torch.tensor(scale), persistent=False)
+
+    def forward(self, rows):
+        if self.table is None or len(self.table) <= rows.max():
+            self.table = torch.arange(rows.max() + 1)
+        return self.scale * self.table[rows.long()]
+
+
+@pytest.mark.parametrize("is_same_object", [False, True])
+@pytest.mark.parametrize("form", [(None, False), (torch.zeros(0), True)])
+def test_a_model_that_fills_a_cache_resumes(tmp_path, form, is_same_object):
+    out, net = tmp_path / "y.npy", Caching(*form)
+    interrupt(Failing(18, net), x, out)
+    with pytest.raises(ValueError, match="weights"):
+        predict(Caching(*form, scale=2.001), x, out=out, resume=True)
+    model = Failing(fn=net if is_same_object else Caching(*form))
+    np.testing.assert_array_equal(predict(model, x, out=out, resume=True, batch_size=4), 2 * x)
+    assert model.seen < len(x)

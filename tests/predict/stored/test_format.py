@@ -26,14 +26,29 @@ def test_zero_rows_are_stored(tmp_path):
 
 def test_a_newer_format_is_refused(tmp_path):
     predict(lambda v: (v, Ragged(v), [""] * len(v)), torch.ones(0, 3), out=tmp_path / "out")
-    (tmp_path / "out/torchferry.json").write_text(json.dumps({"version": 2}))
+    (tmp_path / "out/torchferry.json").write_text(json.dumps({"version": 3}))
     with pytest.raises(ValueError, match="Upgrade"):
         ferry.load_predictions(tmp_path / "out")
 
 
 @pytest.mark.parametrize("ids", [[None, "b", "c"], ["a", "b", None], [2**60 + 1, None, 3]])
-def test_ids_with_nulls_are_named_as_the_fault(tmp_path, ids):
-    with pytest.raises(ValueError, match=r"data\[1\] has missing values"):
-        predict(Failing(0), (x[:3], pa.array(ids)), has_label=True, out=tmp_path / "out")
-    with pytest.raises(ValueError, match="output has missing values"):
-        predict(lambda v: [None, "b"], iter([x[:2]]), out=tmp_path / "out")
+def test_ids_with_nulls_are_stored(tmp_path, ids):
+    data = (x[:3], pa.array(ids))
+    assert predict(Failing(), data, has_label=True, batch_size=1, out=tmp_path / "out")[1] == ids
+
+
+@pytest.mark.parametrize(
+    ("rows", "kind", "version"),
+    [
+        (["a", "b"], "text", 1),
+        ([{"output": 1, "b": []}, {"output": 2, "b": [0.5]}], "records", 1),
+        (["a", None], "values", 2),
+        ([{"a": 1}, {"a": 0.5}], "values", 2),
+    ],
+)
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_result_has_the_lowest_version_that_holds_it(tmp_path, rows, kind, version, size):
+    predict(lambda v: [rows[i] for i in v], np.arange(2), batch_size=size, out=tmp_path / "out")
+    manifest = json.loads((tmp_path / "out/torchferry.json").read_text())
+    assert (manifest["tree"]["kind"], manifest["version"]) == (kind, version)
+    assert (tmp_path / "out/output.values.npy").exists()

@@ -1,7 +1,7 @@
 """`DiskSink`: the result in `.npy` files, written so that a killed run can be continued."""
 
 import os
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from torchferry._base.files import PathLike, sync
@@ -15,11 +15,13 @@ from torchferry._predict.sinks.sink import Sink
 from torchferry._predict.spec import OutputSpec
 from torchferry._predict.stored import schema
 from torchferry._predict.stored.journal import Journal, read_journals
-from torchferry._predict.stored.npy import NpyFile
+from torchferry._predict.stored.npy import MAX_OPEN, NpyFile, RawFile
 from torchferry._predict.stored.ragged_file import RaggedFile
 from torchferry._predict.stored.reading import mapped, read_leaves
+from torchferry._predict.stored.records import narrowed
 from torchferry._predict.stored.workspace import Workspace
 from torchferry._strategy import Strategy
+from torchferry.tree import _spec
 from torchferry.tree._paths import LeafError, located
 
 
@@ -37,14 +39,12 @@ class DiskSink(Sink):
     ) -> None:
         if os.name != "posix":
             raise NotImplementedError("out= needs POSIX file locks. On Windows, use predict_iter.")
-        if blocks.indexed is not None:
-            blocks.indexed.check_storable()
         self._place, self._tensors, self._strategy = Workspace(out), tensors, strategy
         self._total = blocks.total
         self._rows = blocks.total or 0
         self._files: dict[str, NpyFile | RaggedFile] = {}
         self._journal: Journal | None = None
-        self._is_one_batch = False
+        self._is_one_batch = self._is_published = False
         with ExitStack() as stack:
             stack.callback(self._place.release)
             strategy.broadcast(self._place.acquire)
@@ -56,11 +56,12 @@ class DiskSink(Sink):
         return self._ledger.check(block)
 
     def open(self, spec: OutputSpec, example: list[Any]) -> None:
-        self._spec, self._tree = spec, schema.describe(example, spec)
+        self._spec, self._tree = spec, schema.describe(example, spec, self._ledger.version)
         self._nodes = schema.leaf_nodes(self._tree)
         if self._place.is_file and self._tree["kind"] != "array":
+            kind = "list" if self._tree["kind"] == "values" else self._tree["kind"]
             raise ValueError(
-                f"A .npy file holds one array, but the output is a {self._tree['kind']}. "
+                f"A .npy file holds one array, but the output is a {kind}. "
                 "Give out a folder: a path without that ending."
             )
 
@@ -89,19 +90,22 @@ class DiskSink(Sink):
         self._ledger.begin(self._tree)
         writer = int.from_bytes(os.urandom(6), "big")
         handles = []
-        for node in schema.stored_nodes(self._tree):
+        nodes = schema.stored_nodes(self._tree)
+        keep, shared = len(nodes) <= MAX_OPEN, self._strategy.world_size > 1
+        for node in nodes:
             file: NpyFile | RaggedFile
             if node["kind"] == "array":
-                path = self._place.result / f"{node['name']}.npy"
-                file = NpyFile(path, node["dtype"], tuple(node["shape"]))
-                opened = [file.file]
+                opened = [RawFile(self._place.result / f"{node['name']}.npy", keep, shared)]
+                file = NpyFile(opened[0], node["dtype"], tuple(node["shape"]))
             else:
-                file = RaggedFile(self._place.scratch, node["name"], writer)
+                file = RaggedFile(self._place.scratch, node["name"], writer, keep, shared)
                 opened = file.files
-            handles += [self._stack.enter_context(handle) for handle in opened]
+            handles += [self._stack.enter_context(closing(handle)) for handle in opened]
             self._files[node["name"]] = file
             if not file.has_rows(self._ledger.end_of_done):
                 raise self._ledger.mismatch("one of its files has been cut short")
+            if isinstance(file, RaggedFile):
+                file.resume(self._ledger.done)
         sync(self._place.result)
         return Journal(self._place.scratch, writer, handles)
 
@@ -110,8 +114,8 @@ class DiskSink(Sink):
         assert self._journal is not None
         self._journal.close()
         rows = max(self._strategy.all_gather_object(self._rows))
-        self._strategy.broadcast(lambda: self._publish(rows))
-        out, manifest = self._place.out, {"tree": self._tree, "rows": rows}
+        tree = self._strategy.broadcast(lambda: self._publish(rows))
+        out, manifest = self._place.out, {"tree": tree, "rows": rows}
         if self._place.is_file:
             leaves = [mapped(out, self._tensors)]
         else:
@@ -119,7 +123,7 @@ class DiskSink(Sink):
         self._strategy.barrier()  # No rank may replace the result before the others have opened it.
         return self._spec.build(leaves)
 
-    def _publish(self, rows: int) -> None:
+    def _publish(self, rows: int) -> schema.Node:
         done, _ = read_journals(self._place.scratch)
         if done and done[-1][1] > rows:
             raise self._ledger.mismatch(f"it had more rows than the data's {rows}")
@@ -134,10 +138,22 @@ class DiskSink(Sink):
             else:
                 with located(f"The output stored as {name!r}"):
                     file.finalize(self._place.result, rows)
-        self._place.publish(self._tree, rows)
+        nodes = list(self._nodes)
+        for number, path in enumerate(_spec.paths(self._spec.tree)):
+            if (node := nodes[number])["kind"] == "values":
+                taken = schema.stored_nodes({"items": nodes})
+                names = schema.Names(other["name"] for other in taken if other is not node)
+                nodes[number] = narrowed(self._place, node, path, rows, names)
+        tree = schema.tree_node(self._spec.tree, iter(nodes))
+        self._place.publish(tree, rows)
+        self._is_published = True
+        return tree
 
     def close(self) -> None:
         with self._stack:
             if self._journal is not None:
                 with suppress(OSError):  # The error that brought us here says more.
                     self._journal.close()
+                if self._strategy.rank == 0 and not self._is_published:
+                    with suppress(OSError, RuntimeError):  # The device may be what failed.
+                        self._ledger.record_caches()

@@ -5,18 +5,27 @@ from typing import Any
 
 import numpy as np
 
-from torchferry._base.torch_private import all_tensors
-from torchferry._batch.digest import digest
 from torchferry._convert.arrays import Array
 from torchferry._data.blocks import Block
 from torchferry._model import fingerprint
 from torchferry._model.calibration import Calibrator
+from torchferry._predict.spec import OutputSpec
+from torchferry._predict.stored import schema
 from torchferry._predict.stored.journal import Ranges, read_journals
 from torchferry._predict.stored.workspace import Workspace
 from torchferry._strategy import Strategy
 
 _SAMPLES = 64
 _STREAM_STRIDE = 4096
+_OTHER_WEIGHTS = "the model's weights differ"
+
+
+def _leaves(output: Any, rows: int) -> list[Any]:
+    """The leaves as the sink would get them. A fault is for the first real batch to report."""
+    try:
+        return OutputSpec(output, rows, None, False).leaves(output, rows)
+    except (TypeError, ValueError):
+        return []
 
 
 class Ledger:
@@ -32,26 +41,35 @@ class Ledger:
     ) -> None:
         self._place, self._total = place, total
         self._calibrator, self._strategy = calibrator, strategy
-        self._run, done, self._samples = strategy.broadcast(lambda: self._earlier_run(resume))
-        self._done = np.array(done, np.int64).reshape(-1, 2)
-        self.end_of_done = done[-1][1] if done else 0
+        self._weights = fingerprint.Weights(calibrator.model.modules if strategy.rank == 0 else [])
+        self._run, self.done, self._samples = strategy.broadcast(lambda: self._earlier_run(resume))
+        # A model may have to run, and fill its caches, before it is as it was.
+        self._weights_differ = strategy.broadcast(self._has_other_weights)
+        self._done = np.array(self.done, np.int64).reshape(-1, 2)
+        self.end_of_done = self.done[-1][1] if self.done else 0
+        self.version: int = self._run["version"] if self._run else schema.VERSION
         self._new_samples: dict[int, str] = {}
-        self._output: fingerprint.OutputFingerprint = []
+        self._output = fingerprint.Output([], [])
         self._waiting: Block | None = None
 
     def _earlier_run(self, resume: bool) -> tuple[dict[str, Any] | None, Ranges, dict[int, str]]:
         run = self._place.unfinished_run() if resume else None
         if run is None:
             return None, [], {}
-        if run["weights"] != self._weights():
-            raise self.mismatch("the model's weights differ")
         if None not in (run["rows"], self._total) and run["rows"] != self._total:
             raise self.mismatch(f"it had {run['rows']} rows and the data has {self._total}")
         return run, *read_journals(self._place.scratch)
 
-    def _weights(self) -> str:
-        modules = self._calibrator.model.modules
-        return digest([tensor for module in modules for tensor in all_tensors(module)])
+    def _has_other_weights(self) -> bool:
+        run = self._run
+        return run is not None and run["weights"] != self._weights.digest(run.get("caches", []))
+
+    def record_caches(self) -> None:
+        """Note the buffers that later batches have changed, so that this very model can resume."""
+        known = self._begun.get("caches", [])
+        if new := [name for name in self._weights.caches() if name not in known]:
+            caches = {"weights": self._weights.digest(known + new), "caches": known + new}
+            self._place.write_run(self._begun | caches)
 
     def mismatch(self, reason: str) -> ValueError:
         return ValueError(
@@ -104,29 +122,45 @@ class Ledger:
         return sorted(row for row in rows if start <= row < stop)
 
     def _compare_output(self, block: Block) -> None:
-        def observe() -> fingerprint.OutputFingerprint:
-            return self._calibrator.fingerprint_output(block.source)
+        def observe() -> fingerprint.Output:
+            return self._calibrator.fingerprint_output(block.source, _leaves)
 
         if self._run is None:
-            found = observe() if self._strategy.rank == 0 else []
-            # A model may have a generator of its own, and then never repeats itself.
-            self._output = found if found and found == observe() else []
-        elif (old := self._run.get("witness")) and fingerprint.differ(old, observe()):
-            raise self.mismatch("the model or call now gives other values for the first rows")
+            if self._strategy.rank == 0 and any(found := observe()):
+                self._output = found.repeated_in(observe())
+            return
+        old = fingerprint.Output(self._run.get("witness", []), self._run.get("outputs", []))
+        if any(old) and old.differs(observe()):
+            raise self.mismatch(
+                _OTHER_WEIGHTS
+                if self._weights_differ
+                else "the model or call now gives other values for the first rows"
+            )
 
     def begin(self, tree: dict[str, Any]) -> None:
         """Start the result, or go on with it, now that the output's schema is known."""
 
         def start() -> dict[str, Any]:
             self._place.clear()
-            run = {"weights": self._weights(), "rows": self._total, "tree": tree}
-            self._place.begin(run | {"witness": self._output})
+            caches = self._weights.caches()
+            run = {
+                "weights": self._weights.digest(caches),
+                "caches": caches,
+                "rows": self._total,
+                "tree": tree,
+                "witness": self._output.arrays,
+                "outputs": self._output.leaves,
+            }
+            self._place.begin(run)
             return run
 
+        if self._weights_differ and self._strategy.broadcast(self._has_other_weights):
+            raise self.mismatch(_OTHER_WEIGHTS)
         run = self._run or self._strategy.broadcast(start)
         # No rank may write while another can still refuse.
         is_alike = json.dumps(run["tree"]) == json.dumps(tree)
         if all(self._strategy.all_gather_object(is_alike)):
+            self._begun = run
             return
         if self._run is None:
             raise ValueError(

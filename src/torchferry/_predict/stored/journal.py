@@ -1,6 +1,5 @@
 """The journal that records which rows are durably on disk, for resuming."""
 
-import io
 import json
 import time
 import zlib
@@ -11,7 +10,7 @@ import numpy as np
 
 from torchferry._base.files import fsync, sync
 from torchferry._batch.index import Index, positions
-from torchferry._predict.stored.npy import open_raw, runs, write_at
+from torchferry._predict.stored.npy import RawFile, open_raw, runs, write_at
 
 _COMMIT_SECONDS = 1.0
 
@@ -24,7 +23,7 @@ class Journal:
     Syncing happens on another thread, so the model does not wait for the disk.
     """
 
-    def __init__(self, scratch: Path, writer: int, data_files: list[io.FileIO]) -> None:
+    def __init__(self, scratch: Path, writer: int, data_files: list[RawFile]) -> None:
         self._file = open_raw(scratch / f"{writer:x}.journal")
         self._data_files, self._end = data_files, 0
         self._rows: list[Index] = []
@@ -51,7 +50,7 @@ class Journal:
 
     def _write(self, rows: list[Index], samples: dict[int, str]) -> None:
         for file in self._data_files:
-            fsync(file.fileno())
+            file.sync()
         text = json.dumps({"rows": _ranges(rows), "samples": samples}).encode()
         line = b"%08x %s\n" % (zlib.crc32(text), text)
         write_at(self._file, self._end, line)

@@ -7,16 +7,25 @@ from pathlib import Path
 from typing import Any, Literal, SupportsIndex
 
 import numpy as np
+import torch
 
 from torchferry._base.files import PathLike
 from torchferry._batch.ragged import Ragged, Scalar, assemble
 from torchferry._convert.arrays import from_array, is_numeric
-from torchferry._predict.stored.npy import HEADER_BYTES
-from torchferry._predict.stored.schema import MANIFEST, VERSION, Node, leaf_nodes, rebuilt
+from torchferry._predict.stored.npy import HEADER_BYTES, MAX_OPEN
+from torchferry._predict.stored.schema import (
+    MANIFEST,
+    VERSION,
+    Node,
+    leaf_nodes,
+    rebuilt,
+    stored_nodes,
+)
+from torchferry._predict.stored.values import decode
 
 
 class StoredRows(Sequence[Any]):
-    """A read-only list of strings or mappings on disk, which builds each row on access."""
+    """A read-only list of values on disk, which builds each row on access."""
 
     def __init__(self, rows: int, read: Callable[[int], Any]) -> None:
         self._rows, self._read = rows, read
@@ -42,8 +51,13 @@ def read_manifest(path: Path) -> dict[str, Any]:
     try:
         manifest: dict[str, Any] = json.loads(path.read_bytes())
         is_newer = manifest["version"] > VERSION
+        if not is_newer:
+            leaf_nodes(manifest["tree"])
     except (ValueError, LookupError, TypeError):
-        raise ValueError(f"{path} is damaged. Remove its folder and predict again.") from None
+        raise ValueError(
+            f"{path} is damaged, or of a form that this release does not know. "
+            "Upgrade torchferry, or remove its folder and predict again."
+        ) from None
     if is_newer:
         raise ValueError(
             f"{path} has format version {manifest['version']}, and this release reads up to "
@@ -67,41 +81,50 @@ def load_predictions(out: PathLike, *, tensors: bool = False) -> Any:
 
 
 def read_leaves(folder: Path, manifest: dict[str, Any], tensors: bool) -> list[Any]:
-    return [_leaf(folder, node, manifest["rows"], tensors) for node in leaf_nodes(manifest["tree"])]
+    tree = manifest["tree"]
+    keep = len(stored_nodes(tree)) <= MAX_OPEN
+    return [_leaf(folder, node, manifest["rows"], tensors, keep) for node in leaf_nodes(tree)]
 
 
-def mapped(path: Path, tensors: bool = False) -> Any:
+def mapped(path: Path, tensors: bool = False, keep: bool = True) -> Any:
+    """A `.npy` file's array. NumPy's map keeps a descriptor, so without `keep` torch maps it."""
     # A tensor cannot be read-only, so its map is private: a write changes memory, not the file.
     mode: Literal["c", "r"] | None = "c" if tensors else "r"
-    if path.stat().st_size == HEADER_BYTES:  # Before 2.2, NumPy cannot map such an empty array.
-        mode = None
+    if (size := path.stat().st_size) == HEADER_BYTES:
+        mode = None  # Before 2.2, NumPy cannot map such an empty array.
     array = np.load(path, mmap_mode=mode, allow_pickle=False)
+    if mode and not keep:
+        data = torch.from_file(str(path), False, size, dtype=torch.uint8, device="cpu").numpy()
+        array = np.ndarray(array.shape, array.dtype, data, array.offset).view(np.memmap)
+        array.flags.writeable = tensors
     return from_array(array) if tensors and is_numeric(array.dtype) else array
 
 
-def _leaf(folder: Path, node: Node, rows: int, tensors: bool) -> Any:
+def _leaf(folder: Path, node: Node, rows: int, tensors: bool, keep: bool) -> Any:
     kind = node["kind"]
     if kind == "none":
         return None
     if kind == "records":
-        fields = [_leaf(folder, field, rows, tensors) for field in leaf_nodes(node["record"])]
+        fields = [_leaf(folder, field, rows, tensors, keep) for field in leaf_nodes(node["record"])]
         return StoredRows(rows, lambda row: rebuilt(node["record"], (f[row] for f in fields)))
     name = node["name"]
     if Path(name).name != name:
         raise ValueError(f"{folder / MANIFEST} names {name!r}, which is outside its folder.")
     if kind == "array":
-        return mapped(folder / f"{name}.npy", tensors)
-    ragged = _ragged(folder, name, node.get("pad", 0), tensors and kind != "text")
-    if kind == "text":
-        return StoredRows(rows, lambda row: bytes(ragged[row]).decode("utf-8", "surrogatepass"))
+        return mapped(folder / f"{name}.npy", tensors, keep)
+    is_encoded = kind in ("text", "values")
+    ragged = _ragged(folder, name, node.get("pad", 0), tensors and not is_encoded, keep)
+    if is_encoded:
+        data, at = np.asarray(ragged.values), np.asarray(ragged.offsets)  # They index faster.
+        return StoredRows(rows, lambda row: decode(data[at[row] : at[row + 1]].tobytes(), tensors))
     return ragged.values if kind == "scalar" else ragged
 
 
-def _ragged(folder: Path, name: str, pad: Scalar, tensors: bool) -> Ragged:
+def _ragged(folder: Path, name: str, pad: Scalar, tensors: bool, keep: bool) -> Ragged:
     shapes = folder / f"{name}.shapes.npy"
     return assemble(
-        mapped(folder / f"{name}.values.npy", tensors),
-        mapped(folder / f"{name}.offsets.npy"),
-        mapped(shapes) if shapes.exists() else None,
+        mapped(folder / f"{name}.values.npy", tensors, keep),
+        mapped(folder / f"{name}.offsets.npy", keep=keep),
+        mapped(shapes, keep=keep) if shapes.exists() else None,
         pad,
     )

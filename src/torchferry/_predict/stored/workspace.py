@@ -11,7 +11,7 @@ from typing import Any
 
 from torchferry._base.files import PathLike, atomic_write, sync
 from torchferry._predict.stored.reading import read_manifest
-from torchferry._predict.stored.schema import MANIFEST, VERSION, stored_nodes
+from torchferry._predict.stored.schema import MANIFEST, stored_nodes, version_of
 
 # A POSIX lock dies with its process and is not inherited by loader workers, which may outlive a
 # killed run. But it does not exclude its own process, so this set does.
@@ -113,9 +113,13 @@ class Workspace:
     def begin(self, run: dict[str, Any]) -> None:
         self.result.mkdir()
         self.scratch.mkdir()
-        with atomic_write(self._run) as temporary:
-            temporary.write_text(json.dumps({"version": VERSION, **run}), encoding="utf-8")
+        self.write_run(run)
         sync(self.folder.parent)
+
+    def write_run(self, run: dict[str, Any]) -> None:
+        content = {"version": version_of(run["tree"]), **run}
+        with atomic_write(self._run) as temporary:
+            temporary.write_text(json.dumps(content), encoding="utf-8")
 
     def publish(self, tree: dict[str, Any], rows: int) -> None:
         """Rename the finished result to `out`. An earlier folder of that name is moved first."""
@@ -124,7 +128,7 @@ class Workspace:
             os.replace(self.result / f"{tree['name']}.npy", self.out)
         else:
             manifest = self.result / MANIFEST
-            content = {"version": VERSION, "rows": rows, "tree": tree}
+            content = {"version": version_of(tree), "rows": rows, "tree": tree}
             manifest.write_text(json.dumps(content, indent=1), encoding="utf-8")
             sync(manifest)
             sync(self.result)
