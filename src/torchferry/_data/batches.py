@@ -212,7 +212,11 @@ class _WindowBatches(IterableSource):
     def __init__(self, loader: Batches, windows: Windows) -> None:
         is_iterator = windows.traits.is_iterator
         super().__init__(
-            loader, is_fresh=True, reads_lazily=True, drops_last=loader.drop_last, is_iterator=is_iterator
+            loader,
+            is_fresh=True,
+            reads_lazily=True,
+            drops_last=loader.drop_last,
+            is_iterator=is_iterator,
         )
         self._windows = windows
 

@@ -69,7 +69,9 @@ class InputPipeline:
             # A thread pays only where it takes over the copy into pinned memory. Other batches are
             # pinned as they are read, since they are ours, or since their memory may be reused.
             needs_pinning = traits.is_fresh and not traits.reads_lazily
-            uploads = self._upload_ahead(hosts, depth) if needs_pinning else lookahead(uploads, depth)
+            uploads = (
+                self._upload_ahead(hosts, depth) if needs_pinning else lookahead(uploads, depth)
+            )
         return (Loaded(*host, receive()) for host, receive in uploads)
 
     def _on_host(self, chunk: Chunk, traits: Traits) -> _OnHost:

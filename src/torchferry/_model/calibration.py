@@ -98,10 +98,7 @@ class Calibrator:
     def batching(self, block: Block) -> Batching:
         """How to cut a block: as the user or its loader says, or else by what a row costs."""
         source, chosen, known = block.source, self._batch_size, self.calibration
-        if self.model.is_dtype_in_doubt:
-            with probe_context():
-                rows = slice(0, min(len(source), PROBE_ROWS) if source.can_split() else len(source))
-                self.model.settle_dtype(lambda: self._try(source, rows))
+        self._settle_dtype(source)
         if source.is_prepared:
             must_cut = chosen is not None and chosen < len(source) and source.can_split()
             return Batching(Sizer(chosen if chosen and must_cut else len(source)))
@@ -119,6 +116,12 @@ class Calibrator:
         if known.sizes_prepared_rows:
             return Batching(known.sizer, functools.partial(self._prepared_sizes, source))
         return Batching(known.sizer, source.lengths if source.varies else None)
+
+    def _settle_dtype(self, source: IndexedSource) -> None:
+        if self.model.is_dtype_in_doubt:
+            rows = slice(0, min(len(source), PROBE_ROWS) if source.can_split() else len(source))
+            with probe_context():
+                self.model.settle_dtype(lambda: self._try(source, rows))
 
     def _measure(self, source: IndexedSource) -> Cost | None:
         def call(inputs: Any) -> Any:
@@ -176,12 +179,15 @@ class Calibrator:
         rows = min(len(source), PROBE_ROWS) if source.can_split() else len(source)
         return Task(source, slice(0, rows))
 
-    def fingerprint_output(self, source: IndexedSource) -> fingerprint.OutputFingerprint:
+    def fingerprint_output(
+        self, source: IndexedSource, split: Callable[[Any, int], list[Any]]
+    ) -> fingerprint.Output:
         """A few numbers of the output for the first rows, or none if they cannot be had."""
         if not source.can_split():
-            return []
+            return fingerprint.Output([], [])
+        self._settle_dtype(source)
         rows = min(len(source), PROBE_ROWS)
-        return fingerprint.of_output(lambda: self._try(source, slice(0, rows)), rows)
+        return fingerprint.of_output(lambda: self._try(source, slice(0, rows)), rows, split)
 
     def fingerprint_rows(self, source: IndexedSource, rows: list[int]) -> list[str]:
         """A digest of each of these rows, as it is and as `prepare` leaves it."""

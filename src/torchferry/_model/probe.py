@@ -36,9 +36,13 @@ class _Eager:
 _eager = _Eager()
 
 
+def may_rewind_rng() -> bool:
+    """Only on the main thread: from another, it would make the main thread repeat its draws."""
+    return threading.current_thread() is threading.main_thread()
+
+
 def fork_rng() -> AbstractContextManager[None]:
-    """`rng.fork` on the main thread. Elsewhere it would make that thread repeat its draws."""
-    return rng.fork() if threading.current_thread() is threading.main_thread() else nullcontext()
+    return rng.fork() if may_rewind_rng() else nullcontext()
 
 
 @contextmanager

@@ -95,6 +95,17 @@ class OutputSpec:
         return f"data{path}" if path[0] else f"output{type(path)(path[1:])}"
 
 
+def probe_leaves(output: Any, rows: int) -> list[Any]:
+    """The leaves of a probe's output, unchecked. A fault is for the first real batch to report."""
+    lists = {id(part) for part in _doubtful_lists(output, rows).values() if type(part) is list}
+    leaves = _spec.split(output, lambda part: id(part) in lists or is_column(part), "output")[0]
+    try:
+        values = [_normalized(leaf) for leaf in leaves]
+    except LeafError:
+        return []
+    return [value if rows_in(value) == rows else None for value in values]
+
+
 def _normalized(leaf: Any) -> Any:
     """A dense tensor, an array, a `Ragged`, a list or `None`."""
     if isinstance(leaf, Tensor):
