@@ -157,7 +157,7 @@ def _denominator_of(supervised: Supervised) -> _Labels | None:
         return _of_transformer(supervised.caller.model)
     options: Mapping[str, Any] = {}
     if isinstance(loss, functools.partial):
-        loss, options = loss.func, loss.keywords
+        options, loss = loss.keywords, loss.func
     if type(loss) in (nn.CrossEntropyLoss, nn.NLLLoss):
         options = {name: getattr(loss, name) for name in ("ignore_index", "weight", "reduction")}
     elif loss not in (functional.cross_entropy, functional.nll_loss):
