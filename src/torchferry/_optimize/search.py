@@ -1,20 +1,20 @@
 """A greedy search that keeps each optimization step that is correct and faster."""
 
-import copy
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from torchferry import models, rng
 from torchferry._base.torch_private import pads_with_zeros
 from torchferry._convert.move import detach, to_device
 from torchferry._convert.tensors import to_tensor
 from torchferry._model.caller import Caller
-from torchferry._model.modes import EvalMode, set_mode
+from torchferry._model.copying import frozen_copy
+from torchferry._model.modes import EvalMode
 from torchferry._optimize import winograd
 from torchferry._optimize.graph import COMPILE, CUDA_GRAPHS, FOLD, PACK, WINOGRAD
 from torchferry._optimize.module import CHANNELS_LAST, Optimized, describe
@@ -61,7 +61,7 @@ def _search(
     caller = Caller(model)
     example = detach(to_tensor((example,)))
     (example,) = to_device(example, caller.device, dtype=caller.floats)
-    best, untouched = Optimized(_copy(model)), _copy(model)
+    best, untouched = Optimized(frozen_copy(model)), frozen_copy(model)
     with EvalMode([model]):
         trial = Trial(model, example)
     try:
@@ -124,7 +124,7 @@ def _steps(model: nn.Module, caller: Caller, compile: bool) -> list[str]:
 def _extend(base: Optimized, step: str) -> Optimized:
     module, steps = base.module, [*base.steps, step]
     if step == CHANNELS_LAST:
-        module = _copy(module)
+        module = frozen_copy(module)
         nn.utils.convert_conv2d_weight_memory_format(module, torch.channels_last)
         nn.utils.convert_conv3d_weight_memory_format(module, torch.channels_last_3d)
     elif any(map(pads_with_zeros, module.modules())):
@@ -146,24 +146,6 @@ def _check_model(model: object) -> None:
         )
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         raise ValueError("The model has lazy layers with no weights yet. Call it once first.")
-
-
-def _copy(model: nn.Module) -> nn.Module:
-    # `deepcopy` rejects computed tensors, which pruning and the older `weight_norm` leave behind.
-    computed = {
-        id(value): value.detach().clone()
-        for module in model.modules()
-        for value in vars(module).values()
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
-    clone = copy.deepcopy(model, computed)
-    set_mode(clone, False)
-    for parameter in clone.parameters():
-        parameter.requires_grad_(False)
-    for layer in clone.modules():
-        if isinstance(layer, nn.RNNBase):
-            layer.flatten_parameters()  # Or cuDNN would join the copied weights at every call.
-    return clone
 
 
 @contextmanager
