@@ -17,6 +17,7 @@ from torchferry._data.dataloader import DataLoaderSource
 from torchferry._data.dataset import DatasetSource, is_dataset
 from torchferry._data.iterable import IterableSource
 from torchferry._data.source import IndexedSource, Shard, StreamSource
+from torchferry._data.stateful_loader import StatefulLoaderSource, keeps_its_place
 
 
 def open_source(
@@ -70,6 +71,8 @@ def _stream_of(loader: Iterable[Any]) -> StreamSource:
     if (own := getattr(loader, "_ferry_source", None)) is not None:
         source: StreamSource = own()
         return source
+    if keeps_its_place(loader):
+        return StatefulLoaderSource(loader)
     return DataLoaderSource(loader) if isinstance(loader, DataLoader) else IterableSource(loader)
 
 

@@ -3,11 +3,21 @@
 import itertools
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from torchferry import rng
 from torchferry._batch.digest import digest
 from torchferry._data.source import Chunk, Shard, StreamSource
+
+
+@runtime_checkable
+class Bookmarking(Protocol):
+    """A stream that can return to a place in an epoch without reading up to it."""
+
+    def bookmark(self, position: int) -> Any:
+        """The place after this many batches, or `None` if the stream is not there."""
+
+    def reopen(self, shard: Shard, epoch: int, position: int, bookmark: Any) -> Iterator[Chunk]: ...
 
 
 class ResumableIterator:
@@ -26,6 +36,7 @@ class ResumableIterator:
         self._iterator: Iterator[Chunk] | None = None
         self._epoch_start: dict[str, Any] | None = None
         self._is_unchecked = False
+        self._bookmark: Any = None  # A loaded one, until its epoch is reopened.
 
     def chunks(self) -> Iterator[Chunk]:
         """The rest of this epoch, or the next epoch if none is open."""
@@ -35,7 +46,7 @@ class ResumableIterator:
             else:
                 self._check_last_epoch()
                 self._iterator = self._open()
-        self.is_open = True
+        self.is_open, self._bookmark = True, None
         return self._iterator
 
     def begin_epoch(self) -> None:
@@ -60,18 +71,23 @@ class ResumableIterator:
 
     def state_dict(self) -> dict[str, Any]:
         """The keys are those of the checkpoint format."""
+        bookmark = self._bookmark
+        if self._iterator is not None and isinstance(self._source, Bookmarking):
+            bookmark = self._source.bookmark(self.position)
         return {
             "passes": self.epochs_done,
             "position": self.position,
             "is_open": self.is_open,
             "opening": self._epoch_start,
             "own": self._source.state_dict(),
+            **({} if bookmark is None else {"bookmark": bookmark}),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.epochs_done, self.position = state["passes"], state["position"]
         self.is_open, self._epoch_start = state["is_open"], state["opening"]
         self._iterator, self._is_unchecked = None, not self.is_open
+        self._bookmark = state.get("bookmark") if self._shard.is_whole else None
         self._source.load_state_dict(state["own"])
         for reason in self._source.resume_hazards(self.epochs_done):
             warn_inexact(reason)
@@ -93,6 +109,8 @@ class ResumableIterator:
             self._restore(start)
             if self._resumes == "seek":
                 chunks = self._source.chunks(self._shard, epoch, skip=position)
+            elif self._bookmark is not None and isinstance(self._source, Bookmarking):
+                chunks = self._source.reopen(self._shard, epoch, position, self._bookmark)
             else:
                 chunks = self._source.chunks(self._shard, epoch)
                 self._drop(chunks, position, start["first"])
