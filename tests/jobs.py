@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -153,6 +154,28 @@ def train_until_signal(folder, number, moment):
         valid=columns(),
         **options,
     )
+
+
+def be_refused(folder):
+    with pytest.raises(RuntimeError, match="Another run"):
+        train(folder, epochs=1)
+
+
+def train_sharded(folder):
+    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=0, world_size=1)
+    mesh = torch.distributed.init_device_mesh("cpu", (1,))
+    for model in (
+        FullyShardedDataParallel(network(), device_id=torch.device("cpu")),
+        nn.Sequential(fully_shard(network(), mesh=mesh)),
+    ):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with pytest.raises(TypeError, match="sharded with FSDP"):
+            ferry.fit(model, columns(), loss=cross_entropy, optimizer=optimizer, epochs=1)
+        with pytest.raises(TypeError, match="sharded with FSDP"):
+            ferry.Recipe(print, [0], parts={"model": model})
 
 
 def limit_file_size(size):

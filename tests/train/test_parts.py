@@ -1,6 +1,6 @@
 import pytest
 from fitting import fit, x, y
-from jobs import At, network
+from jobs import At, finish, network, train_sharded
 from torch import nn
 
 
@@ -28,3 +28,7 @@ def test_a_pretrained_backbone_left_in_eval_mode_warns():
     backbone.requires_grad_(False)
     fit(model, **options)
     assert not backbone.training
+
+
+def test_fsdp_is_refused(tmp_path):
+    assert finish(train_sharded, tmp_path) == 0

@@ -6,6 +6,8 @@ from awkward import assert_same_weights
 from jobs import columns, train
 from resuming import DATA, checkpoints
 
+from torchferry.callbacks import EMA
+
 
 @pytest.mark.parametrize(
     ("number", "moment", "step"),
@@ -31,3 +33,31 @@ def test_a_signal_saves_the_last_finished_step(tmp_path, number, moment, step):
     assert_same_weights(model, wanted)
     assert state.history == whole.history
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+@pytest.mark.parametrize("moment", ["step", "evaluation"])
+def test_a_run_goes_on_after_a_handler_that_returns(tmp_path, moment):
+    saved, calls = [], []
+
+    def send(value):
+        calls.append(value)
+        if moment == "step" or len(calls) in (1, 8):  # After an epoch, and at the run's end.
+            signal.raise_signal(signal.SIGTERM)
+        return value
+
+    def run(name, **options):
+        ema = EMA(jobs.network(), 0.5)
+        options["callbacks"] = [ema, *options.get("callbacks", ())]
+        model, state = train(tmp_path / name, steps=8, valid=columns(), **options)
+        return model, (state.history, state.metrics, ema.state_dict()["updates"])
+
+    options = {"callbacks": [jobs.At(3, send)]} if moment == "step" else {"valid_prepare": send}
+    before = signal.signal(signal.SIGTERM, lambda *_: saved.append(checkpoints(tmp_path / "a")[-1]))
+    try:
+        model, results = run("a", valid_every_steps=5, **options)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    wanted, whole = run("b", valid_every_steps=5)
+    assert saved == [f"step-{step:09d}.pt" for step in ([3] if moment == "step" else [5, 8])]
+    assert results == whole
+    assert_same_weights(model, wanted)

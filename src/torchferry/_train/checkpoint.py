@@ -18,7 +18,8 @@ def assemble(
     ranks = strategy.gather_object(to_cpu({key: encode(value, key) for key, value in own.items()}))
     if strategy.rank:
         return None
-    encoded = {key: encode(value, key) for key, value in common().items()}
+    # The history is left to `saving.save`, which has a faster way.
+    encoded = {k: v if k == "history" else encode(v, k) for k, v in common().items()}
     return {"format": FORMAT, "version": VERSION, **encoded, "ranks": ranks}
 
 

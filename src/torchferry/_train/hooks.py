@@ -62,6 +62,7 @@ class BuiltIn:
 
     _priority = Priority.ORDINARY
     _runs_user_code = False  # If so, it may add any metric, and stop one rank alone.
+    _completes_step = False  # If so, its `on_batch_end` comes even before evaluation.
 
     def _added_metrics(self) -> list[str] | None:
         """The metrics that it adds, or `None` if only running it shows that."""
@@ -108,6 +109,8 @@ class Hooks:
         self._built_in = [each for each in self._callbacks if isinstance(each, BuiltIn)]
         ordered = sorted([*self._callbacks, _NewHistory(), _FullHistory()], key=_priority_of)
         self._listeners = {event: _listeners(ordered, event) for event in EVENTS}
+        stepping = sorted(ordered, key=lambda each: not getattr(each, "_completes_step", False))
+        self._listeners["on_batch_end"] = _listeners(stepping, "on_batch_end")
         # The last checkpoint must hold the run as it would go on, so it comes before callbacks
         # that tidy up, as early stopping does by putting the best weights back.
         closing = sorted(ordered, key=lambda each: _priority_of(each) == Priority.ORDINARY)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -23,10 +23,11 @@ from torchferry._strategy import Strategy
 from torchferry._train import checkpoint
 from torchferry._train.hooks import Callback, Hooks
 from torchferry._train.means import Means, numbers, recordable
-from torchferry._train.modes import train_mode
+from torchferry._train.modes import Modes
 from torchferry._train.parts import Parts
 from torchferry._train.signals import Interrupted, Signals
 from torchferry._train.state import ExpectedMetrics, Run, State
+from torchferry._train.unsaved import UnsavedOptimizers
 from torchferry._train.votes import StopVote
 
 Step = Callable[[list[Batch], State], Mapping[str, Any] | None]
@@ -62,9 +63,13 @@ class Loop(Run):
         self.expected_metrics: ExpectedMetrics | None = None
         if step_metrics and (added := self._hooks.added_metrics()) is not None:
             self.expected_metrics = step_metrics._replace(names=step_metrics.names + added)
+        self.optimizer_modes = parts.optimizer_modes
+        self._modes, self._unsaved = Modes(parts), UnsavedOptimizers()
+        self._has_own_step = step_metrics is None
+        self._runs_user_code = self._has_own_step or self._hooks.runs_user_code
         self._vote = None
         if self._is_training and self.strategy.world_size > 1:
-            self._vote = StopVote(self.strategy, not step_metrics or self._hooks.runs_user_code)
+            self._vote = StopVote(self.strategy, self._runs_user_code)
 
     def run(self, epochs: int | None = None, steps: int | None = None) -> State:
         """Run until `epochs` epochs or `steps` steps are done in all, counting earlier runs."""
@@ -73,29 +78,43 @@ class Loop(Run):
         with ExitStack() as stack:
             self._signals = stack.enter_context(Signals(enabled=self._hooks.saves))
             if self._is_training:
-                stack.enter_context(train_mode(self.parts.modules, self.parts.optimized()))
+                stack.enter_context(self._modes.training())
+                stack.enter_context(self.optimizer_modes.training())
                 stack.enter_context(self.strategy.own_randomness())
+            if self._hooks.saves and self._has_own_step:
+                stack.enter_context(self._unsaved.watching())
             state._stopping, state._running = False, self
             stack.callback(setattr, state, "_running", None)
             stack.callback(emit, "_on_close", state)
             emit("_on_resume", state)
-            emit("on_run_start", state)
-            try:
-                with self._progress_bar() as progress:
-                    self._run_epochs(progress)
-                self._end_run()
-            except Interrupted:
-                if not self._signals.received:  # This is the evaluation inside an interrupted run.
-                    raise
+            with self.parts.starting():
+                emit("on_run_start", state)
+            while not self._run_to_end():
                 emit("_on_interrupt", state)
-            except BaseException:
-                self._epochs.rewind()
-                raise
+                if not self._signals.handle():
+                    break
         self._signals.deliver()
         return state
 
+    def _run_to_end(self) -> bool:
+        """Whether the run got there before a signal came."""
+        try:
+            self.optimizer_modes.begin()
+            with self._progress_bar() as progress:
+                self._run_epochs(progress)
+            self._end_run()
+        except Interrupted:
+            if not self._signals.received:  # This is the evaluation inside an interrupted run.
+                raise
+            return False
+        except BaseException:
+            self._epochs.rewind()
+            raise
+        return True
+
     def _run_epochs(self, progress: Progress) -> None:
         state, epochs, emit = self.state, self._epochs, self._hooks.emit
+        follows_modes = self._is_training and bool(self.parts.modules)
         if self.pending_event:
             self._emit_resumably(self.pending_event)
         while not self._is_done(now=True) or epochs.is_at_end:
@@ -107,6 +126,9 @@ class Loop(Run):
             progress.label = self._label()
             while batches := self._fetch():
                 emit("on_batch_start", state)
+                if follows_modes:
+                    self._modes.follow()
+                    follows_modes = self._runs_user_code  # Nothing else thaws weights.
                 self._record(self._step(batches, state), batches)
                 self._emit_resumably("on_batch_end")
                 progress.advance()
@@ -180,6 +202,7 @@ class Loop(Run):
             self.state.metrics.update(self._means.values(self.strategy))
         if self._is_training:
             self.strategy.sync_buffers()
+        self.optimizer_modes.finish()
         self._hooks.emit("on_run_end", self.state)
 
     def _set_limits(self, epochs: int | None, steps: int | None) -> None:
@@ -237,8 +260,11 @@ class Loop(Run):
     def has_evaluated(self) -> bool:
         return self._hooks.have_all_run()
 
-    def observing(self, fn: object) -> AbstractContextManager[None]:
-        return observing([*self.parts.modules, *find_modules(fn)], self.strategy)
+    @contextmanager
+    def observing(self, fn: object) -> Iterator[None]:
+        modules = [*self.parts.modules, *find_modules(fn)]
+        with self.optimizer_modes.evaluating(), observing(modules, self.strategy):
+            yield
 
     def evaluate(
         self, step: Step, loader: Iterable[Any], pipeline: InputPipeline, callbacks: list[Callback]
@@ -275,10 +301,11 @@ class Loop(Run):
             "rows": self.rows,
             "parts": self.parts.own_state(),
         }
-        return checkpoint.assemble(
-            self.strategy,
-            own,
-            lambda: {
+
+        def common() -> dict[str, Any]:
+            callbacks = self._hooks.state_dict()
+            self._unsaved.check(self.parts, [own["parts"], callbacks])
+            return {
                 "epoch": state.epoch,
                 "epoch_batch": state.epoch_batch,
                 "steps_done": state.steps_done,
@@ -288,14 +315,19 @@ class Loop(Run):
                 "skipped": self.is_skipped,
                 "owed": self.pending_event,
                 **self.parts.common_state(),
-                "callbacks": self._hooks.state_dict(),
-            },
-        )
+                "modes": self._modes.state_dict(),
+                "callbacks": callbacks,
+            }
+
+        return checkpoint.assemble(self.strategy, own, common)
 
     def load_state_dict(self, saved: Mapping[str, Any], /) -> None:
         """Go on from a checkpoint. One of another model raises before anything has changed."""
         state, ranks, rank = self.state, saved["ranks"], self.strategy.rank
         own, source = ranks[rank % len(ranks)], saved.get("path", "The checkpoint")
+        self.parts.check_state(saved, source)
+        if "modes" in saved:  # First, since a layer may change its weights with its mode.
+            self._modes.load_state_dict(saved["modes"])
         self.parts.load_state(saved, own["parts"], source)
         self._hooks.load_state_dict(saved["callbacks"])
         state.epoch, state.epoch_batch = saved["epoch"], saved["epoch_batch"]

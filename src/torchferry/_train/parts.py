@@ -1,15 +1,21 @@
 """`Parts`: the models, optimizers and other objects that a run changes and a checkpoint saves."""
 
+import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from torchferry._convert.move import current, move_module, move_weight
 from torchferry._data.source import Stateful
+from torchferry._train.groups import Groups
+from torchferry._train.optimizer_modes import OptimizerModes
+from torchferry._train.settings import Settings, settings_of, warn_overridden
 from torchferry.models import unwrap
 
 
@@ -31,6 +37,10 @@ class Parts:
         self.named_modules = {k: v for k, v in self._named.items() if isinstance(v, nn.Module)}
         self.modules = list(self.named_modules.values())
         self.optimizers = [part for part in self._named.values() if isinstance(part, Optimizer)]
+        _refuse_sharded(self.named_modules)
+        self.optimizer_modes = OptimizerModes(self._named.values())
+        self._layouts = {k: Groups(v) for k, v in self._named.items() if isinstance(v, Optimizer)}
+        self._first_settings = self._settings()
         self._first_trainable, self._first_lrs = self._trainable(), self._learning_rates()
         if device is not None:
             self._move(device)
@@ -63,6 +73,17 @@ class Parts:
         held = set(map(id, self.weights()))
         return [weight for weight in self.optimized() if id(weight) not in held]
 
+    def group_sizes(self) -> list[list[int]]:
+        return [groups.sizes() for groups in self._layouts.values()]
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """Around `on_run_start`."""
+        with ExitStack() as stack:
+            for groups in self._layouts.values():
+                stack.enter_context(groups.starting())
+            yield
+
     def are_finite(self) -> bool:
         return all_finite([w for w in self.optimized() if not nn.parameter.is_lazy(w)])
 
@@ -76,27 +97,45 @@ class Parts:
         """Each group's, before any scheduler changed it if that is known."""
         return [float(group.get("initial_lr", group.get("lr")) or 0) for group in self._groups()]
 
+    def _settings(self) -> Settings:
+        found: Settings = {}
+        for name, part in self._named.items():
+            if isinstance(part, Optimizer):
+                found |= settings_of(part.param_groups, f"{name}.param_groups")
+            elif isinstance(part, LRScheduler):
+                found |= settings_of(part.state_dict(), name)
+        return found
+
     def common_state(self) -> dict[str, Any]:
         """What is the same on every rank, under the keys of the checkpoint format."""
-        named = self._named.items()
+        named, weights = self._named.items(), [*self.weights(), *self.free_weights()]
         return {
             "classes": {name: type(_bare(part)).__name__ for name, part in named},
             "parts": {name: _bare(part).state_dict() for name, part in named if _is_common(part)},
             "loose": self.free_weights(),
             "trainable": [self._first_trainable, self._trainable()],
             "rates": self._first_lrs,
+            "settings": self._first_settings,
+            "groups": {name: groups.state_dict(weights) for name, groups in self._layouts.items()},
+            "training_weights": self.optimizer_modes.set_aside,
         }
 
     def own_state(self) -> dict[str, Any]:
         named = self._named.items()
         return {name: part.state_dict() for name, part in named if not _is_common(part)}
 
-    def load_state(self, common: Mapping[str, Any], own: Mapping[str, Any], source: str) -> None:
+    def check_state(self, common: Mapping[str, Any], source: str) -> None:
         if problem := self._mismatch(common):
             raise ValueError(
                 f"{source} is from another model or optimizer: {problem}. "
                 "Give Checkpoint a new folder, or build them as they were."
             )
+
+    def load_state(self, common: Mapping[str, Any], own: Mapping[str, Any], source: str) -> None:
+        """Load what has passed `check_state`."""
+        script, weights = self._settings(), [*self.weights(), *self.free_weights()]
+        for name, layout in common.get("groups", {}).items():
+            self._layouts[name].restore(layout, weights)
         for name, part in self._named.items():
             _bare(part).load_state_dict((common["parts"] if _is_common(part) else own)[name])
         self._check_learning_rates(common.get("rates"), source)
@@ -107,6 +146,9 @@ class Parts:
         with torch.no_grad():
             for weight, value in zip(self.free_weights(), common["loose"], strict=True):
                 weight.copy_(value)
+        self.optimizer_modes.train(common.get("training_weights", ()))
+        warn_overridden(script, common.get("settings", {}), self._settings())
+        self._first_settings = common.get("settings", self._first_settings)
 
     def _check_learning_rates(self, first: list[float] | None, source: str) -> None:
         if first is not None and self._first_lrs not in (first, self._learning_rates()):
@@ -132,13 +174,25 @@ class Parts:
             if isinstance(part, Optimizer):
                 groups = (saved["parts"][name]["param_groups"], part.param_groups)
                 old, new = ([len(group["params"]) for group in side] for side in groups)
-                if old != new:
+                layout = saved.get("groups", {}).get(name)
+                if old != new and not self._layouts[name].can_restore(layout):
                     return f"its {name} has groups of {old} weights and this one of {new}"
             elif isinstance(part, nn.Module):
                 problem = _differing(saved["parts"][name], _bare(part).state_dict())
                 if problem:
                     return f"in {name}, {problem}"
         return _differing(dict(enumerate(saved["loose"])), dict(enumerate(self.free_weights())))
+
+
+def _refuse_sharded(modules: Mapping[str, nn.Module]) -> None:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    kinds = (fsdp.FullyShardedDataParallel, fsdp.FSDPModule) if fsdp else ()
+    for name, module in modules.items():
+        if any(isinstance(layer, kinds) for layer in module.modules()):
+            raise TypeError(
+                f"{name!r} is sharded with FSDP, which fit and Recipe do not support: they clip "
+                "and save whole weights. Pass the unsharded model, which trains under DDP."
+            )
 
 
 def _bare(part: Stateful) -> Stateful:

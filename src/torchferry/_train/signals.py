@@ -1,5 +1,6 @@
 """Put off SIGTERM and Ctrl-C until the step has finished and been saved."""
 
+import inspect
 import os
 import signal
 import sys
@@ -86,6 +87,16 @@ class Signals:
             while not self.received and time.monotonic() < deadline:
                 time.sleep(0.02)
         return bool(self.received)
+
+    def handle(self) -> bool:
+        """Call the program's own handler. If it has one and that returns, the run goes on."""
+        number, handler = self.received, self._previous.get(self.received, signal.SIG_IGN)
+        if handler == signal.SIG_DFL:
+            return False
+        self.received = 0
+        if callable(handler):
+            handler(number, inspect.currentframe())
+        return True
 
     def deliver(self) -> None:
         """Let the signal do what it would have done."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from torchferry._data.pipeline import InputPipeline
 from torchferry._data.source import Stateful
 from torchferry._strategy import Strategy, choose_strategy
+from torchferry._train.optimizer_modes import OptimizerModes
 from torchferry._train.parts import Parts
 
 
@@ -56,6 +57,7 @@ class Run(Stateful, Protocol):
 
     strategy: Strategy
     parts: Parts
+    optimizer_modes: OptimizerModes
     pipeline: InputPipeline
     progress: bool | None
     expected_metrics: ExpectedMetrics | None
@@ -92,6 +94,7 @@ class _NoRun:
     def __init__(self) -> None:
         self.rows, self.is_skipped, self.strategy = 0, False, choose_strategy()
         self.evaluated: dict[str, int] = {}
+        self.optimizer_modes = OptimizerModes(())
 
     def __getattr__(self, name: str) -> Any:
         raise RuntimeError("This callback works only inside fit or Recipe.run.")

@@ -13,6 +13,7 @@ from torchferry._train.hooks import BuiltIn, Priority
 from torchferry._train.state import State, run_of
 from torchferry._train.storable import decode
 from torchferry.callbacks import _checkpoint_files as files
+from torchferry.callbacks import _checkpoint_lock as lock
 from torchferry.callbacks._monitor import Best, Monitor
 
 
@@ -25,6 +26,7 @@ class Checkpoint(BuiltIn):
     """
 
     _priority = Priority.CHECKPOINT
+    _write_error: OSError | None = None
 
     def __init__(
         self,
@@ -52,6 +54,7 @@ class Checkpoint(BuiltIn):
             self._watch[0].check(state)
             self._watch[0].last_step = self._watch[1].value = None
         self._written, self._saved_at = [], None
+        self._write_error = run.strategy.broadcast(lambda: lock.acquire(self.folder, run))
         found = run.strategy.broadcast(lambda: files.newest(self.folder))
         # Of two Checkpoints, the one that is further on decides.
         if found is not None and found[1]["steps_done"] >= state.steps_done:
@@ -83,6 +86,14 @@ class Checkpoint(BuiltIn):
         if self._saved_at is None:
             with rng.fork():
                 run_of(state).state_dict()
+
+    def on_batch_start(self, state: State) -> None:
+        # Not sooner, since a finished run may be loaded from a read-only folder.
+        if self._write_error is not None:
+            raise self._write_error
+
+    def _on_close(self, state: State) -> None:
+        lock.release(run_of(state))
 
     def on_batch_end(self, state: State) -> None:
         is_due = self._every_steps is not None and state.steps_done % self._every_steps == 0
@@ -124,12 +135,12 @@ class Checkpoint(BuiltIn):
             run_of(state).strategy.broadcast(lambda: files.remove(self.folder, old))
 
     def _write(self, state: State, name: str, **extra: Any) -> None:
-        run_of(state).check_weights()
-        with rng.fork():  # Somebody's state_dict may draw random numbers.
-            content = run_of(state).state_dict()
-        run_of(state).strategy.broadcast(
-            lambda: files.write(self.folder / name, {**(content or {}), **extra})
-        )
+        run = run_of(state)
+        run.check_weights()
+        # Somebody's state_dict may draw random numbers.
+        with run.optimizer_modes.evaluating(), rng.fork():
+            content = {**(run.state_dict() or {}), **extra}
+            run.strategy.broadcast(lambda: files.write(self.folder / name, content))
 
     def state_dict(self) -> dict[str, Any]:
         return {"written": self._written}

@@ -10,6 +10,7 @@ import torch
 
 from torchferry._base.files import atomic_write
 from torchferry._train.checkpoint import FORMAT, VERSION
+from torchferry._train.saving import save
 
 BEST = "best.pt"
 _NAME = re.compile(r"step-(\d{9,})\.pt")
@@ -25,7 +26,7 @@ def write(path: Path, checkpoint: dict[str, Any]) -> None:
         was_checksummed = torch.serialization.get_crc32_options()
         torch.serialization.set_crc32_options(True)
         try:
-            torch.save(checkpoint, file)
+            save(checkpoint, file)
         except RuntimeError as error:  # Closing its archive, torch hides a full disk.
             if isinstance(cause := error.__context__, OSError):
                 raise OSError(cause.errno, cause.strerror, str(path)) from None
@@ -59,7 +60,6 @@ def read(path: Path) -> dict[str, Any] | None:
 
 def newest(folder: Path) -> tuple[Path, dict[str, Any]] | None:
     """The newest whole checkpoint. Drafts that a killed run left are cleared away."""
-    folder.mkdir(parents=True, exist_ok=True)
     steps = {}
     for path in folder.iterdir():
         if _DRAFT.fullmatch(path.name):

@@ -1,13 +1,15 @@
 """An exponential moving average of a model's weights."""
 
-import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from torchferry._model.copying import frozen_copy
+from torchferry._model.modes import restore_modes, set_mode
 from torchferry._train.hooks import BuiltIn
 from torchferry._train.state import State, run_of
 from torchferry.models import unwrap
@@ -17,7 +19,13 @@ class EMA(BuiltIn):
     """Keep averaged weights in `.module`, a frozen copy of `model` in eval mode.
 
     After each update, `average = decay * average + (1 - decay) * weight`. Buffers are copied.
+    The averages of 16-bit weights are kept in float32, and rounded for `.module`.
     """
+
+    _completes_step = True
+    _step = 0  # The last one taken in. A resume may repeat its `on_batch_end`.
+    _precise: Mapping[int, Tensor] = {}  # The float32 averages, by the weight's number.
+    _has_own_modes: bool | None = None
 
     def __init__(self, model: nn.Module, decay: float = 0.999) -> None:
         if not isinstance(model, nn.Module):
@@ -25,34 +33,71 @@ class EMA(BuiltIn):
         if not 0 <= decay < 1:
             raise ValueError(f"decay must be at least 0 and below 1, not {decay!r}.")
         self._model, self._decay, self._updates = unwrap(model), decay, 0
-        self.module = copy.deepcopy(self._model).requires_grad_(False).eval()
+        self.module = frozen_copy(self._model)
 
     def on_run_start(self, state: State) -> None:
         # Since the copy was made, the run may have moved the model, or given it rank 0's weights.
         for weight in self._model.parameters():
             self.module.to(weight.device)
             break
+        if not state.steps_done:
+            self._step = 0
         if not self._updates:
-            self.module.load_state_dict(self._model.state_dict())
+            with run_of(state).optimizer_modes.evaluating(), self._in_models_modes():
+                self.module.load_state_dict(self._model.state_dict())
 
     def on_batch_end(self, state: State) -> None:
-        if run_of(state).is_skipped:
+        run = run_of(state)
+        if run.is_skipped or 0 < state.steps_done == self._step:
             return
-        self._updates += 1
-        groups: dict[tuple[Any, Any], tuple[list[Any], list[Any]]] = {}
-        for average, weight in zip(self.module.parameters(), self._model.parameters(), strict=True):
-            averages, weights = groups.setdefault((weight.device, weight.dtype), ([], []))
-            averages.append(average)
-            weights.append(weight)
+        self._updates, self._step = self._updates + 1, state.steps_done
         with torch.no_grad():
-            for averages, weights in groups.values():
-                get_ema_multi_avg_fn(self._decay)(averages, weights, None)
-            for ours, theirs in zip(self.module.buffers(), self._model.buffers(), strict=True):
-                ours.copy_(theirs)
+            if run.optimizer_modes.optimizers or self._has_own_modes is not False:
+                with run.optimizer_modes.evaluating(), self._in_models_modes():
+                    self._update()
+            else:
+                self._update()
+
+    def _update(self) -> None:
+        groups: dict[tuple[Any, Any], tuple[list[Any], list[Any]]] = {}
+        precise = {}
+        pairs = zip(self.module.parameters(), self._model.parameters(), strict=True)
+        for number, (average, weight) in enumerate(pairs):
+            if average.dtype in (torch.float16, torch.bfloat16):
+                # In 16 bits a small change rounds to none, and the average would stop moving.
+                precise[number] = self._precise.get(number, average).to(weight.device, torch.float)
+                average.copy_(precise[number].lerp_(weight.float(), 1 - self._decay))
+            else:
+                averages, weights = groups.setdefault((weight.device, weight.dtype), ([], []))
+                averages.append(average)
+                weights.append(weight)
+        for averages, weights in groups.values():
+            get_ema_multi_avg_fn(self._decay)(averages, weights, None)
+        for ours, theirs in zip(self.module.buffers(), self._model.buffers(), strict=True):
+            ours.copy_(theirs)
+        self._precise = precise
+
+    @contextmanager
+    def _in_models_modes(self) -> Iterator[None]:
+        """A layer with its own `train` may change its weights there, as to merge an adapter."""
+        if self._has_own_modes is None:
+            layers = self._model.modules()
+            self._has_own_modes = any(type(m).train is not nn.Module.train for m in layers)
+        if not self._has_own_modes:
+            yield
+            return
+        pairs = zip(self.module.modules(), self._model.modules(), strict=False)
+        restore_modes(self.module, [ours for ours, theirs in pairs if theirs.training])
+        try:
+            yield
+        finally:
+            set_mode(self.module, False)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"module": self.module.state_dict(), "updates": self._updates}
+        counts = {"updates": self._updates, "step": self._step}
+        return {"module": self.module.state_dict(), "float32": dict(self._precise), **counts}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.module.load_state_dict(state["module"])
-        self._updates = state["updates"]
+        self._updates, self._step = state["updates"], state.get("step", 0)
+        self._precise = {n: average.clone() for n, average in state.get("float32", {}).items()}

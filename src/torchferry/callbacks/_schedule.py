@@ -6,6 +6,7 @@ from typing import Any
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from torchferry._train.hooks import BuiltIn
+from torchferry._train.settings import Settings, settings_of, warn_overridden
 from torchferry._train.state import State, run_of
 from torchferry.callbacks._monitor import Monitor
 
@@ -16,6 +17,9 @@ class Schedule(BuiltIn):
     `monitor` names the metric that a plateau scheduler is given. With `every="step"` it is then
     stepped whenever that metric has a new value.
     """
+
+    _script: Settings | None = None  # The scheduler's settings as it was given,
+    _first: Settings | None = None  # and as the saved run began.
 
     def __init__(self, scheduler: Any, *, every: str, monitor: str | None = None) -> None:
         if not hasattr(scheduler, "step") or not hasattr(scheduler, "state_dict"):
@@ -33,6 +37,10 @@ class Schedule(BuiltIn):
             raise ValueError(f"{type(scheduler).__name__} takes no metric. Drop monitor=.")
         self.scheduler, self._each_step = scheduler, every == "step"
         self._monitor = None if monitor is None else Monitor(monitor)
+        self._script = self._first = self._settings()
+
+    def _settings(self) -> Settings:
+        return settings_of(self.scheduler.state_dict(), type(self.scheduler).__name__)
 
     def on_run_start(self, state: State) -> None:
         if self._monitor is not None:
@@ -58,9 +66,12 @@ class Schedule(BuiltIn):
 
     def state_dict(self) -> dict[str, Any]:
         last_step = self._monitor and self._monitor.last_step
-        return {"scheduler": self.scheduler.state_dict(), "last_step": last_step}
+        scheduler = self.scheduler.state_dict()
+        return {"scheduler": scheduler, "last_step": last_step, "settings": self._first}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.scheduler.load_state_dict(state["scheduler"])
+        warn_overridden(self._script or {}, state.get("settings") or {}, self._settings())
+        self._first = state.get("settings") or self._first
         if self._monitor is not None:
             self._monitor.last_step = state["last_step"]

@@ -74,11 +74,10 @@ class EarlyStopping(BuiltIn):
         if self._best.is_beaten_by(value):
             self._best.value, self._misses = value, 0
             if self._restore:
-                modules = run_of(state).parts.modules
-                self._weights = [_on_host(unwrap(module).state_dict()) for module in modules]
-                self._loose = [
-                    w.detach().to("cpu", copy=True) for w in run_of(state).parts.free_weights()
-                ]
+                parts = run_of(state).parts
+                with parts.optimizer_modes.evaluating():
+                    self._weights = [_on_host(unwrap(m).state_dict()) for m in parts.modules]
+                    self._loose = [w.detach().to("cpu", copy=True) for w in parts.free_weights()]
         else:
             self._misses += 1
             if self._misses >= self._patience:
