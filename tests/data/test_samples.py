@@ -167,6 +167,8 @@ def test_items_that_cannot_be_batches_warn():
     with pytest.warns(UserWarning, match="ferry.Rows"):
         options = {"loss": nn.MSELoss(), "prepare": lambda pair: (codes(pair[0]),) * 2}
         ferry.evaluate(torch.neg, iter([("ab", 1)]), **options)
+    with pytest.warns(UserWarning, match="single label"):
+        ferry.evaluate(torch.neg, iter([(torch.ones(3), 1)]), loss=lambda y, t: y.mean())
 
 
 @pytest.mark.parametrize("loader", [DataLoader, ferry.Batches])

@@ -299,21 +299,27 @@ def numbered(numbers):
     return TensorDataset(*[torch.tensor(numbers, dtype=torch.float32)[:, None]] * 2)
 
 
-def hidden(numbers):
+def hidden(numbers, noise=float):
     """A Dataset whose attributes show nothing of its rows."""
-    members = {"__len__": lambda _: len(numbers), "__getitem__": lambda _, i: numbered(numbers)[i]}
-    return type("Hidden", (Dataset,), members)()
+
+    def item(self, index):
+        x, y = numbered(numbers)[index]
+        return x + noise(), y
+
+    return type("Hidden", (Dataset,), {"__len__": lambda _: len(numbers), "__getitem__": item})()
 
 
 def every_kind_of_loader(rows):
     everything, mine = [*range(rows)], [*range(dist.rank(), rows, dist.world_size())]
     whole, weights = numbered(everything), [row in mine for row in everything]
+    turned = everything[dist.rank() :] + everything[: dist.rank()]
     pairs = [mine[start : start + 2] for start in range(0, len(mine), 2)]
     return {
         "columns": whole.tensors,
         "dataset": hidden(everything),
         "shuffled": DataLoader(hidden(everything), 2, shuffle=True),
         "own sampler": DataLoader(whole, 2, sampler=Picks(everything, shuffle=True)),
+        "tuples": DataLoader(whole, batch_sampler=[(row,) for row in turned]),
         "weighted": DataLoader(whole, 2, sampler=WeightedRandomSampler([1] * rows, rows, False)),
         "stream": DataLoader(Stream(whole), 2),
         "rows": ferry.Rows(everything, load=whole.__getitem__, workers=2),
@@ -357,11 +363,10 @@ def check_every_row_is_used_once():
         prepare = lambda batch: (batch.numbers, batch.numbers)  # noqa: E731
         assert rows_used(DataLoader(Stream(opaque), None), prepare=prepare) == ([*range(12)],) * 2
 
-    with pytest.warns(UserWarning, match=r"dist\.local"):
-        assert rows_used(DataLoader(hidden(mine), 2)) == ([*range(12)],) * 2
-    overlapping = DataLoader(numbered([*range(12)]), 2, sampler=Picks([*mine, 0]))
+    overlapping = DataLoader(numbered([*range(12)]), 2, sampler=Picks({*mine, 0, 1, 2, 3, 4, 5, 6}))
     alike_at_first = DataLoader(Stream(numbered([0, 0, *mine])), 2)
-    for doubtful in (hidden(mine), overlapping, alike_at_first):
+    augmented = hidden(mine, noise=lambda: np.random.default_rng().random())
+    for doubtful in (hidden(mine), DataLoader(augmented, 2), overlapping, alike_at_first):
         with pytest.warns(UserWarning, match=r"dist\.local"):
             rows_used(doubtful)
     with pytest.raises(ValueError, match="no one order"):
@@ -413,7 +418,15 @@ def check_reentrant_checkpointing():
         ferry.fit(model, columns(), loss=cross_entropy, optimizer=optimizer, steps=2)
 
 
+def check_labels_that_one_rank_masks():
+    (x, y), model = columns(8), nn.Linear(4, 3)
+    masking = At(1, lambda state: dist.rank() and y[5].fill_(-100))
+    options = {"loss": cross_entropy, "optimizer": torch.optim.SGD(model.parameters(), lr=0.1)}
+    assert ferry.fit(model, (x, y), epochs=3, callbacks=[masking], **options).steps_done == 3
+
+
 def laws(folder):
+    check_labels_that_one_rank_masks()
     check_every_row_is_used_once()
     results = masked_updates()
     if dist.is_main():

@@ -151,3 +151,42 @@ def test_a_column_that_is_broadcast_against_a_vector_warns():
 def test_a_loss_that_minds_the_shapes_does_not_warn(loss):
     x = torch.arange(4.0)
     assert ferry.evaluate(torch.abs, (x[:, None], x), loss=loss) == {"loss": 0}
+
+
+def test_class_weights_that_a_callback_sets_are_followed():
+    model, x, y = nn.Linear(4, 3), torch.randn(6, 4), torch.tensor([0, 0, 1, 0, 2, 2])
+
+    class Plain(nn.CrossEntropyLoss):
+        def on_run_start(self, state):
+            self.weight = CLASSES
+
+    loss = Plain()
+    found = one_step(model, (x, y), loss, batch_size=2, accumulate=3, callbacks=[loss])
+    torch.testing.assert_close(found, by_hand(model, lambda m: loss(m(x), y)), rtol=1e-5, atol=1e-6)
+
+
+def test_a_subclass_with_weights_and_its_own_forward_warns():
+    class Own(nn.CrossEntropyLoss):
+        def forward(self, output, target):
+            return super().forward(output, target)
+
+    with pytest.warns(UserWarning, match="loss_weight="):
+        ferry.evaluate(nn.Identity(), (torch.ones(2, 3), torch.arange(2)), loss=Own(CLASSES))
+
+
+@pytest.mark.parametrize("target", [torch.eye(2).to_sparse(), torch.tensor([[-100, -3], [1, 2]])])
+def test_other_targets_weigh_their_rows_without_a_warning(target):
+    scores = ferry.evaluate(torch.abs, (torch.ones(2), target), loss=lambda y, t: y.mean())
+    assert scores == {"loss": 1}
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_joined_targets_are_not_taken_for_rows(size):
+    samples = [(torch.tensor(float(n)), torch.ones(4 + 9 * n)) for n in range(5)]
+
+    def join(samples):
+        inputs, targets = zip(*samples, strict=True)
+        return torch.stack(inputs), torch.cat(targets)
+
+    loader = torch.utils.data.DataLoader(samples, size, collate_fn=join)
+    assert ferry.evaluate(torch.abs, loader, loss=lambda y, t: y.mean()) == {"loss": 2}

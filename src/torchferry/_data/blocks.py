@@ -95,7 +95,7 @@ class Blocks:
                 continue
             batch = chunk.read()
             if not number:
-                check_is_batch(batch, traits)
+                check_is_batch(batch, traits, self._has_label)
             batch = as_fields(batch, collated=traits.is_collated)
             source: IndexedSource
             if not traits.is_batched and _is_table(batch, self._has_label):

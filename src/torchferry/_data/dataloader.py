@@ -18,9 +18,9 @@ from torchferry._data.dataset import DatasetSource, holds_tensors, is_dataset
 from torchferry._data.fingerprint import dataset_fingerprint
 from torchferry._data.iterable import IterableSource
 from torchferry._data.shard import (
-    deep_digest,
+    compare_items,
     differs_by_rank,
-    items_differ,
+    leaf_digests,
     no_one_order,
     warn_may_be_split,
 )
@@ -64,6 +64,7 @@ class DataLoaderSource(IterableSource):
         super().__init__(
             loader,
             is_length_exact=self._is_indexed,
+            batch_size=loader.batch_size,
             expected_rows=rows and min(rows, len(loader) * (loader.batch_size or 0)),
             is_collated=is_collated,
             is_fresh=is_collated,
@@ -120,11 +121,7 @@ class DataLoaderSource(IterableSource):
         # A DistributedSampler repeats rows to even out the ranks, which only training wants.
         is_padded = isinstance(self._sampler, torch_data.DistributedSampler)
         is_split = self._knows_ranks and (shard.mode == "lockstep" or not is_padded)
-        if (
-            differs_by_rank(self.fingerprint(), strategy)
-            or is_split
-            or self._items_differ(strategy)
-        ):
+        if differs_by_rank(self.fingerprint(), strategy) or is_split:
             return self._load(list(self._order))
         order, is_own = self._agree_on_order(strategy)
         return self._load(order if is_own else order[strategy.rank :: strategy.world_size])
@@ -136,7 +133,7 @@ class DataLoaderSource(IterableSource):
 
     def _numbered_chunks(self, strategy: Strategy) -> Iterator[Chunk]:
         """A rank with no batch of its own gets the first, with no rows, to learn the output."""
-        is_own = differs_by_rank(self.fingerprint(), strategy) or self._items_differ(strategy)
+        is_own = differs_by_rank(self.fingerprint(), strategy)
         order, is_own = ([], True) if is_own else self._agree_on_order(strategy)
         if is_own:
             raise no_one_order()
@@ -148,26 +145,21 @@ class DataLoaderSource(IterableSource):
             rows = len(order[number])
             yield chunk._replace(start=starts[number], share=Share(rows if mine else 0, rows))
 
-    def _items_differ(self, strategy: Strategy) -> bool:
+    def _compare_items(self, strategy: Strategy) -> None:
         loader = self.loader
 
-        def load(numbers: list[int]) -> Iterable[str]:
+        def load(numbers: list[int]) -> Iterable[list[str]]:
             # In a worker if the loader has any: loading may open a file that they would share.
             options: dict[str, Any]
             options = {"num_workers": min(loader.num_workers, 1), "timeout": loader.timeout}
-            options |= {"worker_init_fn": loader.worker_init_fn, "collate_fn": deep_digest}
+            options |= {"worker_init_fn": loader.worker_init_fn, "collate_fn": leaf_digests}
             context = loader.multiprocessing_context
             return DataLoader(
                 loader.dataset, None, sampler=numbers, multiprocessing_context=context, **options
             )
 
-        if holds_tensors(loader.dataset) or not items_differ(loader.dataset, load, strategy):
-            return False
-        warn_may_be_split(
-            "The ranks' datasets have one length but give different items, so each rank keeps "
-            "all of its own."
-        )
-        return True
+        if not holds_tensors(loader.dataset):
+            compare_items(loader.dataset, load, strategy)
 
     @property
     def _knows_ranks(self) -> bool:
@@ -175,6 +167,7 @@ class DataLoaderSource(IterableSource):
 
     def _agree_on_order(self, strategy: Strategy) -> tuple[list[Any], bool]:
         """Rank 0's batches of indices; or each rank's own, if the samplers pick other rows."""
+        self._compare_items(strategy)
         order = self._order
         if self._knows_ranks:  # Its repeats are left out.
             order = range(len(self.loader.dataset))  # type: ignore[arg-type]
@@ -225,20 +218,25 @@ def _compare_orders(sampler: Iterable[Any], strategy: Strategy) -> tuple[list[An
         mine = list(sampler)
     first = strategy.broadcast(lambda: mine)
     ours, theirs = _indices_in(mine), _indices_in(first)
-    verdicts = strategy.all_gather_object((ours == theirs, ours.isdisjoint(theirs)))[1:]
-    if all(is_same for is_same, _ in verdicts):
-        return first, False
-    if not all(is_apart for _, is_apart in verdicts):
+    # A sampler that evens out the ranks repeats fewer rows than there are ranks.
+    is_apart = len(ours & theirs) < min(strategy.world_size, len(ours))
+    verdicts = strategy.all_gather_object((ours == theirs, is_apart))[1:]
+    if all(is_apart for _, is_apart in verdicts):
+        return mine, True
+    if not all(is_same for is_same, _ in verdicts):
         warn_may_be_split(
-            "The ranks' samplers pick different rows, and some of the same. Each rank keeps all "
-            "of its own."
+            "The ranks' samplers pick partly different rows. Rank 0's are shared out."
         )
-    return mine, True
+    return first, False
 
 
 def _indices_in(order: list[Any]) -> set[Any]:
     batches = (batch.tolist() if hasattr(batch, "tolist") else batch for batch in order)
-    indices = (index for batch in batches for index in (batch if type(batch) is list else [batch]))
+    indices = (
+        index
+        for batch in batches
+        for index in (batch if isinstance(batch, list | tuple | range) else [batch])
+    )
     return {int(index) if hasattr(index, "__index__") else repr(index) for index in indices}
 
 

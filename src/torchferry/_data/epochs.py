@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torchferry._batch.index import count
+from torchferry._batch.rows import count_rows
 from torchferry._data.iterable import check_is_batch, rows_of_batch, warn_if_rows_are_dropped
 from torchferry._data.pipeline import InputPipeline, Loaded
 from torchferry._data.resume import ResumableIterator
@@ -61,7 +62,7 @@ class Epochs:
     def _chunks(self) -> Iterator[Chunk]:
         for chunk in self.place.chunks():
             if self._is_unseen and chunk.rows is None:
-                check_is_batch(chunk.data, self.source.traits)
+                check_is_batch(chunk.data, self.source.traits, self.shard.has_target)
             self._is_unseen = False
             yield chunk
 
@@ -72,6 +73,8 @@ class Epochs:
         rows = None
         if chunk.rows is None or not is_as_read:
             rows = rows_of_batch(loaded.inputs, self.source.traits, self.shard.has_target)
+        if rows and chunk.rows is not None and count_rows(loaded.inputs) == count(chunk.rows):
+            rows = count(chunk.rows)  # Whatever `prepare` has made of the targets.
         return Batch(*loaded, rows or (1 if chunk.rows is None else count(chunk.rows)), None)
 
     @property

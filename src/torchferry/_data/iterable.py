@@ -8,6 +8,7 @@ from typing import Any
 from torchferry._batch.index import count
 from torchferry._batch.rows import as_fields, count_rows, guess_fields, is_leaf, rows_in
 from torchferry._convert.arrays import is_image
+from torchferry._convert.values import NUMBERS
 from torchferry._data import generators
 from torchferry._data.resume import warn_inexact
 from torchferry._data.shard import LaterBatches, in_lockstep, no_one_order, open_together
@@ -127,7 +128,12 @@ def rows_of_batch(batch: Any, traits: Traits, has_target: bool) -> int | None:
     """The rows of a loader's batch. One for a supervised step is known to be made of fields."""
     is_known = has_target or traits.is_collated
     fields = as_fields(batch, collated=traits.is_collated) if is_known else guess_fields(batch)
-    return count_rows(fields, has_target)
+    rows = count_rows(fields, has_target)
+    if rows and traits.batch_size and rows > traits.batch_size:
+        # The targets of all samples may be joined, as for CTC, or have time as their first axis.
+        first = count_rows(fields)
+        return first if first and first <= traits.batch_size else rows
+    return rows
 
 
 def warn_of_samples(reason: str) -> None:
@@ -138,12 +144,18 @@ def warn_of_samples(reason: str) -> None:
     )
 
 
-def check_is_batch(item: Any, traits: Traits) -> None:
-    """Warn if a stream's first item is plainly one sample: text or an image, and no rows."""
-    leaves = _spec.split(as_fields(item, collated=False), is_leaf)[0]
-    is_sample = any(isinstance(leaf, str | bytes) or is_image(leaf) for leaf in leaves)
-    if is_sample and not traits.is_batched and all(rows_in(leaf) is None for leaf in leaves):
+def check_is_batch(item: Any, traits: Traits, has_target: bool) -> None:
+    """Warn if a stream's first item is plainly one sample: bare text or an image, or one label."""
+    if traits.is_batched:
+        return
+    fields = as_fields(item, collated=False)
+    leaves = _spec.split(fields, is_leaf)[0]
+    is_bare = any(isinstance(leaf, str | bytes) or is_image(leaf) for leaf in leaves)
+    label = fields[1] if has_target and type(fields) is tuple and len(fields) == 2 else None
+    if is_bare and all(rows_in(leaf) is None for leaf in leaves):
         warn_of_samples(f"data yielded a {type(item).__name__} that holds no rows")
+    elif isinstance(label, NUMBERS) or getattr(label, "shape", None) == ():
+        warn_of_samples("data yielded inputs with a single label")
 
 
 def warn_if_rows_are_dropped(traits: Traits) -> None:

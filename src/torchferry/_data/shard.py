@@ -16,9 +16,10 @@ from torchferry._data.generators import find_generators, get_state, preserving_g
 from torchferry._data.source import Chunk, Fingerprint, IndexedSource, Share
 from torchferry._strategy import Strategy
 from torchferry._strategy.ddp import common_seed
+from torchferry.tree import _spec
 from torchferry.tree._walk import apply
 
-_verdicts: dict[int, bool] = {}
+_compared: set[int] = set()
 
 
 def differs_by_rank(fingerprint: Fingerprint | None, strategy: Strategy) -> bool:
@@ -42,19 +43,13 @@ def check_same_rows(source: IndexedSource, strategy: Strategy) -> None:
             "makes or splits it: torchferry shares out the rows itself."
         )
     dataset = source.opaque_dataset()
-    if dataset is not None and items_differ(
-        dataset, lambda numbers: [deep_digest(dataset[number]) for number in numbers], strategy
-    ):
-        warn_may_be_split(
-            "The ranks' datasets have one length but give different items. They are taken to be "
-            "the same data, and shared out."
-        )
+    if dataset is not None:
+        compare_items(dataset, lambda rows: [leaf_digests(dataset[row]) for row in rows], strategy)
 
 
 def warn_may_be_split(finding: str) -> None:
     warnings.warn(
-        f"{finding} If each rank holds only its own rows, say so with ferry.dist.local(loader). "
-        "Otherwise give all ranks the same data.",
+        f"{finding} If each rank holds only its own rows, say so with ferry.dist.local(loader).",
         stacklevel=3,
     )
 
@@ -67,15 +62,15 @@ def no_one_order() -> ValueError:
     )
 
 
-def items_differ(
-    dataset: object, load: Callable[[list[int]], Iterable[str]], strategy: Strategy
-) -> bool:
-    """Whether the ranks get other items from a Dataset, given the same random state.
+def compare_items(
+    dataset: object, load: Callable[[list[int]], Iterable[list[str]]], strategy: Strategy
+) -> None:
+    """Warn if the ranks get other items from a Dataset, given the same random state.
 
     `load` gives the digests of the items with these numbers. Each Dataset is asked only once.
     """
-    if id(dataset) in _verdicts:
-        return _verdicts[id(dataset)]
+    if id(dataset) in _compared:
+        return
     own, digests = find_generators(dataset), []
     start, states = strategy.broadcast(lambda: (rng.state(), [get_state(each) for each in own]))
     for _ in range(2):
@@ -84,14 +79,23 @@ def items_differ(
             rng.restore(start)
             for generator, state in zip(own, states, strict=True):
                 set_state(generator, state)
-            digests.append(tuple(load([0, len(dataset) - 1])))  # type: ignore[arg-type]
-    is_repeatable = len(digests) == 2 and digests[0] == digests[1]
-    found = strategy.all_gather_object(digests[0] if is_repeatable else None)
-    verdict = None not in found and len(set(found)) > 1
+            items = load([0, len(dataset) - 1])  # type: ignore[arg-type]
+            digests.append([leaf for item in items for leaf in item])
+    # Of an item with an unseeded augmentation, the label can still be compared.
+    steady = [a if a == b else None for a, b in zip(*digests, strict=False)] if digests[1:] else []
+    leaves = zip(*strategy.all_gather_object(steady), strict=False)
     with suppress(TypeError):  # A list cannot be weakly referred to, and costs nothing to ask.
-        weakref.finalize(dataset, _verdicts.pop, id(dataset), None)
-        _verdicts[id(dataset)] = verdict
-    return verdict
+        weakref.finalize(dataset, _compared.discard, id(dataset))
+        _compared.add(id(dataset))
+    if any(None not in leaf and len(set(leaf)) > 1 for leaf in leaves):
+        warn_may_be_split(
+            "The ranks' datasets have one length but give different items. They are taken to be "
+            "the same data, and shared out."
+        )
+
+
+def leaf_digests(item: Any) -> list[str]:
+    return [deep_digest(leaf) for leaf in _spec.split(item, is_values)[0]]
 
 
 def deep_digest(batch: Any) -> str:

@@ -144,6 +144,7 @@ class Traits:
 
     length: int | None = None  # The batches in an epoch, as the loader tells it.
     is_length_exact: bool = False
+    batch_size: int | None = None  # The most samples in a batch.
     expected_rows: int | None = None
     is_batched: bool = False  # It has a batch size of its own, so its items are not batched afresh.
     is_collated: bool = False  # torch's default collation made its batches, so lists are tuples.

@@ -111,12 +111,14 @@ _streams_of = functools.cache(CopyStreams)
 
 
 def thread_context(device: torch.device | None) -> Context:
-    """This thread's stream and autocast, which other threads do not inherit, for one to enter."""
+    """This thread's stream and modes, which other threads do not inherit, for one to enter."""
     stream = torch.accelerator.current_stream(device) if copies_async(device) else None
     kinds = {"cpu", device.type} if device is not None and is_accelerator(device) else {"cpu"}
     casts = [
         (kind, torch.get_autocast_dtype(kind)) for kind in kinds if torch.is_autocast_enabled(kind)
     ]
+
+    is_inference = torch.is_inference_mode_enabled()
 
     @contextmanager
     def context() -> Iterator[None]:
@@ -125,6 +127,8 @@ def thread_context(device: torch.device | None) -> Context:
                 # For good: going back to device 0 afterwards would start that device.
                 torch.accelerator.set_device_index(stream.device_index)
                 stack.enter_context(on_stream(stream))
+            if is_inference:
+                stack.enter_context(torch.inference_mode())
             for kind, dtype in casts:
                 stack.enter_context(torch.autocast(kind, dtype))
             yield

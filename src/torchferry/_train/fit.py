@@ -115,7 +115,7 @@ def fit(
     supervised = Supervised(caller, loss)
     weigh = LossWeight(supervised, loss_weight)
     if valid is not None:
-        reading = Reading(bool(prepare or valid_prepare), batch_size=given_size)
+        reading = Reading(bool(prepare or valid_prepare))
         held_out = batched(valid, batch_size, reading, same_encoding)
         supervised.same_encoding = (
             same_encoding.after_prepare() if reading.is_raw else same_encoding

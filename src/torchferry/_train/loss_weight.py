@@ -51,7 +51,8 @@ class Weigher:
     def shares(self, batches: Sequence[Batch], epoch: int, may_defer: bool = False) -> Shares:
         if epoch != self._epoch:  # Each epoch, since a callback may write labels into the data.
             targets = self._source and self._source.targets()
-            self._epoch, self._weighs_rows = epoch, self._weigh.is_rows(targets)
+            (doubts,) = self._strategy.all_reduce([not self._weigh.is_rows(targets)])
+            self._epoch, self._weighs_rows = epoch, not doubts
         totals = [batch.total for batch in batches]
         if self._weighs_rows:
             weights: list[Weight] = [batch.rows for batch in batches]
@@ -73,7 +74,7 @@ class LossWeight:
         check_callable(loss_weight=given)
         self._given, self._loss = given, supervised.loss
         self._is_on_host = supervised.caller.device in (None, torch.device("cpu"))
-        self._known = _denominator_of(supervised)
+        self._known = _denominator_of(supervised) if given is None else None
         self._has_warned = supervised.loss is None
         self.is_always_rows = given is None and self._known is None
 
@@ -81,9 +82,13 @@ class LossWeight:
         """Whether every batch of this column of targets weighs as much as it has rows."""
         if self._given is not None or targets is None:
             return False
-        if self._known is None:
-            return not (targets == _IGNORED).any()
-        return targets.ndim == 1 and self._known.counts_each(targets)
+        is_tensor = isinstance(targets, Tensor)
+        if is_tensor and targets.layout is not torch.strided:
+            return False
+        if targets.is_floating_point() if is_tensor else targets.dtype.kind == "f":
+            return self._known is None
+        # Only a vector is small enough to be read each epoch.
+        return targets.ndim == 1 and (self._known or _Labels()).counts_each(targets)
 
     def __call__(self, prepared: Any, inputs: Any, rows: int) -> Weight:
         """`prepared` is the batch on the host, and `inputs` is the same on the device."""
@@ -95,12 +100,12 @@ class LossWeight:
             return rows
         batch = inputs if self._is_on_host else _on_host(prepared)
         target = target_of(batch, self._loss)
-        if not isinstance(target, Tensor):
+        if not isinstance(target, Tensor) or target.layout is not torch.strided:
             return rows
         if self._known is not None:
             weight = self._known(target, batch)
             return rows if weight is None else weight
-        if target.is_cpu and target.dtype in (torch.int64, torch.int32) and _IGNORED in target:
+        if _has_ignored_labels(target):
             self._has_warned = True
             warnings.warn(
                 "The targets hold -100, which usually marks ignored labels, but batches are "
@@ -109,6 +114,13 @@ class LossWeight:
                 stacklevel=2,
             )
         return rows
+
+
+def _has_ignored_labels(target: Tensor) -> bool:
+    """Among other negative numbers, -100 is only a value."""
+    if not target.is_cpu or target.dtype not in (torch.int64, torch.int32):
+        return False
+    return _IGNORED in target and bool((target[target < 0] == _IGNORED).all())
 
 
 def _checked(weight: Any) -> Weight:
@@ -129,7 +141,11 @@ class _Labels:
     def __init__(
         self, ignored: int = _IGNORED, classes: Tensor | None = None, is_shifted: bool = False
     ) -> None:
-        self._ignored, self._is_shifted = ignored, is_shifted
+        self._is_shifted = is_shifted
+        self._set(ignored, classes)
+
+    def _set(self, ignored: int, classes: Tensor | None) -> None:
+        self._ignored, self._given = ignored, classes
         self._classes = None if classes is None else classes.detach().to("cpu", torch.float32)
 
     def counts_each(self, targets: Any) -> bool:
@@ -151,6 +167,23 @@ class _Labels:
         return weight.item() if weight.is_cpu else weight
 
 
+class _LabelsOfModule(_Labels):
+    """Follows a loss module, whose class weights a callback may replace."""
+
+    def __init__(self, loss: nn.CrossEntropyLoss | nn.NLLLoss) -> None:
+        super().__init__(loss.ignore_index, loss.weight)
+        self._loss = loss
+
+    def counts_each(self, targets: Any) -> bool:
+        self._set(self._loss.ignore_index, self._loss.weight)
+        return super().counts_each(targets)
+
+    def __call__(self, target: Tensor, batch: Any) -> Weight | None:
+        if self._loss.weight is not self._given or self._loss.ignore_index != self._ignored:
+            self._set(self._loss.ignore_index, self._loss.weight)
+        return super().__call__(target, batch)
+
+
 def _denominator_of(supervised: Supervised) -> _Labels | None:
     loss = supervised.loss
     if isinstance(loss, str):
@@ -158,9 +191,16 @@ def _denominator_of(supervised: Supervised) -> _Labels | None:
     options: Mapping[str, Any] = {}
     if isinstance(loss, functools.partial):
         options, loss = loss.keywords, loss.func
-    if type(loss) in (nn.CrossEntropyLoss, nn.NLLLoss):
-        options = {name: getattr(loss, name) for name in ("ignore_index", "weight", "reduction")}
-    elif loss not in (functional.cross_entropy, functional.nll_loss):
+    if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and loss.reduction == "mean":
+        if type(loss).forward in (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward):
+            return _LabelsOfModule(loss)
+        if loss.weight is not None or loss.ignore_index != _IGNORED:
+            warnings.warn(
+                f"{type(loss).__name__} has class weights or an ignored label, but a forward of "
+                "its own, so batches are weighed by their rows. Give loss_weight=.",
+                stacklevel=4,
+            )
+    if loss not in (functional.cross_entropy, functional.nll_loss):
         return None
     if options.get("reduction", "mean") != "mean":
         return None
