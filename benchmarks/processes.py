@@ -34,8 +34,8 @@ def training(title, widths, rows):
         )
         return parameters_to_vector(model.parameters()).detach()
 
-    def by_hand():
-        model = DistributedDataParallel(mlp(*widths))
+    def by_hand(**options):
+        model = DistributedDataParallel(mlp(*widths), **options)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         for index in torch.arange(rows).view(-1, 2, 64)[:, dist.rank()]:
             optimizer.zero_grad()
@@ -43,7 +43,12 @@ def training(title, widths, rows):
             optimizer.step()
         return parameters_to_vector(model.parameters()).detach()
 
-    times = race({OURS: ours, "hand-written DDP loop": by_hand}, rounds=15)
+    rivals = {
+        OURS: ours,
+        "hand-written DDP loop": by_hand,
+        "the same with find_unused_parameters": lambda: by_hand(find_unused_parameters=True),
+    }
+    times = race(rivals, rounds=15)
     if dist.is_main():
         per_step = {name: seconds * 128 / rows for name, seconds in times.items()}
         report(f"A fit step on 2 ranks: {title}", per_step, {"hand-written DDP loop": 1.15})
