@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -53,6 +54,8 @@ class Weigher:
             targets = self._source and self._source.targets()
             (doubts,) = self._strategy.all_reduce([not self._weigh.is_rows(targets)])
             self._epoch, self._weighs_rows = epoch, not doubts
+        if self._weighs_rows and len(batches) == 1 and (total := batches[0].total) is not None:
+            return Shares([batches[0].rows], total)
         totals = [batch.total for batch in batches]
         if self._weighs_rows:
             weights: list[Weight] = [batch.rows for batch in batches]
@@ -158,6 +161,8 @@ class _Labels:
         if self._is_shifted:  # Each position predicts the next, unless the caller has shifted them.
             shifted = batch.get("shift_labels") if isinstance(batch, Mapping) else None
             target = target[..., 1:] if shifted is None else shifted
+        if self._classes is None and target.is_cpu and target.dtype is torch.int64:
+            return int(np.count_nonzero(target.numpy() != self._ignored))  # Quicker than torch.
         used = target.long() != self._ignored
         if self._classes is not None:
             # A label that is out of range is for the loss itself to refuse.
