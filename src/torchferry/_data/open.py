@@ -1,7 +1,7 @@
 """The only place that inspects the type of `data`. A new source needs one line here."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor
@@ -26,6 +26,8 @@ def open_source(data: Any, reading: Reading = Reading()) -> IndexedSource | Stre
     """The source over what `predict`, `fit` or `evaluate` was given."""
     if isinstance(data, Rows):
         return RowsSource(data, reading) if data._is_indexed else RowsStream(data, reading)
+    if hasattr(type(data), "_ferry_windows"):  # A table of files, which is built on this package.
+        return cast(StreamSource, data._ferry_windows(reading))
     if type(data) is list and not is_column(data):
         raise TypeError(
             "data is a list of arrays or containers, which could mean three things. "

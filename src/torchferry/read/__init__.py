@@ -1,3 +1,5 @@
 """Files as data for `predict`, `predict_table`, `fit` and `evaluate`. Each needs its extra."""
 
-__all__: list[str] = []
+from torchferry.read._table import table
+
+__all__ = ["table"]
