@@ -128,7 +128,7 @@ def batched(
     if isinstance(source, Windows) or not isinstance(source, StreamSource):
         loader = batches_of(source, batch_size, **order)
     rows = loader._rows if isinstance(loader, Batches) else None
-    same_encoding.check({} if rows is None or isinstance(rows, Windows) else rows.encoding())
+    same_encoding.check({} if rows is None else rows.encoding())
     return loader
 
 
@@ -222,6 +222,9 @@ class _WindowBatches(IterableSource):
 
     def _epoch_owners(self) -> list[object]:
         return self._windows._epoch_owners()
+
+    def fingerprint(self) -> Fingerprint | None:
+        return self._windows.fingerprint()
 
     def _all_chunks(self) -> Iterator[Chunk]:
         return self.loader._next_epoch()

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from torchferry._batch.encoding import Encoding
 from torchferry._data.iterable import IterableSource
 from torchferry._data.source import Chunk, IndexedSource, Reading
 
@@ -24,6 +25,10 @@ class Windows(IterableSource):
         With `random` the caller shuffles each window, so they should be large and in a drawn order.
         """
         raise NotImplementedError
+
+    def encoding(self) -> Encoding:
+        """What the numbers from frames mean, in every window."""
+        return {}
 
     def _all_chunks(self) -> Iterator[Chunk]:
         windows = self.windows(self.reading.batch_size)

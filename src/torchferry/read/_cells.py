@@ -70,7 +70,7 @@ def convert(values: Any, column: Column, place: Callable[[int], str], decimal: s
             _cast(values[row : row + 1], Column(name, pa.float64()), mark)
         except REFUSALS:
             continue
-        fix = f"Pass types={{{name!r}: float}}."
+        fix = f"Pass types={{{name!r}: float}}, or types={{{name!r}: str}} for text."
         if mark != decimal:
             fix = f"If {mark!r} is the decimal mark, pass decimal={mark!r}. If not, remove it."
         break

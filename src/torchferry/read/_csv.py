@@ -86,7 +86,7 @@ class CsvFile(TableFile):
             raise ValueError(
                 f"{self.path}, line {number} cannot be read: {error}. A cell that starts with a "
                 "quote must end with one, and double those inside. A cell may hold "
-                f"{csv.field_size_limit():,} characters, unless csv.field_size_limit(n) allows more."
+                f"{csv.field_size_limit():,} characters, or more after csv.field_size_limit(n)."
             ) from None
 
     @functools.cached_property

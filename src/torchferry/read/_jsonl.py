@@ -59,7 +59,8 @@ class JsonLinesFile(TableFile):
     def _misfit(self, number: int, name: str, value: Any) -> str:
         return (
             f"{self.path}, line {number} has {value!r:.100} in the column {name!r}, and no type "
-            f"holds both that and the other values. Correct it, or pass types={{{name!r}: str}}."
+            "holds both that and the values above it. Correct them, or pass "
+            f"types={{{name!r}: str}} or types={{{name!r}: float}}."
         )
 
     def _filled_lines(self) -> Iterator[tuple[int, int, str]]:

@@ -224,8 +224,9 @@ class Table:
         return digest.hexdigest()
 
     def _check(self, names: list[str]) -> None:
-        for name in names if self._chosen else []:
-            if plain(name) not in map(plain, self._chosen or []):
+        chosen = set(map(plain, self._chosen or names))
+        for name in names:
+            if plain(name) not in chosen:
                 raise ValueError(f"{self!r} has no column {name!r}, as columns={self._chosen}.")
         for file in self._files:
             file.match([*names, *(self._chosen or []), *self._types])

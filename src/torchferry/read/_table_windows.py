@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from torchferry._batch.encoding import Encoding
 from torchferry._data.columns import Columns
 from torchferry._data.source import Fingerprint, IndexedSource, Reading
 from torchferry._data.windows import Windows
@@ -48,6 +49,9 @@ class TableWindows(Windows):
 
     def _window(self, table: Any) -> Columns:
         return Columns(table.combine_chunks(), self.reading)
+
+    def encoding(self) -> Encoding:
+        return self._window(next(self._tables(None))[:1]).encoding()
 
     def fingerprint(self) -> Fingerprint:
         return Fingerprint(self._fingerprint, self._fingerprint)
