@@ -1,0 +1,296 @@
+"""Files as people save them."""
+
+import csv
+import gzip
+import json
+import shutil
+import subprocess
+import sys
+
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from torchferry.read import table
+
+CLEAN = 'id,price,text\n1,2.5,"Zoë, ""hi"""\n2,-3,NA\n3,,"two\nlines"\n'
+ROWS = {"id": [1, 2, 3], "price": [2.5, -3.0, None], "text": ['Zoë, "hi"', "NA", "two\nlines"]}
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(content, name="data.csv"):
+        path = tmp_path / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return write
+
+
+def read(path, **options):
+    return table(path, **options).to_arrow().to_pydict()
+
+
+def separated(separator, **options):
+    return pd.DataFrame(ROWS).to_csv(sep=separator, index=False, **options)
+
+
+SAME = {
+    "clean": CLEAN,
+    "semicolons": separated(";"),
+    "tabs": separated("\t"),
+    "bars": separated("|"),
+    "all quoted": separated(",", quoting=csv.QUOTE_ALL),
+    "byte-order mark": "\ufeff" + CLEAN,
+    "mixed line ends": CLEAN.replace("text\n", "text\r\n").replace("NA\n", "NA\r"),
+    "blank rows": "\n" + CLEAN.replace("NA\n", "NA\n\n   \n,,\n") + "\n\n",
+    "title": "Reviews, by day\n\n" + CLEAN,
+    "padded title": "Reviews,,\nExported,today,\n,,\n" + CLEAN,
+    "comments": "# one, two, three\n# four\n" + CLEAN,
+    "hint for Excel": "sep=;\n" + separated(";"),
+    "trailing separators": separated(",", lineterminator=",\n"),
+    "spaces after commas": 'id, price, text\n1, 2.5, "Zoë, ""hi"""\n2, -3, NA\n3, , "two\nlines"',
+    "gzip": gzip.compress(CLEAN.encode()),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_other_ways_to_save_a_csv_give_the_clean_result(name, write):
+    assert read(write(SAME[name])) == ROWS == pl.read_csv(CLEAN.encode()).to_dict(as_series=False)
+
+
+def test_a_header_takes_the_callers_spelling(write):
+    path = write(CLEAN.replace("id,price,text", "ID, Pri ce ,TEXT"))
+    assert table(path).columns == ["ID", "Pri ce", "TEXT"]
+    assert read(path, columns=list(ROWS)) == ROWS
+    assert read(path, types={"id": str})["id"] == ["1", "2", "3"]
+    assert read(write("a,A\n1,2\n"), columns=["A"]) == {"A": [2]}
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "fix", "values"),
+    [
+        ("a;b\n1,5;x\n", r"line 2 has '1,5'.*'a'.*decimal=','", {"decimal": ","}, [1.5]),
+        ("a\nx\né\n".encode("cp1252"), "line 3.*encoding=", {"encoding": "cp1252"}, ["x", "é"]),
+        ("a\nx\n".encode("utf-16"), "line 1.*encoding=", {"encoding": "utf-16"}, ["x"]),
+        ("a\nx\n".encode("utf-16-le"), "line 1.*encoding=", {"encoding": "utf-16-le"}, ["x"]),
+        (
+            "a\n1\n\nsix\n",
+            "line 4 has 'six'.*types={'a': str}",
+            {"types": {"a": str}},
+            ["1", "six"],
+        ),
+        ("By,Bob\na,b\n1,2\n", "no column 'a'.*'By', 'Bob'.*skip_rows=1", {"skip_rows": 1}, [1]),
+        ("a:b\n1:2\n", "no column 'a'.*separator=", {"separator": ":"}, [1]),
+    ],
+)
+def test_an_error_names_the_place_and_the_option_that_fixes_it(
+    content, message, fix, values, write
+):
+    path = write(content)
+    with pytest.raises(ValueError, match=f"data.csv.*{message}"):
+        read(path, columns=["a"])
+    assert read(path, columns=["a"], **fix) == {"a": values}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('a,b\n1,"open\n2,x\n', "line 2 cannot be read"),
+        ('a,b\n1,"open\n2,"x"\n', "line 2 cannot be read"),
+        ('a,b\n1,"Good" film\n', "line 2 cannot be read"),
+        ("a,b\n1,2\n3\n", "line 3 has 1 cells"),
+        ("a,b\n1,2\n3,4,5\n6,7\n", "line 3 has 3 cells"),
+        ("a,b\n1,2,3\n4,5,6\n", "line 2 has 3 cells"),
+        ("text\nyes, fine\nno, bad\n", "line 2 has 2 cells"),
+        ("1.5,2\n3,4\n", "no header.*skip_rows=0"),
+        ("a,a\n1,2\n", "several columns named 'a'"),
+        ('a\n"1,234.5"\n', "line 2 has '1,234.5'"),
+        ("a\n$5\n$6\n", r"line 2 has '\$5'"),
+        pytest.param("a\n" + "x" * 200_000, "line 2.*131,072 characters", id="long cell"),
+        pytest.param("a\n" + "x" * 2**25, "line 2 is longer than the limit", id="long line"),
+        pytest.param(gzip.compress(CLEAN.encode())[:-12], "is damaged", id="cut gzip"),
+    ],
+)
+def test_a_csv_that_could_be_misread_is_refused(content, message, write):
+    with pytest.raises(ValueError, match=f"data.csv.*{message}"):
+        read(write(content))
+
+
+def test_a_point_is_not_a_decimal_mark_beside_a_decimal_comma(write):
+    with pytest.raises(ValueError, match=r"line 3 has '1\.234'"):
+        read(write("a;b\n1,5;x\n1.234;y\n"), decimal=",")
+
+
+def test_types_lose_nothing(write):
+    path = write(
+        f"zip,big,flag,day,n,none\n007,{2**63},TRUE,2024-01-02,+1,\n120,1,false,2024-01-03,NA,\n"
+    )
+    assert read(path) == {
+        "zip": ["007", "120"],
+        "big": [str(2**63), "1"],
+        "flag": [True, False],
+        "day": ["2024-01-02", "2024-01-03"],
+        "n": [1, None],
+        "none": [None, None],
+    }
+    found = table(path, types={"zip": int, "big": pa.uint64(), "day": pa.date32()}).to_arrow()
+    assert found["zip"].to_pylist() == [7, 120] and found["big"][0].as_py() == 2**63
+    assert found["day"].type == pa.date32()
+
+
+@pytest.mark.parametrize(("odd", "kind"), [("word", str), ("1.5", float), ("007", str)])
+def test_an_odd_value_far_down_is_refused(odd, kind, write):
+    rows = 1_000_000 if odd == "word" else 70_000
+    path = write("a\n" + "1\n" * rows + odd)
+    with pytest.raises(ValueError, match=f"line {rows + 2} has '{odd}'.*'a': {kind.__name__}"):
+        read(path)
+    assert table(path, types={"a": kind}).to_arrow()["a"][-1].as_py() == kind(odd)
+
+
+def test_a_column_that_starts_empty_is_typed_by_its_first_values(write):
+    assert read(write("a,b\n" + "1,\n" * 70_000 + "2,late\n"))["b"][-2:] == [None, "late"]
+
+
+def test_what_pandas_writes(write):
+    assert read(write(pd.DataFrame({"a": [1.5, None]}).to_csv(index=False))) == {"a": [1.5, None]}
+    path = write(pd.DataFrame([[5, 6]]).to_csv())
+    assert read(path) == pd.read_csv(path).to_dict("list")
+    assert read(write("0,1\n5,6\n")) == {"0": [5], "1": [6]}
+
+
+NESTED = [
+    {"id": 1, "day": "2024-01-02", "v": [1.5, 2.0], "spans": [{"word": "a", "score": 0.5}]},
+    {"id": 2, "day": None, "v": None, "spans": []},
+]
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl", "A.JSONL.GZ"])
+def test_nested_columns(name, tmp_path, write):
+    text = "\ufeff" + "\r\n\n".join(map(json.dumps, NESTED))
+    path = write(gzip.compress(text.encode()) if name.endswith("GZ") else text, name)
+    if name.endswith("parquet"):
+        pl.DataFrame(NESTED).write_parquet(path)
+    assert table(path).to_arrow().to_pylist() == NESTED
+
+
+def test_json_keys_and_types_that_come_late_are_kept(write):
+    last = {"n": 1.5, "error": "bad", "at": {"x": 0.5, "y": "z"}, "new": [1]}
+    path = write('{"n": 1, "error": null, "at": {"x": 1}}\n' * 70_000 + json.dumps(last), "a.jsonl")
+    found = table(path).to_arrow()
+    assert found[-1:].to_pylist() == [last]
+    assert found[:1].to_pylist() == [
+        {"n": 1, "error": None, "at": {"x": 1, "y": None}, "new": None}
+    ]
+
+
+@pytest.mark.parametrize(
+    "pair", [(1, "x"), (1, True), (1.5, True), (["a"], "bc"), ({"k": 1}, 2), (1, 2**70), ("a", [1])]
+)
+def test_mixed_json_values_are_refused_only_if_used(pair, write):
+    path = write("".join(json.dumps({"a": value, "b": 1}) + "\n" for value in pair), "a.jsonl")
+    with pytest.raises(ValueError, match=r"a.jsonl, line 2 has .* 'a'.*types="):
+        read(path)
+    assert read(path, columns=["b"]) == {"b": [1, 1]}
+    as_text = [value if isinstance(value, str) else json.dumps(value) for value in pair]
+    assert read(path, types={"a": str})["a"] == as_text
+
+
+@pytest.mark.parametrize("line", ['{"a": ', "[1]", '{"a": 1} {"a": 2}'])
+def test_a_bad_json_line_is_named(line, write):
+    with pytest.raises(ValueError, match=r"a\.jsonl, line 3 is not a JSON object"):
+        read(write('{"a": 1}\n\n' + line, "a.jsonl"))
+
+
+def test_files_with_no_rows(write, tmp_path):
+    assert read(write("a,b\n")) == {"a": [], "b": []}
+    assert read(write("")) == read(write("", "a.jsonl")) == {}
+    schema = pa.schema({"a": pa.list_(pa.int8())})
+    pq.ParquetWriter(tmp_path / "a.parquet", schema).close()
+    assert table(tmp_path / "a.parquet").to_arrow() == schema.empty_table()
+    write("", "parts/0.jsonl"), write('{"a": 1}', "parts/1.jsonl")
+    assert read(tmp_path / "parts") == {"a": [1]}
+
+
+def test_a_folder_or_glob_gives_its_tables_in_order(write, tmp_path):
+    write("a,b\n1,x\n"), write("B;A\ny;2.5\n", "more/Z.CSV"), write("a\tb\n3\tz\n", "表[1].tsv")
+    for name in (".hidden.csv", "notes.txt", "info.json", "_SUCCESS", "_temporary/part.csv"):
+        write("junk", name)
+    expected = {"a": [1, 2.5, 3], "b": ["x", "y", "z"]}
+    assert read(tmp_path) == read(tmp_path / "[!_]*") == expected
+    assert read(tmp_path / "*.csv") == {"a": [1], "b": ["x"]}
+    assert read(tmp_path / "表[1].tsv") == {"a": [3], "b": ["z"]}
+    write("{}", "other.jsonl")
+    with pytest.raises(ValueError, match="several formats"):
+        table(tmp_path)
+
+
+@pytest.mark.parametrize("names", [("1.csv", "2.csv"), ("2.csv", "1.csv")])
+def test_files_whose_columns_differ(names, write, tmp_path):
+    write("a,b\n1,2\n", names[0]), write("a\n1\n", names[1])
+    with pytest.raises(ValueError, match=f"{names[1]} has no column 'b'.*columns="):
+        read(tmp_path)
+    assert read(tmp_path, columns=["a"]) == {"a": [1, 1]}
+
+
+def test_parquet_files_whose_types_differ(tmp_path):
+    pq.write_table(pa.table({"a": pa.array([1], pa.int8())}), tmp_path / "1.parquet")
+    pq.write_table(pa.table({"a": [1000]}), tmp_path / "2.parquet")
+    assert read(tmp_path) == {"a": [1, 1000]}
+    pq.write_table(pa.table({"a": ["x"]}), tmp_path / "3.parquet")
+    with pytest.raises(ValueError, match=r"3\.parquet has string in the column 'a'.*types="):
+        read(tmp_path)
+    with pytest.raises(ValueError, match=r"3\.parquet, row 1 has 'x'"):
+        read(tmp_path, types={"a": int})
+    assert read(tmp_path, types={"a": str}) == {"a": ["1", "1000", "x"]}
+
+
+def test_paths_that_are_not_tables(write, tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"missing\.csv"):
+        table(tmp_path / "missing.csv")
+    with pytest.raises(FileNotFoundError, match=f"no table in.*{tmp_path.name}"):
+        table(tmp_path)
+    with pytest.raises(ValueError, match=r"a\.xlsx.*\.parquet"):
+        table(write("", "a.xlsx"))
+    with pytest.raises(ValueError, match=r"a\.parquet is damaged"):
+        read(write(CLEAN, "a.parquet"))
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"columns": "id"},
+        {"columns": []},
+        {"types": {"id": "int"}},
+        {"separator": "\\t"},
+        {"decimal": ";"},
+        {"skip_rows": -1},
+        {"encoding": "none"},
+    ],
+)
+def test_a_bad_option_fails_when_it_is_given(option, write):
+    with pytest.raises((TypeError, ValueError), match=next(iter(option))):
+        table(write(CLEAN), **option)
+
+
+def test_the_extra_is_imported_late_and_named_if_missing():
+    code = """
+import sys, torchferry.read
+assert "pyarrow" not in sys.modules
+sys.modules["pyarrow"] = None
+torchferry.read.table("a.csv")
+"""
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "torchferry[tables]" in run.stderr
+
+
+def test_the_fingerprint_follows_contents_and_options_but_not_the_folder(write, tmp_path):
+    path = write(CLEAN, "here/a.csv")
+    shutil.copytree(path.parent, tmp_path / "there")
+    before = table(path)._fingerprint()
+    assert before == table(tmp_path / "there")._fingerprint()
+    assert before != table(path, decimal=",")._fingerprint()
+    assert before != table(write(CLEAN.replace("2.5", "2.6"), "here/a.csv"))._fingerprint()
