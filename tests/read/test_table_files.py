@@ -294,3 +294,15 @@ def test_the_fingerprint_follows_contents_and_options_but_not_the_folder(write, 
     assert before == table(tmp_path / "there")._fingerprint()
     assert before != table(path, decimal=",")._fingerprint()
     assert before != table(write(CLEAN.replace("2.5", "2.6"), "here/a.csv"))._fingerprint()
+
+
+def test_a_header_may_be_longer_than_a_cell(write):
+    names = [f"gene_{n}" for n in range(20_000)]
+    path = write(",".join(names) + "\n" + ",".join(["1"] * len(names)))
+    assert read(path, columns=names[-1:]) == {names[-1]: [1]}
+
+
+def test_parquet_names_may_hold_dots(tmp_path):
+    pq.write_table(pa.table({"a.b": [1], "a": [{"b": 2, "c": 3}]}), tmp_path / "a.parquet")
+    assert read(tmp_path, columns=["a.b"]) == {"a.b": [1]}
+    assert read(tmp_path, columns=["a.b", "a"]) == {"a.b": [1], "a": [{"b": 2, "c": 3}]}

@@ -51,7 +51,7 @@ class CsvFile(TableFile):
     def runs(self, names: list[str], group: int) -> Iterator[Run]:
         positions = {name: position for position, name in enumerate(self.columns())}
 
-        def read(numbers: list[int], rows: list[list[str]], name: str, column: Column) -> Any:
+        def read(numbers: list[int], rows: list[tuple[str, ...]], name: str, column: Column) -> Any:
             position = positions[name]
             text = pa.array([row[position] or None for row in rows], pa.string())
             return convert(
@@ -61,7 +61,7 @@ class CsvFile(TableFile):
         for numbers, rows in in_pieces(self._records()):
             yield Run(len(rows), functools.partial(read, numbers, rows))
 
-    def _records(self) -> Iterator[tuple[int, int, list[str]]]:
+    def _records(self) -> Iterator[tuple[int, int, tuple[str, ...]]]:
         separator, header, start, is_spaced, _ = self._layout
         lines, width = itertools.islice(self.lines(), start, None), _reach(header)
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True)
@@ -80,7 +80,8 @@ class CsvFile(TableFile):
                             f"hold {separator!r}. If the header is wrong, pass separator= or "
                             "skip_rows=."
                         )
-                    yield number, len(text) + 16 * width, row
+                    # The garbage collector stops visiting a tuple of text, but never a list.
+                    yield number, len(text) + 16 * width, tuple(row)
                 number = start + reader.line_num + 1
         except csv.Error as error:
             raise ValueError(
@@ -122,10 +123,9 @@ class CsvFile(TableFile):
     def _head(self, separator: str, skip: int) -> list[tuple[int, list[str]]]:
         """The first rows that are not blank, each with the number of lines above it."""
         lines = itertools.islice(self.lines(), skip, skip + _HEAD_LINES)
-        # Cut short, so that a cell beyond the limit is reported where it is read.
-        reader = csv.reader((line[: csv.field_size_limit()] for line in lines), delimiter=separator)
+        reader = csv.reader(lines, delimiter=separator)
         rows, start = [], skip
-        with contextlib.suppress(csv.Error):
+        with contextlib.suppress(csv.Error):  # It is reported when that row is read.
             for row in reader:
                 if "".join(row).strip(" \t,;|"):
                     rows.append((start, row))
