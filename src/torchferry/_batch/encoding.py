@@ -14,6 +14,7 @@ class Meaning(NamedTuple):
 
     order: object
     is_converted: bool
+    fix: str = "Give both the same, in the same order."
 
 
 Encoding = dict[str, Meaning]
@@ -52,7 +53,7 @@ class SameEncoding:
                 continue
             message = (
                 f"{name} has other columns or categories than in {self._first_name}: "
-                f"{order!r:.200} against {wanted!r:.200}. Give both the same, in the same order."
+                f"{order!r:.200} against {wanted!r:.200}. {found[name].fix}"
             )
             is_wrong = not only_order_raises or _unordered(order) == _unordered(wanted)
             if is_wrong and found[name].is_converted and not self._lenient:

@@ -77,7 +77,9 @@ class Rows(Dataset[Any]):
 
     # What a subclass does to an item before `load`. It must draw no random numbers, so that it can
     # run on the workers in training too.
-    _decode: Callable[[Any], Any] | None = None
+    _decode: Any = None
+    _classes: dict[str, int] | None = None  # What the labels that it adds stand for.
+    _stacking_fix: str | None = None  # What to do about rows of different shapes.
 
     @staticmethod
     def _run(fn: Callable[[Any], Any] | None, value: Any, row: int, item: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from torchferry._batch.collate import stack
+from torchferry._batch.encoding import Encoding, Meaning
 from torchferry._batch.index import Index, count, positions
 from torchferry._batch.placing import copied
 from torchferry._batch.samples import Rows
@@ -62,7 +63,14 @@ class RowsSource(IndexedSource):
             if not self._loads_early:
                 value = self.rows._run(self.rows._load, value, self._first + row, item)
             loaded.append(value)
-        return copied(loaded) if self._reading.is_raw else stack(loaded)
+        if self._reading.is_raw:
+            return copied(loaded)
+        try:
+            return stack(loaded)
+        except ValueError as error:
+            if self.rows._stacking_fix is None:
+                raise
+            raise ValueError(f"The rows cannot be stacked. {self.rows._stacking_fix}") from error
 
     def _early(self, item: Any, row: int) -> Any:
         rows, row = self.rows, self._first + row
@@ -82,6 +90,12 @@ class RowsSource(IndexedSource):
     def fingerprint(self) -> Fingerprint:
         items = self.rows._items
         return dataset_fingerprint(list(items) if type(items) is tuple else items)
+
+    def encoding(self) -> Encoding:
+        if self.rows._classes is None:
+            return {}
+        fix = "Read it with labels=train.classes, so that both number their classes alike."
+        return {"The folder of classes": Meaning(list(self.rows._classes), True, fix)}
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_pool"} | {

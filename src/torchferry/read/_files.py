@@ -1,0 +1,148 @@
+"""`Files`: rows that are one file each, found in a folder, by a glob or in a column."""
+
+import functools
+import glob
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from typing import Any
+
+from torchferry._base.options import check_callable
+from torchferry._batch.samples import Rows
+from torchferry._convert import frames
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | None]
+Labels = bool | Iterable[str]
+
+_MOST_WORKERS = 16  # More would mostly wait for the GIL.
+
+
+class Files(Rows):
+    """A subclass names its extensions and reads one file. With labels, a row is a pair."""
+
+    paths: list[str | None]
+    classes: list[str]
+
+    _ferry_paths = True
+    _kind: str
+    _extensions: tuple[str, ...]
+
+    def __init__(
+        self,
+        paths: Paths,
+        labels: Labels,
+        workers: int | None,
+        transform: Callable[[Any], Any] | None = None,
+        length: Callable[[Any], int] | None = None,
+    ) -> None:
+        check_callable(transform=transform)
+        self._root = None
+        if isinstance(paths, str | os.PathLike):
+            place = os.path.expanduser(paths)
+            self._root = os.path.join(place, "") if os.path.isdir(place) else None
+            self.paths = [*self._find(place)]
+        else:
+            self.paths = _column(paths)
+        if labels is not False:
+            self.classes = self._find_classes(labels)
+            self._classes = {name: number for number, name in enumerate(self.classes)}
+            transform = None if transform is None else functools.partial(_on_first, transform)
+        workers = _cores() if workers is None else workers
+        super().__init__(self.paths, load=transform, length=length, workers=workers)
+
+    def __repr__(self) -> str:
+        return f"Rows({len(self)} {self._kind} files)"
+
+    def _read(self, path: str) -> Any:
+        raise NotImplementedError
+
+    def _decode(self, path: str | None) -> Any:
+        if path is None:
+            raise ValueError(f"This row has no path to its {self._kind} file.")
+        value = self._read(path)
+        return value if self._classes is None else (value, self._classes[self._class_of(path)])
+
+    def _find(self, place: str) -> list[str]:
+        if self._root is not None:
+            found: Iterable[str] = _walk(place)
+        elif os.path.exists(place):
+            return [place]
+        elif glob.escape(place) != place:
+            found = (p for p in glob.iglob(place, recursive=True) if not os.path.isdir(p))
+        else:
+            raise FileNotFoundError(f"There is no file or folder {place!r}.")
+        if paths := {path for path in found if path.lower().endswith(self._extensions)}:
+            return sorted(paths, key=lambda path: path.split(os.sep))
+        raise FileNotFoundError(
+            f"{place!r} has no {self._kind} files: no name ends in {' '.join(self._extensions)}. "
+            "For other names, pass a list of the paths."
+        )
+
+    def _class_of(self, path: str) -> str:
+        if self._root is None:
+            return os.path.basename(os.path.dirname(os.path.abspath(path)))
+        name, is_folder, _ = path.removeprefix(self._root).partition(os.sep)
+        if not is_folder:
+            raise ValueError(f"{path!r} has no class. Move it into the subfolder of its class.")
+        return name
+
+    def _find_classes(self, labels: Labels) -> list[str]:
+        found = {self._class_of(path): path for path in self.paths if path is not None}
+        if labels is True:
+            return sorted(found)
+        is_ordered = isinstance(labels, Iterable) and not isinstance(labels, str | Set | Mapping)
+        classes = list(labels) if is_ordered else []  # type: ignore[arg-type]
+        if not is_ordered or len({n for n in classes if isinstance(n, str)}) < len(classes):
+            raise TypeError(
+                f"labels must be True, False or a list of folder names, each once, not "
+                f"{labels!r:.200}. For a label a row, pass the pair (files, labels) as data."
+            )
+        if unknown := found.keys() - set(classes):
+            name = min(unknown)
+            raise ValueError(
+                f"{found[name]!r} is of class {name!r}, which is not in labels={classes!r:.200}. "
+                "Add the class, or leave its files out."
+            )
+        return classes
+
+
+def _walk(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """Every file that is not hidden. Links are followed, unless they lead in a circle."""
+    if (real := os.path.realpath(folder)) not in above:
+        for entry in list(os.scandir(folder)):
+            if not entry.name.startswith("."):
+                yield from _walk(entry.path, (*above, real)) if entry.is_dir() else [entry.path]
+
+
+def _column(paths: Any) -> list[str | None]:
+    if frames.is_tabular(paths) and not frames.is_frame(series := frames.wrap(paths)):
+        pairs = zip(series.to_list(), series.is_null().to_list(), strict=True)
+        paths = [None if is_null else path for path, is_null in pairs]
+    if (
+        frames.is_tabular(paths)
+        or isinstance(paths, Set | Mapping)
+        or not hasattr(paths, "__iter__")
+    ):
+        raise TypeError(
+            f"paths must be a folder, a glob or one column of paths, not a {type(paths).__name__}."
+        )
+    column: list[str | None] = []
+    for row, path in enumerate(paths):
+        if isinstance(path, str | os.PathLike):
+            column.append(str(os.fsdecode(path)))
+        elif path is None or (
+            isinstance(path, float) and path != path
+        ):  # pandas' tolist gives NaN.
+            column.append(None)
+        else:
+            raise TypeError(f"paths[{row}] must be a path or None, not {path!r:.200}.")
+    return column
+
+
+def _on_first(transform: Callable[[Any], Any], pair: tuple[Any, int]) -> tuple[Any, int]:
+    return transform(pair[0]), pair[1]
+
+
+def _cores() -> int:
+    """This process's share of the cores, which torchrun's processes divide."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(max((cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1), _MOST_WORKERS)
