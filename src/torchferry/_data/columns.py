@@ -1,6 +1,6 @@
 """`Columns`, the source over arrays, frames and lists that line up row by row."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -47,7 +47,7 @@ class Columns(IndexedSource):
     def __init__(self, data: Any, reading: Reading = Reading()) -> None:  # noqa: B008
         keep_frames, has_label = reading.is_raw, reading.has_label
         self._reading = reading
-        self._announcers: list[Callable[[Index], int]] = []
+        self._sources: dict[int, RowsSource] = {}  # Of the leaves that are `Rows`.
         # Here a tuple of lists is several columns, though elsewhere it would be one matrix.
         is_several = type(data) is tuple and all(type(item) is list for item in data)
         self._leaves, self._spec = _spec.split(
@@ -63,7 +63,7 @@ class Columns(IndexedSource):
             self._is_label = _labels_in(self._spec, by_key)
         for number, leaf in enumerate(self._leaves):
             try:
-                reader = self._rows_reader(leaf) or reader_for(
+                reader = self._rows_reader(number, leaf) or reader_for(
                     leaf,
                     keep_frames=keep_frames,
                     # Only `prepare` knows whether these are inputs, which become codes, or ids.
@@ -90,24 +90,33 @@ class Columns(IndexedSource):
         self._measures = [r.lengths for r, is_label in pairs if r and r.lengths and not is_label]
         self.varies = bool(self._measures)
 
-    def _rows_reader(self, leaf: object) -> Reader | None:
+    def _rows_reader(self, number: int, leaf: object) -> Reader | None:
         if not isinstance(leaf, Rows):
             return None
-        source = RowsSource(leaf, self._reading)
-        self._announcers.append(source.announce)
+        source = self._sources[number] = RowsSource(leaf, self._reading)
+        self.reads_files |= source.reads_files
         self.is_deterministic = False
         return Reader(len(source), source.take, source.lengths if source.varies else None)
 
     def announce(self, rows: Index) -> int:
-        return max([announce(rows) for announce in self._announcers], default=0)
+        return max([source.announce(rows) for source in self._sources.values()], default=0)
 
     def __len__(self) -> int:
         return self._length
 
     def take(self, rows: Index, pin: bool = False) -> Any:
+        return self._read(self._readers, rows, pin)
+
+    def peek(self, rows: Index) -> Any:
+        readers = list(self._readers)
+        for number, source in self._sources.items():
+            readers[number] = Reader(len(source), source.peek)
+        return self._read(readers, rows, pin=False)
+
+    def _read(self, readers: list[Reader | None], rows: Index, pin: bool) -> Any:
         values: list[Any] = []
         try:
-            for reader, leaf in zip(self._readers, self._leaves, strict=True):
+            for reader, leaf in zip(readers, self._leaves, strict=True):
                 if reader is None:
                     values.append(own_copy(leaf))
                 else:
@@ -122,7 +131,7 @@ class Columns(IndexedSource):
         return np.asarray(sum(measure(rows) for measure in self._measures))
 
     def fingerprint(self) -> Fingerprint:
-        sample = _spec.split(self.take(sampled_rows(len(self))), is_values)[0]
+        sample = _spec.split(self.peek(sampled_rows(len(self))), is_values)[0]
         found = digest([len(self), *(portable(c, 1) if type(c) is list else c for c in sample)])
         return Fingerprint(found, found)
 
@@ -137,7 +146,10 @@ class Columns(IndexedSource):
 
     def encoding(self) -> Encoding:
         tables = {self._name(number): table for number, table in self._tables(labels=False)}
-        return encoding_of(tables, by_name=self._keep_frames)
+        found = encoding_of(tables, by_name=self._keep_frames)
+        for number, source in self._sources.items():
+            found |= source.encoding(self._name(number))
+        return found
 
     def _tables(self, *, labels: bool) -> Iterator[tuple[int, "frames.Table"]]:
         for number, leaf in enumerate(self._leaves):

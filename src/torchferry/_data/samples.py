@@ -15,7 +15,7 @@ from torchferry._batch.placing import copied
 from torchferry._batch.samples import Rows
 from torchferry._convert.arrays import Array
 from torchferry._convert.values import is_text
-from torchferry._data.fingerprint import dataset_fingerprint
+from torchferry._data.fingerprint import dataset_fingerprint, portable
 from torchferry._data.source import Fingerprint, IndexedSource, Reading
 from torchferry._data.windows import Windows
 from torchferry.tree import _spec
@@ -33,8 +33,9 @@ class RowsSource(IndexedSource):
         if self._length is None and rows._load is None and rows._decode is None:
             self._length = len if is_text(rows._items) else None
         self.varies = self._length is not None
+        self.reads_files = rows._decode is not None
         self._loads_early = not reading.is_training
-        has_work = rows._decode is not None or (self._loads_early and rows._load is not None)
+        has_work = self.reads_files or (self._loads_early and rows._load is not None)
         self._workers = rows._workers if has_work else 0
         self._started: dict[int, tuple[Any, Future[Any]]] = {}
 
@@ -72,6 +73,11 @@ class RowsSource(IndexedSource):
                 raise
             raise ValueError(f"The rows cannot be stacked. {self.rows._stacking_fix}") from error
 
+    def peek(self, rows: Index) -> Any:
+        if not self.reads_files:
+            return self.take(rows)
+        return [portable(self.rows._items[row], 0) for row in positions(rows).tolist()]
+
     def _early(self, item: Any, row: int) -> Any:
         rows, row = self.rows, self._first + row
         value = rows._run(rows._decode, item, row, item)
@@ -91,11 +97,11 @@ class RowsSource(IndexedSource):
         items = self.rows._items
         return dataset_fingerprint(list(items) if type(items) is tuple else items)
 
-    def encoding(self) -> Encoding:
+    def encoding(self, name: str = "data") -> Encoding:
         if self.rows._classes is None:
             return {}
         fix = "Read it with labels=train.classes, so that both number their classes alike."
-        return {"The folder of classes": Meaning(list(self.rows._classes), True, fix)}
+        return {f"{name}.classes": Meaning(list(self.rows._classes), True, fix)}
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_pool"} | {

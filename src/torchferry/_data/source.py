@@ -47,11 +47,16 @@ class IndexedSource(Protocol):
     varies: bool = False  # Whether rows vary in length, as text does.
     is_deterministic: bool = False  # Whether `take` is known to draw no random numbers.
     is_prepared: bool = False  # Whether `prepare` has seen the rows already.
+    reads_files: bool = False  # Whether each row is a file, slow to decode and perhaps damaged.
 
     def __len__(self) -> int: ...
 
     def take(self, rows: Index, pin: bool = False) -> Any:
         """A batch of these rows, in memory of its own. `pin` asks for pinned memory."""
+
+    def peek(self, rows: Index) -> Any:
+        """Like `take`, but with each file's name in place of its content."""
+        return self.take(rows)
 
     def lengths(self, rows: Index) -> Array:
         """How long each of these rows is."""

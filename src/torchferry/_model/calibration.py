@@ -31,6 +31,7 @@ from torchferry.tree._paths import Path
 from torchferry.tree._walk import apply
 
 _DEEPEST = 12  # A cycle is for the walk to refuse.
+_DECODED_FILES = 3
 
 
 @dataclass
@@ -109,7 +110,8 @@ class Calibrator:
         if known.sizer is None:
             cost = self._measure(source)
             # A GPU would wait for the extra preparing, and minds padding less.
-            if cost and self._pipeline.prepare and self.model.device in (None, CPU):
+            is_cheap = self.model.device in (None, CPU) and not source.reads_files
+            if cost and self._pipeline.prepare and is_cheap:
                 finer = cost.by_prepared_size()
                 cost, known.sizes_prepared_rows = finer or cost, finer is not None
             known.sizer = sizer_for(cost, self.model.modules, self.model.device)
@@ -189,17 +191,27 @@ class Calibrator:
         rows = min(len(source), PROBE_ROWS)
         return fingerprint.of_output(lambda: self._try(source, slice(0, rows)), rows, split)
 
-    def fingerprint_rows(self, source: IndexedSource, rows: list[int]) -> list[str]:
-        """A digest of each of these rows, as it is and as `prepare` leaves it."""
-        prepare = None if source.is_prepared else self._pipeline.prepare
-        can_split, found = source.can_split(), []
+    def fingerprint_rows(self, source: IndexedSource, rows: list[int]) -> list[str | None]:
+        """A digest of each of these rows, as it is and as `prepare` leaves it.
+
+        Of files, only the first few are decoded, and the others count by name. One that is damaged
+        has no digest, so that it can be repaired before a resume.
+        """
         with fork_rng():
-            for row in rows:
-                sample = source.take(slice(row, row + 1) if can_split else slice(0, len(source)))
-                found.append(
-                    digest(sample if prepare is None else [digest(sample), prepare(sample)])
-                )
-        return found
+            return [self._fingerprint_row(source, row) for row in rows]
+
+    def _fingerprint_row(self, source: IndexedSource, row: int) -> str | None:
+        rows = slice(row, row + 1) if source.can_split() else slice(0, len(source))
+        if source.reads_files and row >= _DECODED_FILES:
+            return digest(source.peek(rows))
+        prepare = None if source.is_prepared else self._pipeline.prepare
+        try:
+            sample = source.take(rows)
+            return digest(sample if prepare is None else [digest(sample), prepare(sample)])
+        except Exception:
+            if not source.reads_files:
+                raise
+            return None
 
     def _load(self, source: IndexedSource, rows: Index) -> Any:
         return self._pipeline.load(Task(source, rows))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -96,7 +97,10 @@ def measure(
     length, least = max(int(lengths[middle]), 1), int(lengths[shortest])
     if least >= length:
         return cost._replace(length=length, shortest_touched=cost.touched)
-    short = per_row(np.full(PROBE_ROWS, shortest)) or Cost(0, 0, 0)
+    short = Cost(0, 0, 0)
+    # The shortest file may well be empty or damaged.
+    with suppress(Exception) if source.reads_files else nullcontext():
+        short = per_row(np.full(PROBE_ROWS, shortest)) or short
     return cost._replace(
         length=length,
         shortest_touched=short.touched,

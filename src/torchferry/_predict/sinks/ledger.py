@@ -101,6 +101,8 @@ class Ledger:
             within = [row - block.start for row in rows]
             digests = self._calibrator.fingerprint_rows(block.source, within)
             for row, found in zip(rows, digests, strict=True):
+                if found is None:
+                    continue
                 if row not in self._samples:
                     self._new_samples[row] = found
                 elif self._samples[row] != found:
