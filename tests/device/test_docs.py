@@ -22,6 +22,7 @@ SMALL = {
     "ner.py": ["We sail to Oslo."],
     "score_frame.py": ["--epochs=1"],
     "semi_supervised.py": ["--epochs=2"],
+    "train_folder.py": ["--epochs=1", "--digits=50"],
 }
 
 

@@ -175,3 +175,17 @@ def test_scores_keep_their_ids(run):
         chances = found["model"].eval()(torch.from_numpy(wine.data[rows]).float()).softmax(1)
     np.testing.assert_allclose(scores["confidence"], chances.amax(1), atol=1e-5)
     assert (scores["cultivar"].to_numpy() == wine.target[rows]).mean() > 0.9
+
+
+def test_training_from_a_folder(run, capsys):
+    found = run("train_folder.py", "--epochs=8", "--digits=600")
+
+    paths = sorted(Path("runs/digit_images/valid").glob("*/*.png"))
+    grey = torch.from_numpy(np.stack([plt.imread(path) for path in paths]))[:, None]
+    images = torch.nn.functional.interpolate(grey, 16, mode="bilinear").expand(-1, 3, -1, -1)
+    with torch.no_grad():
+        guesses = found["model"](images).argmax(1).numpy()
+    accuracy = (guesses == [int(path.parent.name) for path in paths]).mean()
+    assert len(paths) == 120 and accuracy > 0.9
+    printed = re.search(r"([\d.]+)%$", capsys.readouterr().out)
+    assert float(printed[1]) / 100 == pytest.approx(accuracy, abs=0.02)
