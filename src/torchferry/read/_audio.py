@@ -71,9 +71,7 @@ class Audio(Files):
                 "It is damaged, or must be converted to WAV, FLAC, MP3 or Ogg."
             ) from error
         # `mean` is several times slower along so short an axis.
-        mono: Array = (
-            channels[0] if len(channels) == 1 else sum(channels) / np.float32(len(channels))
-        )
+        mono: Array = sum(channels[1:], channels[0]) / len(channels)
         return mono if rate == self._rate else np.asarray(soxr.resample(mono, rate, self._rate))
 
 

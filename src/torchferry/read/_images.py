@@ -81,7 +81,7 @@ class Images(Files):
         super().__init__(paths, labels, workers, transform)
 
     def _read(self, path: str) -> Any:
-        from PIL import Image
+        from PIL import Image, UnidentifiedImageError
 
         Image.init()
         formats = [name for name in Image.ID if name != "EPS"]  # That one would run Ghostscript.
@@ -94,7 +94,7 @@ class Images(Files):
                     "If you trust the file, raise PIL.Image.MAX_IMAGE_PIXELS."
                 ) from error
             except (OSError, SyntaxError, ValueError, EOFError, struct.error) as error:
-                is_unknown = isinstance(error, Image.UnidentifiedImageError)
+                is_unknown = isinstance(error, UnidentifiedImageError)
                 reason = "Pillow does not know its format" if is_unknown else error
                 raise OSError(f"{path!r} cannot be read as an image: {reason}.") from error
         if self._load is not None:
