@@ -63,6 +63,15 @@ def test_truncated_sound(tmp_path):
     np.testing.assert_allclose(audio(tmp_path)[1], tone(16000)[:-1000], atol=1e-4)
 
 
+def test_a_header_that_claims_too_much_is_no_lack_of_memory(tmp_path):
+    soundfile.write(path := tmp_path / "a.flac", np.zeros((100, 8)), 16000)
+    content = bytearray(path.read_bytes())
+    content[21] |= 0x0F  # The top bits of the count of samples.
+    path.write_bytes(content)
+    with pytest.raises(OSError, match=r"a\.flac' cannot be read"):
+        ferry.predict(lambda x: x, audio(path))
+
+
 def test_rows_are_batched_by_length_after_resampling(tmp_path):
     for number, (rate, seconds) in enumerate(
         [(48000, 0.1), (8000, 0.5), (8000, 0.1), (48000, 0.5)]

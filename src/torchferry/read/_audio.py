@@ -65,9 +65,11 @@ class Audio(Files):
         try:
             with _open(path) as file:
                 rate, channels = file.samplerate, file.read(dtype="float32", always_2d=True).T
-        except (RuntimeError, TypeError, ValueError) as error:
+        # A damaged header may claim terabytes, which a smaller batch would not cure.
+        except (RuntimeError, TypeError, ValueError, MemoryError) as error:
+            reason = str(getattr(error, "error_string", error)).rstrip(".")
             raise OSError(
-                f"{path!r} cannot be read as sound: {getattr(error, 'error_string', error)} "
+                f"{path!r} cannot be read as sound: {reason}. "
                 "It is damaged, or must be converted to WAV, FLAC, MP3 or Ogg."
             ) from error
         # `mean` is several times slower along so short an axis.

@@ -93,7 +93,7 @@ class Images(Files):
                     f"{path!r} is too large: the limit is {Image.MAX_IMAGE_PIXELS:,} pixels. "
                     "If you trust the file, raise PIL.Image.MAX_IMAGE_PIXELS."
                 ) from error
-            except (OSError, SyntaxError, ValueError, EOFError, struct.error) as error:
+            except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
                 is_unknown = isinstance(error, UnidentifiedImageError)
                 reason = "Pillow does not know its format" if is_unknown else error
                 raise OSError(f"{path!r} cannot be read as an image: {reason}.") from error
