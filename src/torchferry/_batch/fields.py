@@ -9,6 +9,7 @@ from torchferry._convert.devices import Device
 from torchferry._convert.dtypes import parse_dtypes
 from torchferry._convert.move import to_device
 from torchferry._convert.tensors import to_tensor
+from torchferry.tree import leaves
 from torchferry.tree._paths import Attribute, Path
 
 Prepare = Callable[[Any], Any]
@@ -120,6 +121,15 @@ class Preparer:
 
     def __repr__(self) -> str:
         return f"prepare_batch({self._layout!r})"
+
+
+def columns_used(prepare: Prepare | None) -> frozenset[str] | None:
+    """The keys that a `prepare_batch` picks from a batch. Any other function may read them all."""
+    preparer = getattr(prepare, "__self__", prepare)
+    if type(preparer) is not Preparer:
+        return None
+    keys = [field.path[0] if field.path else None for field in leaves(preparer._layout)]
+    return frozenset(map(str, keys)) if all(isinstance(key, str) for key in keys) else None
 
 
 def _is_slice(part: object) -> bool:

@@ -16,6 +16,7 @@ from torchferry._convert.values import is_tree
 from torchferry._data.columns import Columns
 from torchferry._data.dataloader import DataLoaderSource
 from torchferry._data.dataset import DatasetSource, is_dataset
+from torchferry._data.hugging_face import ArrowDatasetSource, is_arrow_dataset
 from torchferry._data.iterable import IterableSource, warn_of_samples
 from torchferry._data.samples import RowsSource, RowsStream
 from torchferry._data.source import IndexedSource, Reading, Shard, StreamSource
@@ -37,7 +38,8 @@ def open_source(data: Any, reading: Reading = Reading()) -> IndexedSource | Stre
         )
     if not _looks_like_columns(data):
         if is_dataset(data):
-            return DatasetSource(data)
+            is_arrow = is_arrow_dataset(data)
+            return ArrowDatasetSource(data, reading) if is_arrow else DatasetSource(data)
         if isinstance(data, Iterable):
             if isinstance(data, IterableDataset) and reading.batch_size:
                 warn_of_samples("data is an IterableDataset, and batch_size is given")

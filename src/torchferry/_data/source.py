@@ -39,6 +39,7 @@ class Reading(NamedTuple):
     has_label: bool = False  # All but the first field are labels, which keep their values.
     is_training: bool = False  # The user's code must run in order, on the calling thread.
     batch_size: int | None = None
+    columns: frozenset[str] | None = None  # The only keys of a batch that anything will look at.
 
 
 class IndexedSource(Protocol):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torchferry._batch.fields import columns_used
 from torchferry._batch.index import count
 from torchferry._batch.placing import Send, copied, unmarked
 from torchferry._batch.rows import split_labels
@@ -20,6 +21,7 @@ from torchferry._data.pipeline import InputPipeline
 from torchferry._data.plan import plan
 from torchferry._data.source import Reading, Shard, Task, announced
 from torchferry._data.streams import Context, CopyStreams, thread_context
+from torchferry._model.adapters import Adapter, AdapterCalibrator, foreign_model
 from torchferry._model.backoff import Backoff
 from torchferry._model.calibration import Calibration, Calibrator
 from torchferry._model.caller import Caller
@@ -48,17 +50,21 @@ class Prediction:
         calibrations: MutableMapping[object, Calibration] | None = None,
     ) -> None:
         self._options, self.strategy = options, strategy
-        prepare = options.prepare
-        reading = Reading(prepare is not None, options.has_label, batch_size=options.batch_size)
-        source = open_source(data, reading)
+        prepare, adapter = options.prepare, _adapter_for(options)
+        is_raw, columns = prepare is not None or adapter is not None, columns_used(prepare)
+        reading = Reading(is_raw, options.has_label, batch_size=options.batch_size, columns=columns)
+        source = (adapter.open if adapter else open_source)(data, reading)
         self.blocks = Blocks(
             source, Shard(strategy, "ordered"), reading, prepare, keep=options.threads > 1
         )
-        model = Caller(options.model, options.call, as_device(options.device), options.autocast)
+        device = as_device(options.device)
+        model = adapter or Caller(options.model, options.call, device, options.autocast)
         self._call = _Inference(model, options)
-        self._pipeline = InputPipeline(prepare, self._call.place, model.device)
+        place = adapter.placing(self._call.place) if adapter else self._call.place
+        self._pipeline = InputPipeline(prepare, place, model.device)
         known = self._calibration_among(calibrations, model.device)
-        self.calibrator = Calibrator(model, self._pipeline, self._call, options.batch_size, known)
+        calibrator = AdapterCalibrator if adapter else Calibrator
+        self.calibrator = calibrator(model, self._pipeline, self._call, options.batch_size, known)
         self.backoff = Backoff()
         self.spec: OutputSpec | None = None
         self._runs_to_end = False
@@ -168,6 +174,14 @@ class Prediction:
         known = kept.setdefault((signature, device), Calibration())
         known.same_encoding.check(source.encoding())
         return known
+
+
+def _adapter_for(options: Options) -> Adapter | None:
+    is_bare = options.prepare is None and options.call is None
+    if not is_bare or (foreign := foreign_model(options.model)) is None:
+        return None
+    device = as_device(options.device)
+    return Adapter(options.model, foreign, options.has_label, device, options.autocast)
 
 
 class _Labels:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchferry._base.options import check_callable, optional_integer
-from torchferry._batch.fields import Marked, Prepare
+from torchferry._batch.fields import Marked, Prepare, columns_used
 from torchferry._batch.index import count, positions
 from torchferry._batch.placing import Placer, Send, is_field
 from torchferry._convert.devices import Device, as_device
@@ -82,6 +82,8 @@ def evaluate(
         raise ValueError("step= replaces loss= and call=. Use them inside it.")
     batch_size, prepare = optional_integer("batch_size", batch_size), read_prepare(prepare)
     strategy, reading = choose_strategy(distributed), Reading(bool(prepare), batch_size=batch_size)
+    if step is None:  # A step can reach the whole batch.
+        reading = reading._replace(columns=columns_used(prepare))
     source, shard = open_source(data, reading), Shard(strategy, has_target=True)
     caller = Caller(read_model(model, call), call, as_device(device), read_autocast(autocast))
     tracked, supervised = Metrics(metrics, caller.device, strategy), Supervised(caller, loss)

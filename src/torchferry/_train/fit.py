@@ -9,7 +9,7 @@ from torch.optim import LBFGS, Optimizer
 
 from torchferry._base.options import check_integer
 from torchferry._batch.encoding import SameEncoding
-from torchferry._batch.fields import Prepare
+from torchferry._batch.fields import Prepare, columns_used
 from torchferry._convert.devices import Device, as_device
 from torchferry._data.batches import batched
 from torchferry._data.epochs import Epochs
@@ -108,14 +108,18 @@ def fit(
     precision, target = read_autocast(autocast), as_device(device)
     same_encoding = SameEncoding("the training data")
     order = {"shuffle": shuffle, "drop_last": drop_last}
-    reading = Reading(prepare is not None, is_training=True, batch_size=given_size)
+    columns = None if callbacks else columns_used(prepare)  # A callback may read `state.batch`.
+    reading = Reading(
+        prepare is not None, is_training=True, batch_size=given_size, columns=columns
+    )
     loader = batched(data, batch_size, reading, same_encoding, **order)
 
     caller = Caller(read_model(model, call), call, target, precision)
     supervised = Supervised(caller, loss)
     weigh = LossWeight(supervised, loss_weight)
     if valid is not None:
-        reading = Reading(bool(prepare or valid_prepare))
+        columns = columns_used(valid_prepare or prepare)
+        reading = Reading(bool(prepare or valid_prepare), columns=columns)
         held_out = batched(valid, batch_size, reading, same_encoding)
         supervised.same_encoding = (
             same_encoding.after_prepare() if reading.is_raw else same_encoding
