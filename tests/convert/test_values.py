@@ -288,7 +288,7 @@ def test_a_ragged_field_of_a_dataset_is_named():
     datasets = pytest.importorskip("datasets")
     data = datasets.Dataset.from_dict({"x": [1.0, 2.0], "tokens": [[1], [1, 2]]})
     with pytest.raises(RuntimeError, match=r"\['tokens'\].*select_columns"):
-        ferry.predict(same, data, prepare=ferry.prepare_batch("x"))
+        ferry.predict(same, data, prepare=lambda batch: batch["x"])
     assert ferry.predict(lambda x: x, data.select_columns("x")).tolist() == [1, 2]
 
 

@@ -25,7 +25,7 @@ def is_arrow_dataset(data: Any) -> bool:
     if type(data) is not getattr(sys.modules.get("datasets"), "Dataset", None):
         return False
     decodes = sys.modules["datasets.features.features"].require_decoding
-    is_plain = data.format["type"] is None and data.format["columns"] == data.column_names
+    is_plain = data.format["type"] is None and {*data.format["columns"]} == {*data.column_names}
     return is_plain and bool(data.column_names) and not any(map(decodes, data.features.values()))
 
 

@@ -109,9 +109,7 @@ def fit(
     same_encoding = SameEncoding("the training data")
     order = {"shuffle": shuffle, "drop_last": drop_last}
     columns = None if callbacks else columns_used(prepare)  # A callback may read `state.batch`.
-    reading = Reading(
-        prepare is not None, is_training=True, batch_size=given_size, columns=columns
-    )
+    reading = Reading(prepare is not None, is_training=True, batch_size=given_size, columns=columns)
     loader = batched(data, batch_size, reading, same_encoding, **order)
 
     caller = Caller(read_model(model, call), call, target, precision)

@@ -80,7 +80,8 @@ class Adapter(Caller):
         files = getattr(data, "dataset", data) if hasattr(data, "batch_size") else data
         if isinstance(files, Rows) and hasattr(files, "_ferry_paths"):
             self._reads_files = True
-            found, wanted = getattr(files, "sample_rate", None), self.foreign.sample_rate
+            found = getattr(files, "sample_rate", None) or getattr(files, "_rate", None)
+            wanted = self.foreign.sample_rate
             if found and wanted and found != wanted:
                 raise ValueError(
                     f"The sound is read at {found} Hz, but the model takes {wanted} Hz. "
@@ -122,7 +123,9 @@ class Adapter(Caller):
         for row in rows:
             # A dict may leave out what is optional.
             needed = raw.fields_of(row) if self.foreign.takes_pairs or type(row) is tuple else [row]
-            if any(value is None or (isinstance(value, float) and value != value) for value in needed):
+            if any(
+                value is None or (isinstance(value, float) and value != value) for value in needed
+            ):
                 raise ValueError(
                     'A row has a missing value. Fill missing text with "", or drop those rows.'
                 )
