@@ -25,7 +25,7 @@ def agree(ours, theirs):
 
 def compare(folder):
     source, out = folder / "texts.csv", folder / "sentiment.parquet"
-    texts = [text[:800] for text in paragraphs(ROWS)]
+    texts = [text[:400] for text in paragraphs(ROWS)]
     pyarrow.csv.write_csv(pa.table({"id": range(ROWS), "text": texts}), source)
     pipe = partial(pipeline("sentiment-analysis", NAME, device="cpu"), truncation=True)
 

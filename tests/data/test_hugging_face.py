@@ -80,8 +80,8 @@ def test_only_the_columns_in_use_are_read():
 
 
 def test_a_callback_still_sees_every_column():
-    class Spy(ferry.callbacks.Callback):
-        def on_step_end(self, state):
+    class Spy:
+        def on_batch_end(self, state):
             seen.extend(state.batch["id"])
 
     seen, model = [], nn.Linear(1, 1)

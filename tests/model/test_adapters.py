@@ -144,6 +144,7 @@ PAIR_FORMS = {
     "series": lambda: pa.array(map(list, PAIRS)),
     "stream of two at a time": lambda: (PAIRS[at : at + 2] for at in range(0, 8, 2)),
     "loader": lambda: DataLoader(PAIRS, batch_size=2),
+    "batches": lambda: ferry.Batches(ferry.Rows(PAIRS), 2),
     "loader of lists": lambda: DataLoader(PAIRS, batch_size=2, collate_fn=list),
     "dataset": lambda: datasets.Dataset.from_dict({"query": FIRST, "passage": SECOND}),
 }

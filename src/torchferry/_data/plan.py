@@ -27,6 +27,7 @@ class Batching(NamedTuple):
 
     size: Size
     lengths: Callable[[Index], Array] | None = None
+    shortest_fraction: float = _SHORTEST_FRACTION
 
 
 def plan(
@@ -67,18 +68,18 @@ def _cut(span: slice, batching: Batching, done: Array | None) -> Iterator[tuple[
     for start in range(0, count(span), width):
         window = part(span, start, start + width)
         if done is None or not done[window].all():
-            yield from _by_length(positions(window), batching.lengths(window), batching.size)
+            yield from _by_length(positions(window), batching.lengths(window), batching)
 
 
-def _by_length(rows: Array, lengths: Array, size: Size) -> Iterator[tuple[Index, int]]:
+def _by_length(rows: Array, lengths: Array, batching: Batching) -> Iterator[tuple[Index, int]]:
     # The longest come first, so that a lack of memory shows at once.
     order = np.argsort(-lengths, kind="stable")
     falling, rows = -lengths[order], rows[order]
     first = 0
     while first < len(rows):
         longest = -int(falling[first])
-        similar = np.searchsorted(falling, -longest * _SHORTEST_FRACTION, side="right")
-        last = min(first + size(longest), int(similar))
+        similar = np.searchsorted(falling, -longest * batching.shortest_fraction, side="right")
+        last = min(first + batching.size(longest), int(similar))
         yield rows[first:last], max(longest, 1)
         first = last
 

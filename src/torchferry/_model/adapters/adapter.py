@@ -14,18 +14,21 @@ from torchferry._batch.placing import Place, Send
 from torchferry._batch.rows import split_labels
 from torchferry._batch.samples import Rows
 from torchferry._convert.arrays import Array
+from torchferry._convert.devices import CPU
 from torchferry._data.blocks import Block
 from torchferry._data.dataset import DatasetSource
 from torchferry._data.open import open_source
 from torchferry._data.plan import Batching
 from torchferry._data.samples import RowsSource
 from torchferry._data.source import IndexedSource, Reading, StreamSource, Task
+from torchferry._data.windows import Windows
 from torchferry._model.adapters import rows as raw
 from torchferry._model.adapters.libraries import ForeignModel
 from torchferry._model.calibration import Calibrator
 from torchferry._model.caller import Caller, spread
 from torchferry._model.sizing import Sizer
 
+_CPU_FRACTION = 0.9  # A CPU pays in full for padding, and little for a small batch.
 _COUNTED_AT_ONCE = 1024
 _CHARACTERS_PER_TOKEN = 16  # At most, in all but odd text. It bounds the work for a long document.
 
@@ -72,9 +75,10 @@ class Adapter(Caller):
         source = open_source(data, reading)
         if type(source) is DatasetSource and not self.foreign.takes_tensors:
             return RowsSource(Rows(data), reading)  # Images and waveforms cannot be collated.
-        if isinstance(source, StreamSource) and not (self._has_label or source.traits.is_collated):
-            return raw.ListsOfRows(source, self.foreign.takes_pairs)
-        return source
+        if not isinstance(source, StreamSource) or isinstance(source, Windows):
+            return source
+        is_fields = self._has_label or source.traits.is_collated
+        return source if is_fields else raw.ListsOfRows(source, self.foreign.takes_pairs)
 
     def _column(self, data: Any) -> Any:
         files = getattr(data, "dataset", data) if hasattr(data, "batch_size") else data
@@ -151,7 +155,9 @@ class AdapterCalibrator(Calibrator):
             if any(map(_text_of, rows)):
                 source = _InTokens(source, self.model)
         if foreign.batch_size is None:
-            return super().batching(block._replace(source=source))
+            batching = super().batching(block._replace(source=source))
+            is_exact = type(source) is _InTokens and self.model.device == CPU
+            return batching._replace(shortest_fraction=_CPU_FRACTION) if is_exact else batching
         is_sorted = source.varies and foreign.batch_size > 1
         return Batching(Sizer(foreign.batch_size), source.lengths if is_sorted else None)
 

@@ -93,7 +93,8 @@ class ListsOfRows(IterableSource):
 
     def chunks(self, shard: Shard, epoch: int | None = None, skip: int = 0) -> Iterator[Chunk]:
         for chunk in self._stream.chunks(shard, epoch, skip):
-            yield chunk._replace(data=(chunk.data,)) if self._is_rows(chunk.data) else chunk
+            batch = chunk.read()
+            yield chunk._replace(data=(batch,) if self._is_rows(batch) else batch, rows=None)
 
     def _is_rows(self, batch: Any) -> bool:
         if type(batch) is not list or is_column(batch):
