@@ -53,7 +53,7 @@ def compare(folder):
 
     pipelines = {f"pipeline, batches of {size}": partial(by_pipeline, size) for size in (1, 32)}
     rivals = {OURS: ours, **pipelines, "datasets.map, batches of 32": by_map}
-    times = race(rivals, agree=agree, rounds=3)
+    times = race(rivals, agree=agree, rounds=2)
     report(f"Sentiment of {ROWS} paragraphs", times, {fastest(times, *pipelines): 0.75})
 
 
