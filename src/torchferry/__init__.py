@@ -29,6 +29,7 @@ _HOMES = {
     "Predictor": "_predict.predictor",
     "predict": "_predict.api",
     "predict_iter": "_predict.api",
+    "predict_table": "_table.api",
     "optimize_for_inference": "_optimize",
     "load_predictions": "_predict.stored",
     "progress_bar": "_progress",
@@ -81,6 +82,7 @@ __all__ = [
     "plot",
     "predict",
     "predict_iter",
+    "predict_table",
     "prefetch",
     "prepare_batch",
     "progress_bar",
@@ -133,6 +135,7 @@ if typing.TYPE_CHECKING:
     from torchferry._predict.predictor import Predictor
     from torchferry._predict.stored import load_predictions
     from torchferry._progress import progress_bar
+    from torchferry._table.api import predict_table
     from torchferry._train.evaluate import evaluate
     from torchferry._train.fit import fit
     from torchferry._train.optimizer import optimizer_step

@@ -89,7 +89,8 @@ class Blocks:
         same_encoding = SameEncoding("the stream's first piece")
         for number, chunk in enumerate(stream.chunks(self._shard)):
             if chunk.rows is not None and not traits.is_batched:  # A window of rows.
-                owner = None if self._shard.mode == "ordered" else strategy.rank
+                owner = number % strategy.world_size if traits.deals_windows else None
+                owner = owner if self._shard.mode == "ordered" else strategy.rank
                 yield Block(chunk.data, start, owner=owner)
                 start += len(chunk.data)
                 continue

@@ -89,7 +89,7 @@ def _own_rows(block: Block, strategy: Strategy, done: Array | None) -> slice:
     whole, rank, ranks = slice(0, len(block.source)), strategy.rank, strategy.world_size
     if ranks == 1 or block.owner is not None:
         return whole if block.owner in (None, rank) else slice(0, 0)
-    if not block.source.varies and done is None:
+    if (not block.source.varies and done is None) or (done is not None and done.all()):
         return slice(whole.stop * rank // ranks, whole.stop * (rank + 1) // ranks)
     work = np.maximum(block.source.lengths(whole), 1)
     if done is not None:

@@ -158,6 +158,7 @@ class Traits:
     reads_lazily: bool = False  # Its chunks are rows of an indexed source.
     is_shuffled: bool = False
     drops_last: bool = False  # It is known to leave out the rows of a short last batch.
+    deals_windows: bool = False  # It has so many windows that each can go to one rank.
     is_local: bool = False  # It holds only this rank's rows.
     is_iterator: bool = False  # It cannot be opened again.
     is_endless: bool = False

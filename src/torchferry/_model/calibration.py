@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -142,9 +143,12 @@ class Calibrator:
 
     def _prepared_sizes(self, source: IndexedSource, rows: Index) -> Array:
         """The bytes that each of these rows sends to the model when it is prepared alone."""
-        alone = (slice(row, row + 1) for row in positions(rows).tolist())
+        sizes = np.zeros(count(rows), np.int64)
         with fork_rng():
-            return np.array([bytes_in(self._load(source, row)) for row in alone])
+            for number, row in enumerate(positions(rows).tolist()):
+                with suppress(Exception):  # Its batch will show the fault.
+                    sizes[number] = bytes_in(self._load(source, slice(row, row + 1)))
+        return sizes
 
     @property
     def has_sample(self) -> bool:
@@ -194,7 +198,7 @@ class Calibrator:
     def fingerprint_rows(self, source: IndexedSource, rows: list[int]) -> list[str | None]:
         """A digest of each of these rows, as it is and as `prepare` leaves it.
 
-        Of files, only the first few are decoded, and the others count by name. One that is damaged
+        Of files, only the first few are decoded, and the others count by name. A row that fails
         has no digest, so that it can be repaired before a resume.
         """
         with fork_rng():
@@ -208,9 +212,7 @@ class Calibrator:
         try:
             sample = source.take(rows)
             return digest(sample if prepare is None else [digest(sample), prepare(sample)])
-        except Exception:
-            if not source.reads_files:
-                raise
+        except Exception:  # Its batch will show the fault.
             return None
 
     def _load(self, source: IndexedSource, rows: Index) -> Any:

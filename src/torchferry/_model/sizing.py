@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from torchferry.tree import _spec
 UNMEASURED_ROWS = 64
 PROBE_ROWS = 2
 
+_FILES_TRIED = 8
 _MIB = 2**20
 # Below this, the cost of a call shows. Far above, activations leave the cache and the allocator
 # returns them to the system between batches.
@@ -87,6 +88,10 @@ def measure(
         return Cost(touched / PROBE_ROWS, sent / PROBE_ROWS, largest / PROBE_ROWS, returned)
 
     if not source.varies:
+        if source.reads_files:  # One that is damaged must not decide the size of every batch.
+            for row in range(min(len(source), _FILES_TRIED)):
+                with suppress(Exception):
+                    return per_row(np.full(PROBE_ROWS, row))
         return per_row(slice(0, PROBE_ROWS))
     lengths = source.lengths(slice(0, min(len(source), 4096)))
     order = np.argsort(lengths, kind="stable")
@@ -98,8 +103,7 @@ def measure(
     if least >= length:
         return cost._replace(length=length, shortest_touched=cost.touched)
     short = Cost(0, 0, 0)
-    # The shortest file may well be empty or damaged.
-    with suppress(Exception) if source.reads_files else nullcontext():
+    with suppress(Exception):  # The shortest row may well be empty or damaged.
         short = per_row(np.full(PROBE_ROWS, shortest)) or short
     return cost._replace(
         length=length,

@@ -1,5 +1,6 @@
 """`Prediction`: one run of a model over a source, into a sink."""
 
+import functools
 import itertools
 from collections.abc import Iterator, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +23,7 @@ from torchferry._data.plan import plan
 from torchferry._data.source import Reading, Shard, Task, announced
 from torchferry._data.streams import Context, CopyStreams, thread_context
 from torchferry._model.adapters import Adapter, AdapterCalibrator, foreign_model
-from torchferry._model.backoff import Backoff
+from torchferry._model.backoff import Backoff, RowsFailed, may_be_a_rows_fault
 from torchferry._model.calibration import Calibration, Calibrator
 from torchferry._model.caller import Caller
 from torchferry._model.modes import EvalMode
@@ -34,6 +35,7 @@ from torchferry._progress import Progress
 from torchferry._strategy import ALONE, Strategy
 
 _DOWNLOADS_IN_FLIGHT = 2
+_UNREAD = object()
 
 Results = Iterator[tuple[Task, list[Any]]]
 """Tasks with the leaves of their outputs, which are valid only until the next is asked for."""
@@ -73,8 +75,10 @@ class Prediction:
         """Write every result to the sink. It pauses after each, and holds no mode meanwhile."""
         with Progress(self.blocks.expected, show=self._options.progress, unit="row") as progress:
             tasks = plan(self.blocks, self.calibrator.batching, self.strategy, sink.done, progress)
+            if sink.takes_failures:
+                self.backoff.fail = functools.partial(_fail, sink, progress)
             is_open = False
-            for task, leaves in self._results(announced(tasks)):
+            for task, leaves in self._results(_with_pauses(announced(tasks), sink)):
                 if not is_open:
                     sink.open(self._settled_spec, leaves)
                     is_open = True
@@ -89,10 +93,10 @@ class Prediction:
         with self._call.eval_mode, closing(sink):
             for _ in self.run(sink):
                 pass
-            if self.spec is None:  # No rows, or none left for this rank. A probe shows the output.
+            if self.spec is None and sink.needs_example():  # No rows, or none left for this rank.
                 with probe_context():
                     task = self.calibrator.example_task(self.blocks.first)
-                    _, leaves = next(self.backoff.run(self._compute, task))
+                    _, leaves = next(Backoff().run(self._compute, task))
                 sink.open(self._settled_spec, leaves)
                 sink.write(slice(0, 0), [None if leaf is None else leaf[:0] for leaf in leaves])
             return sink.finish()
@@ -107,7 +111,13 @@ class Prediction:
         return itertools.chain.from_iterable(self.backoff.run(self._compute, t) for t in tasks)
 
     def _compute(self, task: Task) -> list[Any]:
-        return self._leaves(task, self._call(self._pipeline.load(task)))
+        try:
+            output = self._call(self._pipeline.load(task))
+        except Exception as error:
+            if self.backoff.fail is None or not may_be_a_rows_fault(error, self._pipeline.device):
+                raise
+            raise RowsFailed(error) from None
+        return self._leaves(task, output)
 
     def _with_downloads(self, tasks: Iterator[Task], streams: CopyStreams) -> Results:
         """The host waits only for earlier downloads, so it reads a batch while others run."""
@@ -128,18 +138,29 @@ class Prediction:
 
         def work(item: tuple[Task, Any, Context]) -> tuple[Task, list[Any] | None]:
             task, batch, context = item
+            if batch is _UNREAD:
+                return task, None
             try:
                 with context():
                     return task, copied(self._leaves(task, self._call(pipeline.send(task, batch))))
-            except (RuntimeError, MemoryError) as error:
-                if not self.backoff.halve(task, error):
+            except Exception as error:
+                if not self.backoff.halve(task, error) and self.backoff.fail is None:
                     raise
-                return task, None
+                return task, None  # It is tried again, on the calling thread.
 
-        for task in itertools.islice(tasks, 1):  # Lazy modules and the spec settle on one thread.
-            yield from self.backoff.run(self._compute, task)
+        def read(task: Task) -> Any:
+            try:
+                return pipeline.read(task)
+            except Exception:
+                if self.backoff.fail is None:
+                    raise
+                return _UNREAD
+
+        # Lazy modules and the spec settle on one thread.
+        while self.spec is None and (first := next(tasks, None)) is not None:
+            yield from self.backoff.run(self._compute, first)
         pieces = (piece for task in tasks for piece in self.backoff.pieces(task))
-        items = ((task, pipeline.read(task), thread_context(pipeline.device)) for task in pieces)
+        items = ((task, read(task), thread_context(pipeline.device)) for task in pieces)
         workers = ThreadPoolExecutor(threads, "torchferry-predict", share_cores)
         # If the caller runs between results, it may change the model, so no worker may be busy.
         mapping = ordered_map if self._runs_to_end else map_in_waves
@@ -174,6 +195,17 @@ class Prediction:
         known = kept.setdefault((signature, device), Calibration())
         known.same_encoding.check(source.encoding())
         return known
+
+
+def _with_pauses(tasks: Iterator[Task], sink: Sink) -> Iterator[Task]:
+    for task in tasks:
+        yield task
+        sink.between_batches()
+
+
+def _fail(sink: Sink, progress: Progress, place: int, error: Exception) -> None:
+    sink.fail(place, error)
+    progress.advance()
 
 
 def _adapter_for(options: Options) -> Adapter | None:

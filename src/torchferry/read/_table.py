@@ -211,17 +211,25 @@ class Table:
         counts = [file.rows() for file in self._files]
         return None if None in counts else sum(filter(None, counts))
 
-    def _fingerprint(self) -> str:
-        """A digest of the options, and of each file's name, size, start and end."""
+    def _fingerprint(self, whole_text: bool = False) -> str:
+        """A digest of the options, and of each file's name, size, start and end.
+
+        `whole_text` reads all of a text file, in which an edit leaves no other trace.
+        """
         types = sorted((name, str(kind)) for name, kind in self._types.items())
         digest = hashlib.sha256(repr((self._chosen, types, *self._files[0].options)).encode())
         for file in self._files:
             size = file.path.stat().st_size
             with file.path.open("rb") as raw:
                 digest.update(os.fsencode(f"{file.path.name}/{size}/") + raw.read(2**15))
-                raw.seek(max(size - 2**15, 0))
-                digest.update(raw.read())
+                if not whole_text or file.rows() is not None:
+                    raw.seek(max(size - 2**15, 0))
+                while data := raw.read(2**20):
+                    digest.update(data)
         return digest.hexdigest()
+
+    def _reads(self, path: str | os.PathLike[str]) -> bool:
+        return os.path.exists(path) and any(file.path.samefile(path) for file in self._files)
 
     def _check(self, names: list[str]) -> None:
         chosen = set(map(plain, self._chosen or names))

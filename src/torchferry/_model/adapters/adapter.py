@@ -145,14 +145,17 @@ class AdapterCalibrator(Calibrator):
     """Sorts and sizes text by its tokens, which characters predict poorly."""
 
     model: Adapter
+    _is_text: bool | None = None  # The first block tells, so that one that is done is not read.
 
     def batching(self, block: Block) -> Batching:
         source, foreign = block.source, self.model.foreign
         if self._batch_size or block.batch_size or source.is_prepared:
             return super().batching(block)
         if len(source) > 2 and _is_at_hand(source) and callable(foreign.tokenizer):
-            rows = self.model.raw_rows(source.take(slice(0, 2))) or []
-            if any(map(_text_of, rows)):
+            if self._is_text is None:
+                rows = self.model.raw_rows(source.take(slice(0, 2))) or []
+                self._is_text = any(isinstance(row, str) or _text_of(row) for row in rows)
+            if self._is_text:
                 source = _InTokens(source, self.model)
         if foreign.batch_size is None:
             batching = super().batching(block._replace(source=source))

@@ -37,8 +37,6 @@ class DiskSink(Sink):
         calibrator: Calibrator,
         strategy: Strategy,
     ) -> None:
-        if os.name != "posix":
-            raise NotImplementedError("out= needs POSIX file locks. On Windows, use predict_iter.")
         self._place, self._tensors, self._strategy = Workspace(out), tensors, strategy
         self._total = blocks.total
         self._rows = blocks.total or 0

@@ -19,6 +19,7 @@ from torchferry._strategy import Strategy
 
 _SAMPLES = 64
 _STREAM_STRIDE = 4096
+_OTHER_OUTPUT = "the output has other keys, shapes or dtypes"
 _OTHER_WEIGHTS = "the model's weights differ"
 
 
@@ -71,12 +72,12 @@ class Ledger:
             "Restore what it was made with, or pass resume=False to start again."
         )
 
-    def check(self, block: Block) -> Array | None:
+    def check(self, block: Block, is_sampled: bool = True) -> Array | None:
         """Check that a block is the data that it was before, and tell which rows are done."""
         start, stop = block.start, block.start + len(block.source)
         if self._run is None and self._total is not None and may_rewind_rng():
             self._waiting = block, rng.state()  # It stays readable, and may be one batch.
-        else:
+        elif is_sampled:
             self._compare(block)
         first = np.searchsorted(self._done[:, 1], start, side="right")
         spans = self._done[first : np.searchsorted(self._done[:, 0], stop)]
@@ -136,7 +137,7 @@ class Ledger:
                 else "the model or call now gives other values for the first rows"
             )
 
-    def begin(self, tree: dict[str, Any]) -> None:
+    def begin(self, tree: dict[str, Any], if_unlike: str = _OTHER_OUTPUT) -> None:
         """Start the result, or go on with it, now that the output's schema is known."""
 
         def start() -> dict[str, Any]:
@@ -165,7 +166,7 @@ class Ledger:
             raise ValueError(
                 "The ranks' outputs have other keys, shapes or dtypes. Make them alike."
             )
-        raise self.mismatch("the output has other keys, shapes or dtypes")
+        raise self.mismatch(if_unlike)
 
     def pop_new_samples(self) -> dict[int, str]:
         samples, self._new_samples = self._new_samples, {}

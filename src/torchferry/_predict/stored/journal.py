@@ -86,15 +86,21 @@ def merged(spans: Ranges) -> Ranges:
 
 
 def read_journals(scratch: Path) -> tuple[Ranges, dict[int, str]]:
-    """The rows done, and the fingerprints of sampled input rows. A torn line is skipped."""
+    """The rows that any writer has done, and the fingerprints of sampled input rows."""
+    journals = [read_journal(path) for path in scratch.glob("*.journal")]
+    done = merged([span for spans, _ in journals for span in spans])
+    return done, {row: value for _, samples in journals for row, value in samples.items()}
+
+
+def read_journal(path: Path) -> tuple[Ranges, dict[int, str]]:
+    """The same for one writer. A torn line is skipped."""
     done: Ranges = []
     samples: dict[int, str] = {}
-    for path in scratch.glob("*.journal"):
-        with path.open("rb") as file:
-            for line in file:
-                checksum, _, text = line.rstrip(b"\n").partition(b" ")
-                if text and checksum == b"%08x" % zlib.crc32(text):
-                    entry = json.loads(text)
-                    done = merged(done + [(start, stop) for start, stop in entry["rows"]])
-                    samples |= {int(row): value for row, value in entry["samples"].items()}
+    with path.open("rb") as file:
+        for line in file:
+            checksum, _, text = line.rstrip(b"\n").partition(b" ")
+            if text and checksum == b"%08x" % zlib.crc32(text):
+                entry = json.loads(text)
+                done = merged(done + [(start, stop) for start, stop in entry["rows"]])
+                samples |= {int(row): value for row, value in entry["samples"].items()}
     return done, samples

@@ -24,17 +24,20 @@ _OTHER_FORMATS = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".npz", ".h5", 
 class Workspace:
     """The staging directory `<out>.partial/`: `lock`, `run.json`, `result/` and `scratch/`."""
 
-    def __init__(self, out: PathLike) -> None:
-        self.is_file = Path(out).suffix == ".npy"
-        if Path(out).suffix.lower() in _OTHER_FORMATS and not Path(out).is_dir():
+    def __init__(self, out: PathLike, is_table: bool = False) -> None:
+        if os.name != "posix":
+            raise NotImplementedError("out= needs POSIX file locks. On Windows, use predict_iter.")
+        self.is_file, self._is_table = is_table or Path(out).suffix == ".npy", is_table
+        if not is_table and Path(out).suffix.lower() in _OTHER_FORMATS and not Path(out).is_dir():
             raise ValueError(
                 f"out={os.fspath(out)!r} names a format that predict does not write. Give a .npy "
-                "file for one array, or a folder. For others, write what predict_iter yields."
+                "file for one array, or a folder. For a table, use predict_table."
             )
         self.out = Path(os.path.realpath(out))
         self.folder = self.out.with_name(f"{self.out.name}.partial")
         self.result, self.scratch = self.folder / "result", self.folder / "scratch"
         self._run, self._lock_path = self.folder / "run.json", self.folder / "lock"
+        self.unpublished = self.result / ("table" if is_table else "output.npy")
         self._lock: int | None = None
 
     def acquire(self) -> None:
@@ -83,6 +86,8 @@ class Workspace:
         """Raise if `out` holds anything but an earlier result."""
         if not self.out.exists() or (self.is_file and self.out.is_file()):
             return
+        if self._is_table:
+            raise FileExistsError(f"{self.out} is in the way: out is one file.")
         if self.is_file or not self.out.is_dir():
             raise FileExistsError(
                 f"{self.out} is in the way: out is a .npy file for one array, or else a folder."
@@ -100,7 +105,7 @@ class Workspace:
 
     def unfinished_run(self) -> dict[str, Any] | None:
         """What an unfinished run was computing. One killed after its last rename left none."""
-        unpublished = self.result / "output.npy" if self.is_file else self.result
+        unpublished = self.unpublished if self.is_file else self.result
         return read_manifest(self._run) if self._run.exists() and unpublished.exists() else None
 
     def clear(self) -> None:
@@ -113,6 +118,8 @@ class Workspace:
     def begin(self, run: dict[str, Any]) -> None:
         self.result.mkdir()
         self.scratch.mkdir()
+        if self._is_table:
+            self.unpublished.touch()
         self.write_run(run)
         sync(self.folder.parent)
 
@@ -120,6 +127,13 @@ class Workspace:
         content = {"version": version_of(run["tree"]), **run}
         with atomic_write(self._run) as temporary:
             temporary.write_text(json.dumps(content), encoding="utf-8")
+
+    def publish_file(self) -> None:
+        """Rename a finished table to `out`."""
+        sync(self.unpublished)
+        os.replace(self.unpublished, self.out)
+        sync(self.out.parent)
+        self._run.unlink()
 
     def publish(self, tree: dict[str, Any], rows: int) -> None:
         """Rename the finished result to `out`. An earlier folder of that name is moved first."""

@@ -1,0 +1,134 @@
+"""Write a table, piece by piece, as Parquet, JSON Lines, CSV or TSV."""
+
+import base64
+import datetime
+import functools
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
+
+from torchferry import read
+from torchferry.read._table import Table
+
+Writer = Callable[[Path, pa.Schema, Iterable[pa.Table]], None]
+
+_GROUP_ROWS, _GROUP_BYTES = 2**18, 2**26
+_PYTHON_ROWS = 1024  # As many at a time as become Python objects.
+_SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_FORMULA = r"^[=+\-@\t\r]"
+_NUMBER = r"^[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+
+
+def _write_parquet(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+    # Trying a dictionary on floats and vectors takes time and saves nothing.
+    is_text = (pa.types.is_string, pa.types.is_large_string, pa.types.is_dictionary)
+    texts = [field.name for field in schema if any(check(field.type) for check in is_text)]
+    with pa.parquet.ParquetWriter(path, schema, use_dictionary=texts) as writer:
+        for group in _row_groups(tables):
+            writer.write_table(group)
+
+
+def _row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    group: list[pa.Table] = []
+    rows = size = 0
+    for table in tables:
+        group.append(table)
+        rows, size = rows + len(table), size + table.nbytes
+        if rows >= _GROUP_ROWS or size >= _GROUP_BYTES:
+            yield pa.concat_tables(group)
+            group, rows, size = [], 0, 0
+    if rows:
+        yield pa.concat_tables(group)
+
+
+def _write_json_lines(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+    with path.open("w", encoding="utf-8", newline="\n") as file:
+        for table in tables:
+            for batch in table.to_batches(_PYTHON_ROWS):
+                file.writelines(f"{_json(row)}\n" for row in batch.to_pylist())
+
+
+def _json(value: Any) -> str:
+    options: dict[str, Any] = {"ensure_ascii": False, "allow_nan": False, "default": _as_text}
+    try:
+        return json.dumps(value, **options)
+    except ValueError:
+        return json.dumps(_finite(value), **options)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has neither NaN nor infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
+
+
+def _write_csv(separator: str, path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+    flat = _for_spreadsheets(schema.empty_table()).schema
+    options = pa.csv.WriteOptions(delimiter=separator)
+    with pa.csv.CSVWriter(str(path), flat, write_options=options) as writer:
+        for table in tables:
+            writer.write_table(_for_spreadsheets(table))
+
+
+def _for_spreadsheets(table: pa.Table) -> pa.Table:
+    columns = [_cells(column) for column in table.columns]
+    if len(columns) == 1:  # A null would be a blank line, which readers skip.
+        columns = [columns[0].cast(pa.large_string()).fill_null("")]
+    return pa.table(columns, _as_plain_text(pa.array(table.column_names, pa.string())).to_pylist())
+
+
+def _cells(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    kind, types = column.type, pa.types
+    if types.is_dictionary(kind):
+        return _cells(column.cast(kind.value_type))
+    if types.is_float16(kind):
+        return column.cast(pa.float32())
+    is_plain = types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind)
+    if is_plain or types.is_boolean(kind) or types.is_timestamp(kind) or types.is_date(kind):
+        return column
+    if not (types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind)):
+        spell = _json if types.is_nested(kind) else _as_text
+        cells = (value.as_py() for value in column)
+        column = pa.array((None if cell is None else spell(cell) for cell in cells), pa.string())
+    return _as_plain_text(column.cast(pa.large_string()))
+
+
+def _as_plain_text(texts: pa.ChunkedArray) -> pa.ChunkedArray:
+    """A leading quote keeps a spreadsheet from running a cell as a formula."""
+    is_formula = pc.and_not(
+        pc.match_substring_regex(texts, _FORMULA), pc.match_substring_regex(texts, _NUMBER)
+    )
+    return pc.if_else(is_formula, pc.utf8_replace_slice(texts, 0, 0, "'"), texts)
+
+
+def reopened(path: Path, suffix: str, schema: pa.Schema) -> Table:
+    """A written table. Nothing is inferred of a CSV's layout, and its text stays text."""
+    if suffix not in _SEPARATORS:
+        return read.table(path)
+    flat = _for_spreadsheets(schema.empty_table()).column_names
+    kinds = (_cells(column).type for column in schema.empty_table().columns)
+    types = {n: str if k == pa.large_string() else k for n, k in zip(flat, kinds, strict=True)}
+    return read.table(path, separator=_SEPARATORS[suffix], skip_rows=0, types=types)
+
+
+WRITERS: dict[str, Writer] = {
+    ".parquet": _write_parquet,
+    ".jsonl": _write_json_lines,
+    **{suffix: functools.partial(_write_csv, mark) for suffix, mark in _SEPARATORS.items()},
+}
