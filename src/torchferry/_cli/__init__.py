@@ -1,0 +1,31 @@
+"""The `torchferry` command. It imports torch only once its arguments have been read."""
+
+import warnings
+from collections.abc import Sequence
+
+from torchferry._cli import messages
+from torchferry._cli.arguments import parse
+
+__all__ = ["main"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    args = parse(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = messages.show_warning
+            from torchferry._cli.predict import predict
+
+            predict(args)
+    except KeyboardInterrupt:
+        messages.say(
+            f"Interrupted. Run it again{' without --overwrite' * args.overwrite} to resume."
+        )
+        return 130
+    except Exception as error:
+        if args.traceback:
+            raise
+        messages.show_error(error)
+        return 1
+    return 0

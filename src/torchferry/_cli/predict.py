@@ -1,0 +1,71 @@
+"""`torchferry predict`, from its arguments to its last line."""
+
+import os
+import time
+from argparse import Namespace
+from typing import Literal
+
+from torchferry._base.extras import require
+from torchferry._cli.messages import say
+from torchferry._cli.models import load_model
+from torchferry._model.adapters import foreign_model
+from torchferry._predict.stored.workspace import Workspace
+from torchferry._strategy import choose_strategy
+from torchferry._table.api import TableJob, run_table
+
+
+def predict(args: Namespace) -> None:
+    """Whatever can be checked without the model is, as loading it may take minutes."""
+    require("pyarrow", "tables")
+    from torchferry._cli.inputs import at_sample_rate, open_input
+    from torchferry._table.writers import WRITERS
+
+    out, strategy, resume = args.output, choose_strategy(), not args.overwrite
+    if os.path.splitext(out)[1].lower() not in WRITERS:
+        raise ValueError(f"OUTPUT must end in one of {', '.join(WRITERS)}, but is {out!r}.")
+    _check_is_no_input(out, [args.input])
+    state = strategy.broadcast(lambda: _state_of(out)) if resume else "absent"
+    if state == "finished":
+        say(f"{out} already exists, and is kept. Pass --overwrite to make it again.")
+        return
+    data, inputs = open_input(args)
+    _check_is_no_input(out, [file.path for file in getattr(data, "_files", ())])
+    options = load_model(args)
+    if foreign := foreign_model(options.model):
+        data = at_sample_rate(data, foreign.sample_rate, args)
+
+    settings = repr((args.task, sorted(args.option.items()))) if args.task else ""
+    job = TableJob(inputs, args.keep, out, resume, args.max_errors, True, settings)
+    start = time.monotonic()
+    outcome = run_table(options, data, job)
+    computed = sum(strategy.all_gather_object(outcome.computed))
+    rate = computed / (time.monotonic() - start)
+    is_resumed = state == "unfinished" and computed < outcome.rows
+    resumed = f" ({computed:,} in this run)" if is_resumed else ""
+    say(
+        f"Wrote {out}: {_counted(outcome.rows, 'row')}{resumed}, "
+        f"{_counted(outcome.errors, 'error')}, {rate:,.{0 if rate >= 100 else 2}f} rows/s."
+    )
+
+
+def _check_is_no_input(out: str, paths: list[str]) -> None:
+    if os.path.realpath(out) in map(os.path.realpath, paths):
+        raise ValueError(f"OUTPUT, {out!r}, would be read as INPUT too. Give it another path.")
+
+
+def _state_of(out: str) -> Literal["absent", "unfinished", "finished"]:
+    """An `out` that exists is unfinished if a run with --overwrite has yet to replace it."""
+    place = Workspace(out, is_table=True)
+    if place.folder.exists():
+        place.acquire()
+        try:
+            if place.unfinished_run() is not None:
+                return "unfinished"
+            place.clear()  # A run was killed before it began, or after its last rename.
+        finally:
+            place.release()
+    return "finished" if place.out.is_file() else "absent"
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

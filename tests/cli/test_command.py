@@ -1,0 +1,123 @@
+"""What the command reads, what it gives the model, and what it writes."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+from PIL import Image
+
+
+def rows(path="out.jsonl"):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def column(name):
+    return [row[name] for row in rows()]
+
+
+@pytest.fixture
+def photos():
+    Path("photos/more").mkdir(parents=True)
+    for name in ("a.png", "more/b.JPG"):
+        Image.new("RGB", (16, 8)).save(f"photos/{name}")
+    Path("photos/labels.csv").write_text("x\n4\n")
+
+
+def test_help_imports_no_torch(python):
+    run = python("-X importtime -m torchferry predict --help")
+    imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
+    assert run.returncode == 0 and "MODEL INPUT OUTPUT" in run.stdout
+    assert "torchferry._cli" in imported and not imported & {"torch", "numpy", "pyarrow"}
+
+
+@pytest.mark.parametrize("model", ["models.py:twice", "models:twice", "models:twice.__call__"])
+def test_one_input_is_that_column_and_the_others_are_kept(predict, model):
+    said = predict(f"{model} in.csv out.jsonl --inputs x")
+    assert re.fullmatch(r"Wrote out.jsonl: 3 rows, 0 errors, [\d,.]+ rows/s.\n", said)
+    assert rows()[0] == {"id": "007", "y": "0.5", "text": "a b", "twice": 2}
+    assert not Path("out.jsonl.partial").exists()
+
+
+def test_a_model_file_imports_its_neighbours(predict):
+    Path("code").mkdir()
+    Path("code/factor_of_mine.py").write_text("FACTOR = 5")
+    Path("code/mine.py").write_text("from factor_of_mine import FACTOR\nf = lambda x: FACTOR * x")
+    predict("code/mine.py:f in.csv out.jsonl --inputs x --keep")
+    assert rows() == [{"output": 5}, {"output": 10}, {"output": 15}]
+
+
+def test_several_inputs_are_a_matrix(predict):
+    predict("models.py:net in.csv out.jsonl --inputs x y --keep id")
+    assert rows()[1] == {"id": "008", "output": [17.0]}
+
+
+def test_without_inputs_all_columns_are_a_matrix(predict):
+    Path("in.csv").write_text("x,y\n1,0.5\n")
+    predict("models.py:net in.csv out.jsonl")
+    assert rows() == [{"output": [6.0]}]
+
+
+def test_several_inputs_with_text_are_separate_arguments(predict):
+    predict("models.py:joined in.csv out.jsonl --inputs text --inputs x --types x=str")
+    assert column("output") == ["a b+1", "c+2", "d a b+3"]
+
+
+def test_the_options_of_a_table(predict):
+    Path("in.csv").write_bytes("a:b\nsé:x\né:1,5\n".encode("cp1252"))
+    options = "--separator : --decimal , --skip-rows 1 --encoding cp1252"
+    predict(f"models.py:twice in.csv out.jsonl --inputs x {options}")
+    assert rows() == [{"sé": "é", "twice": 3.0}]
+
+
+@pytest.mark.parametrize(("flag", "size"), [("", 2), ("--batch-size 5", 5)])
+def test_a_predictor_keeps_its_options_unless_a_flag_is_given(predict, flag, size):
+    predict(f"models.py:batch long.csv out.jsonl --inputs x {flag}")
+    assert set(column("output")) == {size}
+
+
+@pytest.mark.parametrize(
+    ("flag", "size"), [("", (8, 16)), ("--size 4", (4, 8)), ("--size 6 2", (6, 2))]
+)
+def test_images_win_over_a_stray_table(predict, photos, flag, size):
+    predict(f"models.py:shape photos out.jsonl {flag}")
+    assert column("path") == ["photos/a.png", "photos/more/b.JPG"]
+    assert set(zip(column("height"), column("width"), strict=True)) == {size}
+
+
+def test_a_table_option_picks_the_table(predict, photos):
+    predict("models.py:twice photos out.jsonl --inputs x")
+    assert rows() == [{"twice": 8}]
+
+
+def test_images_beside_sound_need_a_choice(predict, photos):
+    soundfile.write("photos/c.wav", np.zeros(800), 8000)
+    assert "both images and sound" in predict("models.py:samples photos out.jsonl", 1)
+    predict("models.py:samples photos out.jsonl --sample-rate 4000 --workers 1")
+    assert rows() == [{"path": "photos/c.wav", "output": 400}]
+    predict("models.py:samples photos/*.wav out.jsonl --overwrite")
+    assert column("output") == [1600]
+
+
+@pytest.mark.filterwarnings("default::RuntimeWarning")
+@pytest.mark.parametrize("limit", ["1", "0.5"])
+def test_a_damaged_file_gets_an_error(predict, photos, limit):
+    Path("photos/bad.png").write_text("no image")
+    assert "Pass --max-errors" in predict("models.py:shape photos out.jsonl", 1)
+    warning, last = predict(f"models.py:shape photos out.jsonl --max-errors {limit}").splitlines()
+    assert warning.startswith("torchferry: warning: 1 of 3") and "3 rows, 1 error," in last
+    assert column("height") == [8, None, 8] and "bad.png" in column("error")[1]
+
+
+def test_two_ranks_write_one_table_and_one_line(python):
+    launch = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
+    Path("ranked.py").write_text("import os\nf = lambda x: (x, x * 0 + int(os.environ['RANK']))")
+    command = "-m torchferry predict ranked.py:f long.csv out.jsonl --inputs x --batch-size 4"
+    run = python(f"{launch} {command}")
+    assert run.returncode == 0, run.stderr
+    assert run.stderr.count("Wrote") == run.stderr.count("40 rows, 0 errors") == 1
+    assert column("output_0") == list(range(40)) and set(column("output_1")) == {0, 1}
+    assert not os.path.exists("out.jsonl.partial")
