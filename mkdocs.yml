@@ -6,9 +6,13 @@ nav:
   - Data:
       - Moving: moving.md
       - Batches: batches.md
+      - Tables: tables.md
+      - Images and sound: images-and-sound.md
       - Devices: devices.md
   - Inference:
       - Predicting: predicting.md
+      - Files to a table: files-to-a-table.md
+      - The command: command.md
       - Large results: large-results.md
       - Optimizing: optimizing.md
   - Training:

@@ -1,6 +1,8 @@
 """`predict` on an accelerator gives what the CPU gives."""
 
 import copy
+import subprocess
+import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -168,3 +170,40 @@ def test_an_optimized_model_under_predict(device):
     fast = ferry.optimize_for_inference(model, x[:8], compile=False)
     wanted = model(x.to(device)).detach().cpu()
     np.testing.assert_allclose(ferry.predict(fast, x, batch_size=8), wanted, rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.filterwarnings("ignore:.*rows failed:RuntimeWarning")
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("out", [None, "out.parquet"])
+def test_a_table_with_rows_that_fail(device, threads, out, tmp_path):
+    pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+
+    def model(n):
+        assert n.device == device
+        if (n % 13 == 5).any():
+            raise ValueError("five")
+        return {"twice": 2 * n, "vector": n[:, None].expand(-1, 3).float()}
+
+    pq.write_table(pa.table({"id": range(100), "n": range(100)}), tmp_path / "in.parquet", 10)
+    options = {"device": device, "batch_size": 4, "threads": threads, "out": out and tmp_path / out}
+    data = ferry.read.table(tmp_path / "in.parquet")
+    result = ferry.predict_table(model, data, inputs="n", max_errors=0.1, **options)
+    assert (result.to_arrow() if out else result).to_pylist() == [
+        {"id": n, "twice": None, "vector": None, "error": "ValueError: five"}
+        if n % 13 == 5
+        else {"id": n, "twice": 2 * n, "vector": [n] * 3, "error": None}
+        for n in range(100)
+    ]
+
+
+@pytest.mark.cuda
+def test_a_failed_kernel_is_not_a_rows_error():
+    pytest.importorskip("pyarrow")
+    code = """
+import numpy as np, torch, torchferry as ferry
+rows = np.arange(64) % 8
+rows[20] = 99
+ferry.predict_table(torch.nn.Embedding(8, 2), rows, device="cuda", batch_size=4, max_errors=64)
+"""
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert run.returncode and "device-side assert" in run.stderr and "rows failed" not in run.stderr

@@ -425,7 +425,60 @@ def check_labels_that_one_rank_masks():
     assert ferry.fit(model, (x, y), epochs=3, callbacks=[masking], **options).steps_done == 3
 
 
+def check_tables(folder):
+    """Ranks share a small table's rows and a large one's pieces, and count errors together."""
+    import pyarrow as pa
+    import pyarrow.csv
+    import pyarrow.parquet as pq
+
+    seen = []
+
+    def model(n):
+        if (n % 100_000 == 7).any():
+            raise ValueError("seven")
+        seen.append(len(n))
+        return 2 * n
+
+    small = pa.table({"id": [f"r{row}" for row in range(20)], "n": np.arange(20)})
+    large = pa.table({"id": np.arange(800_000), "n": np.arange(800_000)})
+    if dist.is_main():
+        pa.csv.write_csv(small, folder / "small.csv")
+        pq.write_table(large, folder / "large.parquet", row_group_size=50_000)
+    dist.barrier()
+    lazy = [ferry.read.table(folder / name) for name in ("small.csv", "large.parquet")]
+    run = functools.partial(ferry.predict_table, model, inputs="n", distributed=True)
+    for table, data in [(small, small), (small[:1], small[:1]), (small, lazy[0]), (large, lazy[1])]:
+        for out in (None, folder / "table.parquet"):
+            seen.clear()
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", RuntimeWarning)
+                result = run(data, out=out, max_errors=8)
+            result, numbers = result.to_arrow() if out else result, table["n"].to_numpy()
+            assert result["id"] == table["id"]
+            assert result["output"].combine_chunks() == pa.array(
+                2 * numbers, mask=numbers % 100_000 == 7
+            )
+            assert sum(seen) <= 0.6 * len(table) + 10
+            dist.barrier()
+    with pytest.raises(ValueError, match="seven"):
+        run(lazy[1], out=folder / "table.parquet", max_errors=7)
+
+    texts = pa.table({"text": ["a", None, "ccc", "dd", None, "e"]})
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = ferry.predict_table(
+            lambda rows: [row.upper() for row in rows],
+            texts,
+            inputs="text",
+            max_errors=2,
+            distributed=True,
+        )
+    assert result["output"].to_pylist() == ["A", None, "CCC", "DD", None, "E"]
+    assert len(caught) == dist.is_main()
+
+
 def laws(folder):
+    check_tables(folder)
     check_labels_that_one_rank_masks()
     check_every_row_is_used_once()
     results = masked_updates()

@@ -99,9 +99,8 @@ def unified(schemas: Iterable[pa.Schema]) -> pa.Schema:
 def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
     if table.schema == schema:
         return table
-    return pa.concat_tables([schema.empty_table(), table], promote_options="permissive").cast(
-        schema
-    )
+    widened = pa.concat_tables([schema.empty_table(), table], promote_options="permissive")
+    return widened.cast(schema)
 
 
 def in_order(parts: list[Part], schema: pa.Schema) -> Iterator[pa.Table]:
