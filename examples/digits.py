@@ -1,4 +1,7 @@
-"""Train a small network on handwritten digits, then predict, time and draw the held-out ones."""
+"""Train a small network on handwritten digits, then predict, time and draw the held-out ones.
+
+It ends by scoring them again as a folder of image files, one of them damaged, into a CSV.
+"""
 
 import argparse
 import statistics
@@ -9,6 +12,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import nn
@@ -20,6 +24,8 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--epochs", type=int, default=100, help="the most to train for")
 parser.add_argument("--timed-rows", type=int, default=100_000)
 parser.add_argument("--picture", type=Path, default="runs/digits.png")
+parser.add_argument("--scans", type=Path, default="runs/digit_scans", help="a folder to write")
+parser.add_argument("--table", type=Path, default="runs/digits.csv")
 args = parser.parse_args()
 
 x, y = load_digits(return_X_y=True)
@@ -80,3 +86,23 @@ args.picture.parent.mkdir(parents=True, exist_ok=True)
 figure.savefig(args.picture, dpi=90)
 plt.close(figure)
 print(f"Saved {args.picture}")
+
+args.scans.mkdir(parents=True, exist_ok=True)
+for row, (pixels, digit) in enumerate(zip(x_test, y_test, strict=True)):
+    scan = Image.fromarray((pixels.reshape(8, 8) * 255).round().astype(np.uint8))
+    scan.save(args.scans / f"{row:03}-is-{digit}.png")
+damaged = args.scans / f"002-is-{y_test[2]}.png"
+damaged.write_bytes(damaged.read_bytes()[:60])
+
+
+def read_digits(images):
+    confidence, digit = model(images[:, 0].flatten(1) / 255).softmax(1).max(1)
+    return {"digit": digit, "confidence": confidence}
+
+
+print(f"\nScoring the images in {args.scans}, one of them damaged:", flush=True)
+table = ferry.predict_table(
+    read_digits, ferry.read.images(args.scans), out=args.table, max_errors=1
+)
+print(f"Saved {args.table}, which begins:")
+print(*args.table.read_text("utf-8").splitlines()[:6], sep="\n")

@@ -40,10 +40,14 @@ def test_a_page_runs(page, tmp_path):
     assert run.returncode == 0, run.stderr
 
 
+@pytest.mark.filterwarnings(r"ignore:1 of \d+ rows failed:RuntimeWarning")
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_an_example_runs_on_the_device(example, tmp_path, monkeypatch):
+    from example_inputs import write_inputs  # A machine with a real device may lack transformers.
+
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", [example.name, *SMALL[example.name]])
+    flags = SMALL[example.name] if example.name in SMALL else write_inputs(example.name)
+    monkeypatch.setattr(sys, "argv", [example.name, *flags])
     if example.stem == "embed_parquet":  # It embeds Python's help pages.
         monkeypatch.setattr("pydoc_data.topics.topics", {"a": "One.\n\nTwo.", "b": "Three."})
     gc.collect()

@@ -12,11 +12,15 @@ from pydoc_data.topics import topics
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
+import soundfile
 import torch
+from example_inputs import IDS, MODEL, TEXTS, write_inputs
 from sklearn.datasets import load_wine
 from sklearn.metrics import f1_score
+from transformers import pipeline
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
@@ -41,13 +45,36 @@ def run(tmp_path, monkeypatch):
     assert set(os.listdir(tmp_path)) <= {"runs"}
 
 
+@pytest.fixture
+def run_on_files(run):
+    """Run an example that writes a table, on a tiny model and files of which one row is bad."""
+
+    def run_example(name):
+        flags = write_inputs(name)
+        with pytest.warns(RuntimeWarning, match=r"1 of \d rows failed"):
+            run(name, *flags)
+
+    return run_example
+
+
+def without_failed_row(table, row, message):
+    """Check that only this row has an error, and that it has no results."""
+    assert table["error"].dropna().index.tolist() == [row]
+    assert message in table["error"][row]
+    assert table.iloc[row, 1:-1].isna().all()
+    return table.drop(row)
+
+
 def test_the_docs_list_every_example():
     listed = re.findall(r"examples/(\w+\.py)", (ROOT / "docs" / "examples.md").read_text("utf-8"))
     assert set(listed) == {path.name for path in EXAMPLES.glob("*.py")}
 
 
 def test_digits(run, capsys):
-    found = run("digits.py", "--timed-rows=1000")
+    with pytest.warns(RuntimeWarning, match="1 of 360 rows failed"):
+        run("digits.py", "--timed-rows=10", "--epochs=1")  # Nothing of this may outlast the next.
+        capsys.readouterr()
+        found = run("digits.py", "--timed-rows=1000")
     printed = capsys.readouterr().out
 
     with torch.no_grad():
@@ -59,11 +86,22 @@ def test_digits(run, capsys):
 
     losses = [epoch["valid_loss"] for epoch in found["state"].history]
     assert len(losses) == np.argmin(losses) + 1 + 10 < 100
-    assert os.listdir("runs") == ["digits.png"]
+    assert sorted(os.listdir("runs")) == ["digit_scans", "digits.csv", "digits.png"]
     assert plt.imread("runs/digits.png").std() > 0.1
     *cells, curves = found["figure"].axes
     assert [int(cell.get_title()[0]) for cell in cells] == logits.argmax(1)[:18].tolist()
     assert curves.lines[1].get_ydata().tolist() == losses
+
+    table = pd.read_csv("runs/digits.csv")
+    assert table["path"].tolist() == sorted(map(str, Path("runs/digit_scans").iterdir()))
+    scans = np.stack([plt.imread(path).ravel() for path in table["path"].drop(2)])
+    np.testing.assert_allclose(scans, np.delete(found["x_test"], 2, 0), atol=1 / 255)
+    with torch.no_grad():
+        confidence, digits = found["model"](torch.from_numpy(scans)).softmax(1).max(1)
+    good = without_failed_row(table, 2, "cannot be read as an image")
+    assert good["digit"].tolist() == digits.tolist()
+    np.testing.assert_allclose(good["confidence"], confidence, atol=1e-5)
+    assert printed.splitlines()[-6:] == Path("runs/digits.csv").read_text().splitlines()[:6]
 
 
 def test_semi_supervised_training_gains_from_the_unlabelled_digits(run):
@@ -137,8 +175,6 @@ def test_embedding_makes_its_own_texts_when_given_none(run, monkeypatch):
 
 @pytest.mark.parametrize("flags", [[], ["--batch-size=3", "It rained.", "", "We sail to Oslo."]])
 def test_ner_equals_the_transformers_pipeline(run, capsys, flags):
-    from transformers import pipeline
-
     found = run("ner.py", *flags)
     model, tokenizer, result = found["model"], found["tokenizer"], found["result"]
     tagger = pipeline("ner", model=model, tokenizer=tokenizer, ignore_labels=[], device="cpu")
@@ -189,3 +225,54 @@ def test_training_from_a_folder(run, capsys):
     assert len(paths) == 120 and accuracy > 0.9
     printed = re.search(r"([\d.]+)%$", capsys.readouterr().out)
     assert float(printed[1]) / 100 == pytest.approx(accuracy, abs=0.02)
+
+
+def test_photo_labels_equal_the_pipelines(run_on_files):
+    run_on_files("label_photos.py")
+
+    table = pd.read_csv("runs/labels.csv")
+    assert table["path"].tolist() == sorted(map(str, Path("runs/photos").iterdir()))
+    good = without_failed_row(table, 1, "cannot be read as an image")
+    classify = pipeline("image-classification", MODEL, device="cpu")
+    expected = pd.DataFrame(best for best, *_ in classify(good["path"].tolist()))
+    assert good["label"].tolist() == expected["label"].tolist()
+    np.testing.assert_allclose(good["score"], expected["score"], atol=1e-4)
+    assert good["label"].nunique() > 1
+
+
+def test_sentiment_equals_the_pipelines(run_on_files):
+    run_on_files("review_sentiment.py")
+
+    table = pd.read_parquet("runs/sentiment.parquet")
+    assert table["id"].tolist() == IDS
+    good = without_failed_row(table, TEXTS.index(None), "is missing")
+    classify = pipeline("sentiment-analysis", MODEL, device="cpu")
+    expected = pd.DataFrame(classify(list(filter(None, TEXTS)), truncation=True))
+    assert good["label"].tolist() == expected["label"].tolist()
+    np.testing.assert_allclose(good["score"], expected["score"], atol=1e-5)
+    assert good["score"].nunique() == len(good)
+
+
+def test_entities_equal_the_pipelines(run_on_files):
+    run_on_files("find_entities.py")
+
+    table = pd.read_json("runs/entities.jsonl", lines=True, dtype=False)
+    assert table["id"].tolist() == IDS
+    good = without_failed_row(table, TEXTS.index(None), "is missing")
+    find = pipeline("ner", MODEL, aggregation_strategy="first", stride=16, device="cpu")
+    for entities, text in zip(good["output"], filter(None, TEXTS), strict=True):
+        assert entities == [pytest.approx(entity, abs=1e-4) for entity in find(text)]
+    # Some lie beyond the 32 tokens that the model takes at once.
+    assert max(entity["end"] for entities in good["output"] for entity in entities) > 150
+
+
+def test_transcripts_equal_the_pipelines(run_on_files):
+    run_on_files("transcribe.py")
+
+    table = pd.read_csv("runs/transcripts.csv")
+    assert table["path"].tolist() == sorted(map(str, Path("runs/recordings").iterdir()))
+    good = without_failed_row(table, 0, "cannot be read as sound")
+    transcribe = pipeline("automatic-speech-recognition", MODEL, device="cpu")
+    waves = [soundfile.read(path, dtype="float32")[0] for path in good["path"]]
+    assert good["text"].tolist() == [transcribe(wave)["text"] for wave in waves]
+    assert good["text"].nunique() == 3
