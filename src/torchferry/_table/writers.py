@@ -21,18 +21,25 @@ Writer = Callable[[Path, pa.Schema, Iterable[pa.Table]], None]
 
 _GROUP_ROWS, _GROUP_BYTES = 2**18, 2**26
 _PYTHON_ROWS = 1024  # As many at a time as become Python objects.
+_READS_NULL_VECTORS = int(pa.__version__.partition(".")[0]) >= 26  # Of a fixed size, in Parquet.
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _FORMULA = r"^[=+\-@\t\r]"
 _NUMBER = r"^[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 
 
 def _write_parquet(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+    if not _READS_NULL_VECTORS and "error" in schema.names:
+        schema = pa.schema([field.with_type(_of_any_size(field.type)) for field in schema])
     # Trying a dictionary on floats and vectors takes time and saves nothing.
     is_text = (pa.types.is_string, pa.types.is_large_string, pa.types.is_dictionary)
     texts = [field.name for field in schema if any(check(field.type) for check in is_text)]
     with pa.parquet.ParquetWriter(path, schema, use_dictionary=texts) as writer:
         for group in _row_groups(tables):
-            writer.write_table(group)
+            writer.write_table(group.cast(schema))
+
+
+def _of_any_size(kind: pa.DataType) -> pa.DataType:
+    return pa.list_(kind.value_type) if pa.types.is_fixed_size_list(kind) else kind
 
 
 def _row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
