@@ -21,7 +21,6 @@ import torchferry as ferry
 FEATURES = [f"x{number}" for number in range(16)]
 SMALL, LARGE = (16, 64, 64, 4), (16, 1024, 1024, 1024, 4)
 GROUP_ROWS = 2**20  # pyarrow's default.
-ROUNDS = 3
 
 
 def write_rows(path, rows):
@@ -68,37 +67,41 @@ def speed(source, rows):
     for size in (4096, 65_536):
         loop = partial(by_hand, model, source, source.with_name("hand.parquet"), size)
         rivals[f"pyarrow loop, batches of {size:,}"] = loop
-    times = race(rivals, agree=agree, rounds=ROUNDS)
+    times = race(rivals, agree=agree, rounds=3)
     report(f"{rows:,} rows of Parquet through a small MLP", times, {fastest(times): 1.25})
 
 
-def stop_early(model, source, out, rows):
-    """Run the job, and press Ctrl-C at the batch that holds the first of the last 1% of rows."""
-    table = pq.read_table(source, filters=[("id", "=", rows * 99 // 100)])
+def stop_before(number, model, source, out):
+    """Run the job, and press Ctrl-C at the batch that holds this row. Return the rows done."""
+    table = pq.read_table(source, filters=[("id", "=", number)])
     row = torch.tensor([table[name][0].as_py() for name in FEATURES])
+    places = []
 
     def interrupt(_, inputs):
-        if (inputs[0] == row).all(1).any():
+        places.extend((inputs[0] == row).all(1).nonzero())
+        if places:
             raise KeyboardInterrupt
 
     with model.register_forward_pre_hook(interrupt), suppress(KeyboardInterrupt):
         ours(model, source, out, resume=True)
     assert not out.exists()
+    return number - int(places[0])
 
 
-def resuming(name, widths, source, rows):
+def resuming(name, widths, source, rows, rounds=2):
     model = mlp(*widths).eval()
     with tempfile.TemporaryDirectory(dir=source.parent) as folder:
         stopped = Path(folder, "stopped")
-        stop_early(model, source, stopped / "out.parquet", rows)
-        copies = [shutil.copytree(stopped, f"{stopped}-{n}") for n in range(ROUNDS + 1)]
+        done = stop_before(rows * 99 // 100, model, source, stopped / "out.parquet")
+        copies = [shutil.copytree(stopped, f"{stopped}-{n}") for n in range(rounds + 1)]
         os.sync()  # So that no resume pays for writing its copy.
         rivals = {
             OURS: lambda: ours(model, source, Path(copies.pop(), "out.parquet"), resume=True),
             "the whole job": partial(ours, model, source, Path(folder, "whole.parquet")),
         }
-        times = race(rivals, agree=agree, rounds=ROUNDS)
-    report(f"A resume with 1% of {rows:,} rows left, {name}", times, {"the whole job": 0.1})
+        times = race(rivals, agree=agree, rounds=rounds)
+    title = f"A resume with {1 - done / rows:.1%} of {rows:,} rows left, {name}"
+    report(title, times, {"the whole job": 0.1})
 
 
 def peak_of(source):
@@ -120,7 +123,7 @@ def main():
         "--tenfold", action="store_true", help="also the peak at ten times the rows: 13 GB of files"
     )
     args = parser.parse_args()
-    rows, few = args.rows, args.rows // 50
+    rows, few = args.rows, args.rows // 100
     sizes = [rows // 10, rows, *([rows * 10] if args.tenfold else [])]
     with tempfile.TemporaryDirectory(dir=".") as folder:
         sources = {n: write_rows(Path(folder, f"{n}.parquet"), n) for n in [few, *sizes]}
