@@ -101,8 +101,7 @@ def read_digits(images):
 
 
 print(f"\nScoring the images in {args.scans}, one of them damaged:", flush=True)
-table = ferry.predict_table(
-    read_digits, ferry.read.images(args.scans), out=args.table, max_errors=1
-)
+scans = ferry.read.images(args.scans)
+ferry.predict_table(read_digits, scans, out=args.table, max_errors=1)
 print(f"Saved {args.table}, which begins:")
 print(*args.table.read_text("utf-8").splitlines()[:6], sep="\n")
