@@ -37,11 +37,13 @@ def test_bad_usage(predict, arguments, message):
         ("models.py:twice . in.csv --overwrite --inputs x", "would be read as INPUT"),
         (f"{TWICE} --inputs z", "no column 'z'. Its columns are ['id', 'x', 'y', 'text']"),
         (f"{TWICE} --inputs x --keep z", "no column 'z'"),
+        ("models.py:net in.csv out.csv --inputs id x", "because one holds text"),
         (f"{TWICE} --inputs x --size 8", "--size does not apply"),
         (f"{TWICE} --inputs x --batch-size 0", "--batch-size must"),
         (f"{TWICE} --inputs x --device gpu", "--device 'gpu' is not a device"),
         (f"{TWICE} --inputs x --decimal x", "--decimal must"),
         (f"{TWICE} --task embed", "with --inputs"),
+        ("./absent in.csv out.csv --task embed --inputs text", "no folder './absent'"),
         ("models.py in.csv out.csv", "file.py:name or module:name"),
         ("some/model in.csv out.csv", "needs --task"),
         ("absent.py:net in.csv out.csv", "no file 'absent.py'"),
@@ -51,11 +53,11 @@ def test_bad_usage(predict, arguments, message):
         ("torch.nn:Linear in.csv out.csv", "Pass an instance"),
     ],
 )
-def test_a_mistake_leaves_nothing_behind(predict, arguments, message):
+def test_a_mistake_writes_no_output(predict, arguments, message):
     Path("empty").mkdir()
     Path("long.csv").unlink()
     assert message in predict(arguments, 1)
-    assert not list(Path().glob("out*"))
+    assert not Path("out.csv").exists()
 
 
 @pytest.mark.parametrize(

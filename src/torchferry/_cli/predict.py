@@ -13,6 +13,11 @@ from torchferry._predict.stored.workspace import Workspace
 from torchferry._strategy import choose_strategy
 from torchferry._table.api import TableJob, run_table
 
+_SEPARATE_COLUMNS = (
+    "The columns of --inputs are separate arguments, because one holds text. "
+    "If it should be numbers, pass --types COLUMN=float."
+)
+
 
 def predict(args: Namespace) -> None:
     """Whatever can be checked without the model is, as loading it may take minutes."""
@@ -37,7 +42,12 @@ def predict(args: Namespace) -> None:
     settings = repr((args.task, sorted(args.option.items()))) if args.task else ""
     job = TableJob(inputs, args.keep, out, resume, args.max_errors, True, settings)
     start = time.monotonic()
-    outcome = run_table(options, data, job)
+    try:
+        outcome = run_table(options, data, job)
+    except TypeError as error:
+        if isinstance(inputs, tuple) and "positional argument" in str(error):
+            raise TypeError(f"{error}. {_SEPARATE_COLUMNS}") from error
+        raise
     computed = sum(strategy.all_gather_object(outcome.computed))
     rate = computed / (time.monotonic() - start)
     is_resumed = state == "unfinished" and computed < outcome.rows

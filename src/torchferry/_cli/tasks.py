@@ -14,6 +14,8 @@ _SAFE_SENTENCE_TRANSFORMERS = 6  # Earlier releases run a local folder's code, w
 
 def load_task(task: str, name: str, keywords: dict[str, Any]) -> Any:
     """The task's call, with these keywords. It is on the CPU until a prediction moves it."""
+    if name.startswith((".", os.sep)) and not os.path.isdir(name):  # No name on the Hub does.
+        raise FileNotFoundError(f"There is no folder {name!r}.")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     # Or transformers asks a web service to convert a model that has no safetensors.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
