@@ -61,6 +61,11 @@ def test_other_data_is_not_resumed(predict):
     assert "pass --overwrite to start again" in predict(FRAGILE, 1)
 
 
+def test_a_run_that_finished_no_row_does_not_block_its_correction(predict):
+    predict("models.py:net in.csv out.csv --inputs id x", 1)
+    assert "3 rows, 0 errors" in predict("models.py:net in.csv out.csv --inputs x y")
+
+
 @pytest.mark.parametrize("also_gone", [[], ["run.json"]])
 def test_a_kill_after_the_last_rename_is_cleaned_up(predict, also_gone):
     interrupt(predict)

@@ -9,6 +9,7 @@ from torchferry._base.extras import require
 from torchferry._cli.messages import say
 from torchferry._cli.models import load_model
 from torchferry._model.adapters import foreign_model
+from torchferry._predict.stored.journal import read_journals
 from torchferry._predict.stored.workspace import Workspace
 from torchferry._strategy import choose_strategy
 from torchferry._table.api import TableJob, run_table
@@ -25,11 +26,11 @@ def predict(args: Namespace) -> None:
     from torchferry._cli.inputs import at_sample_rate, open_input
     from torchferry._table.writers import WRITERS
 
-    out, strategy, resume = args.output, choose_strategy(), not args.overwrite
+    out, strategy = args.output, choose_strategy()
     if os.path.splitext(out)[1].lower() not in WRITERS:
         raise ValueError(f"OUTPUT must end in one of {', '.join(WRITERS)}, but is {out!r}.")
     _check_is_no_input(out, [args.input])
-    state = strategy.broadcast(lambda: _state_of(out)) if resume else "absent"
+    state = "new" if args.overwrite else strategy.broadcast(lambda: _state_of(out))
     if state == "finished":
         say(f"{out} already exists, and is kept. Pass --overwrite to make it again.")
         return
@@ -40,6 +41,7 @@ def predict(args: Namespace) -> None:
         data = at_sample_rate(data, foreign.sample_rate, args)
 
     settings = repr((args.task, sorted(args.option.items()))) if args.task else ""
+    resume = state == "unfinished"
     job = TableJob(inputs, args.keep, out, resume, args.max_errors, True, settings)
     start = time.monotonic()
     try:
@@ -50,8 +52,7 @@ def predict(args: Namespace) -> None:
         raise
     computed = sum(strategy.all_gather_object(outcome.computed))
     rate = computed / (time.monotonic() - start)
-    is_resumed = state == "unfinished" and computed < outcome.rows
-    resumed = f" ({computed:,} in this run)" if is_resumed else ""
+    resumed = f" ({computed:,} in this run)" if resume else ""
     say(
         f"Wrote {out}: {_counted(outcome.rows, 'row')}{resumed}, "
         f"{_counted(outcome.errors, 'error')}, {rate:,.{0 if rate >= 100 else 2}f} rows/s."
@@ -63,18 +64,19 @@ def _check_is_no_input(out: str, paths: list[str]) -> None:
         raise ValueError(f"OUTPUT, {out!r}, would be read as INPUT too. Give it another path.")
 
 
-def _state_of(out: str) -> Literal["absent", "unfinished", "finished"]:
+def _state_of(out: str) -> Literal["new", "unfinished", "finished"]:
     """An `out` that exists is unfinished if a run with --overwrite has yet to replace it."""
     place = Workspace(out, is_table=True)
     if place.folder.exists():
         place.acquire()
         try:
             if place.unfinished_run() is not None:
-                return "unfinished"
+                # With no rows to lose, a corrected command need not match the one that failed.
+                return "unfinished" if read_journals(place.scratch)[0] else "new"
             place.clear()  # A run was killed before it began, or after its last rename.
         finally:
             place.release()
-    return "finished" if place.out.is_file() else "absent"
+    return "finished" if place.out.is_file() else "new"
 
 
 def _counted(number: int, noun: str) -> str:
