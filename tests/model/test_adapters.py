@@ -181,6 +181,12 @@ def test_each_row_keeps_its_own_result(task, cls, options, rows, batch_size):
     assert_close(ferry.predict(pipe, texts[:rows], batch_size=batch_size), pipe(texts)[:rows])
 
 
+def test_a_batch_in_which_nothing_is_found_is_still_rows():
+    finder = text_pipeline("ner", hf.BertForTokenClassification)
+    nothing = partial(finder, ignore_labels=list(finder.model.config.label2id))
+    assert ferry.predict(nothing, ["a", "b c", "d"]) == [[], [], []]
+
+
 def test_keywords_reach_the_method(encoder, ranker, classifier):
     for options in ({"prompt": "a b ", "truncate_dim": 4}, {"output_value": "token_embeddings"}):
         method = partial(encoder.encode, **options)

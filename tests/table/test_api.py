@@ -211,3 +211,46 @@ def test_a_dataset_without_inputs_goes_to_the_model_as_in_predict():
     data = datasets.Dataset.from_dict(COLUMNS).with_format("torch", columns=["a", "b"])
     result = ferry.predict_table(lambda a, b: a + b, data)
     assert result.to_pydict() == {"id": COLUMNS["id"], "output": [11, 22, 33]}
+
+
+def test_pandas_columns_may_be_numbered_and_sliced():
+    frame = pd.DataFrame(np.arange(6).reshape(2, 3))
+    assert ferry.predict_table(total, frame).to_dict("list") == {"output": [3, 12]}
+    result = ferry.predict_table(total, frame, inputs=frame.columns[1:], keep=frame.columns[:1])
+    assert result.to_dict("list") == {0: [0, 3], "output": [3, 9]}
+
+
+def test_a_pandas_frame_to_keep_has_its_dtypes_in_the_result():
+    keep = pd.DataFrame(
+        {"flag": pd.array([True, None]), "month": pd.period_range("2020", periods=2)}
+    )
+    result = ferry.predict_table(total, pd.DataFrame({"a": [1, 2]}), keep=keep)
+    pd.testing.assert_frame_equal(result[["flag", "month"]], keep)
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        pd.DataFrame({"odd": pd.period_range("2020-01", periods=2, freq="M")}),
+        pd.DataFrame({"odd": pd.cut([1, 5], 2)}),
+        pd.DataFrame({"odd": [1, "a"]}),
+        pl.DataFrame({"odd": pl.Series([object(), object()], dtype=pl.Object)}),
+    ],
+)
+def test_a_column_that_arrow_would_change_is_refused(keep):
+    with pytest.raises(TypeError, match="'odd' cannot be kept"):
+        ferry.predict_table(lambda n: n, np.arange(2), keep=keep)
+
+
+def test_categories_may_differ_between_files(tmp_path):
+    for part in range(3):
+        names = pd.Categorical([f"{part}-{n}" for n in range(100)])
+        pd.DataFrame({"name": names, "n": range(100)}).to_parquet(tmp_path / f"{part}.parquet")
+    result = ferry.predict_table(lambda n: n, ferry.read.table(tmp_path), inputs="n")
+    assert result["name"].to_pylist() == [f"{part}-{n}" for part in range(3) for n in range(100)]
+
+
+def test_views_are_kept_beside_sorted_text():
+    keep = pa.table({"id": pa.array(list("abcd"), pa.string_view())})
+    result = ferry.predict_table(lengths, ["x", "xxxx", "xx", "xxx"], keep=keep)
+    assert result.to_pydict() == {"id": list("abcd"), "output": [1, 4, 2, 3]}

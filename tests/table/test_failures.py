@@ -182,3 +182,29 @@ def test_a_damaged_file_has_its_error_and_leaves_the_batch_size(tmp_path, worker
     assert result["output"] == [None if shade == damaged else shade for shade in range(100)]
     assert f"{damaged:02}.png" in result["error"][damaged]
     assert max(sizes) == 50  # One batch of all was halved.
+
+
+@pytest.mark.parametrize(
+    "make", [pa.table, pl.DataFrame, lambda c: pd.DataFrame(c).convert_dtypes()]
+)
+@pytest.mark.parametrize("inputs", ["x", ["x"]])
+@pytest.mark.parametrize("values", [[1, None, 2], [[1, 0], None, [1, 1]]])
+def test_a_gap_that_cannot_be_nan_fails_its_row_alone(make, inputs, values):
+    def model(x):
+        return torch.arange(3)[x.reshape(len(x), -1).sum(1)]  # A float is no index.
+
+    result = pa.table(ferry.predict_table(model, make({"x": values}), inputs=inputs, max_errors=1))
+    assert result["output"].to_pylist() == [1, None, 2]
+    assert result["error"][1].as_py() == "ValueError: The value in 'x' is missing."
+
+
+def test_a_gap_among_floats_or_before_prepare_goes_on():
+    table = pa.table({"n": [1, None], "x": [None, 2.0]})
+    assert ferry.predict_table(lambda x: x.nansum(1), table)["output"].to_pylist() == [1, 2]
+    options = {"inputs": ["n"], "keep": [], "prepare": lambda rows: rows["n"].fill_null(7)}
+    assert ferry.predict_table(lambda n: n, table, **options)["output"].to_pylist() == [1, 7]
+
+
+def test_a_model_that_fails_on_no_rows_raises_its_own_error():
+    with pytest.raises(ZeroDivisionError):
+        ferry.predict_table(lambda x: 1 / 0, np.zeros((0, 2)), max_errors=5)

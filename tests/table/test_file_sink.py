@@ -113,6 +113,10 @@ def test_a_repaired_file_is_tried_again(tmp_path):
         ({"data": numbers(41)}, "it had 40 rows"),
         ({"data": numbers().take(np.arange(40)[::-1])}, "row 0 of the data differs"),
         ({"data": numbers().set_column(0, "id", [["x"] * 40])}, "the data, the columns"),
+        (
+            {"data": numbers().set_column(0, "id", [[f"r{n + (n == 13)}" for n in range(40)]])},
+            "the data",
+        ),
         ({"keep": []}, "the columns in use"),
     ],
 )
@@ -191,3 +195,23 @@ def test_a_stored_unfinished_table_is_finished(tmp_path):
     result = run(model, numbers(), tmp_path / "a.parquet", max_errors=4)
     assert result["output"].to_pylist() == [None if n % 10 == 9 else 2 * n for n in range(40)]
     assert 10 not in model.seen
+
+
+@pytest.mark.parametrize(
+    ("other", "reason"),
+    [(lambda n: n.float(), "other values"), (lambda n: {"p": 2.0 * n}, "other keys")],
+)
+def test_another_model_is_noticed_although_the_first_rows_fail(tmp_path, other, reason):
+    def failing_at_first(model, stop=None):
+        def call(n):
+            if stop in n.tolist():
+                raise KeyboardInterrupt
+            return model(n) if n.min() > 2 else 1 / 0
+
+        return call
+
+    out = tmp_path / "out.parquet"
+    with pytest.raises(KeyboardInterrupt):
+        run(failing_at_first(lambda n: 2.0 * n, stop=21), numbers(), out, max_errors=3)
+    with pytest.raises(ValueError, match=reason):
+        run(failing_at_first(other), numbers(), out, max_errors=3)

@@ -143,3 +143,25 @@ def test_a_csv_of_one_column_loses_no_row(tmp_path):
 def test_no_rows_give_an_empty_table(tmp_path, suffix):
     result = written(tmp_path / f"out{suffix}", KEPT.select(["big"])[:0], rows=0)
     assert len(result.to_arrow()) == 0
+
+
+def test_the_returned_csv_has_every_row_and_tells_cases_apart(tmp_path):
+    def model(n):
+        return ferry.Rows([{"label": i or None} for i in n.tolist()])
+
+    keep, out = pa.table({"Label": ["p", None]}), tmp_path / "out.csv"
+    result = ferry.predict_table(model, np.array([1, 0]), keep=keep, out=out)
+    assert result.to_arrow().to_pydict() == {"Label": ["p", None], "label": [1, None]}
+
+
+def test_what_parquet_cannot_hold_is_refused_at_the_first_batch(tmp_path):
+    seen = []
+    with pytest.raises(TypeError, match="cannot hold the column 'meta'"):
+        ferry.predict_table(
+            lambda n: seen.extend(n.tolist()) or n,
+            pa.table({"meta": [{}] * 50, "n": range(50)}),
+            inputs="n",
+            out=tmp_path / "out.parquet",
+            batch_size=5,
+        )
+    assert max(seen) < 5

@@ -100,6 +100,13 @@ class ArrowDatasetSource(DatasetSource):
         table = self._tables[0].take(rows)
         return {name: _collated(name, table[name]) for name in self._names}
 
+    def peek(self, rows: Index) -> Any:
+        """With the unused columns too, if they can be collated: stored fingerprints cover them."""
+        try:
+            return ArrowDatasetSource(self.dataset, Reading()).take(rows)
+        except (TypeError, ValueError):
+            return self.take(rows)
+
     def lengths(self, rows: Index) -> Array:
         if not self.varies:
             return super().lengths(rows)

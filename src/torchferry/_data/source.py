@@ -56,7 +56,7 @@ class IndexedSource(Protocol):
         """A batch of these rows, in memory of its own. `pin` asks for pinned memory."""
 
     def peek(self, rows: Index) -> Any:
-        """Like `take`, but with each file's name in place of its content."""
+        """Like `take`, for a fingerprint: with each file's name in place of its content."""
         return self.take(rows)
 
     def lengths(self, rows: Index) -> Array:

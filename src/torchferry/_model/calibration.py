@@ -33,6 +33,7 @@ from torchferry.tree._walk import apply
 
 _DEEPEST = 12  # A cycle is for the walk to refuse.
 _DECODED_FILES = 3
+_ROWS_SEARCHED = 64
 
 
 @dataclass
@@ -186,14 +187,24 @@ class Calibrator:
         return Task(source, slice(0, rows))
 
     def fingerprint_output(
-        self, source: IndexedSource, split: Callable[[Any, int], list[Any]]
+        self, source: IndexedSource, split: Callable[[Any, int], list[Any]], start: int = 0
     ) -> fingerprint.Output:
-        """A few numbers of the output for the first rows, or none if they cannot be had."""
+        """A few numbers of the output for two rows from `start`, or none if they cannot be had."""
         if not source.can_split():
             return fingerprint.Output([], [])
         self._settle_dtype(source)
-        rows = min(len(source), PROBE_ROWS)
-        return fingerprint.of_output(lambda: self._try(source, slice(0, rows)), rows, split)
+        rows = slice(start, min(len(source), start + PROBE_ROWS))
+        return fingerprint.of_output(lambda: self._try(source, rows), count(rows), split)
+
+    def first_working_rows(self, source: IndexedSource) -> int:
+        """Where two rows start on which the model does not fail, if some of the first do."""
+        self._settle_dtype(source)
+        with probe_context():
+            for start in range(0, min(len(source), _ROWS_SEARCHED), PROBE_ROWS):
+                rows = slice(start, min(len(source), start + PROBE_ROWS))
+                if self._try(source, rows) is not None:
+                    return start
+        return 0
 
     def fingerprint_rows(self, source: IndexedSource, rows: list[int]) -> list[str | None]:
         """A digest of each of these rows, as it is and as `prepare` leaves it.
@@ -210,7 +221,7 @@ class Calibrator:
             return digest(source.peek(rows))
         prepare = None if source.is_prepared else self._pipeline.prepare
         try:
-            sample = source.take(rows)
+            sample = source.take(rows) if source.reads_files else source.peek(rows)
             return digest(sample if prepare is None else [digest(sample), prepare(sample)])
         except Exception:  # Its batch will show the fault.
             return None

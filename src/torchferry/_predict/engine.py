@@ -94,9 +94,10 @@ class Prediction:
             for _ in self.run(sink):
                 pass
             if self.spec is None and sink.needs_example():  # No rows, or none left for this rank.
+                self.backoff.fail = None
                 with probe_context():
                     task = self.calibrator.example_task(self.blocks.first)
-                    _, leaves = next(Backoff().run(self._compute, task))
+                    _, leaves = next(self.backoff.run(self._compute, task))
                 sink.open(self._settled_spec, leaves)
                 sink.write(slice(0, 0), [None if leaf is None else leaf[:0] for leaf in leaves])
             return sink.finish()

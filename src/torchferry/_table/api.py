@@ -105,7 +105,7 @@ def run_table(options: Options, data: Any, job: TableJob) -> Outcome:
     if job.out is not None and isinstance(data, Table) and data._reads(job.out):
         raise ValueError(f"out={os.fspath(job.out)!r} is one of the input's files. Pick another.")
     failures, strategy = Failures(job.max_errors), choose_strategy(job.distributed)
-    table = open_table(data, job.inputs, job.keep, strategy.world_size)
+    table = open_table(data, job.inputs, job.keep, options.prepare is not None, strategy.world_size)
     prediction = Prediction(table.data, options, strategy)
     if job.out is None:
         sink = TableSink(table, prediction, failures)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
@@ -13,13 +14,15 @@ from torchferry._convert.arrays import Array
 from torchferry._data.blocks import Block
 from torchferry._predict.engine import Prediction
 from torchferry._predict.sinks.ledger import Ledger
+from torchferry._predict.spec import OutputSpec
 from torchferry._predict.stored.journal import Journal
 from torchferry._predict.stored.workspace import Workspace
 from torchferry._table.data import TableData
 from torchferry._table.failures import Failures
+from torchferry._table.outputs import form_of
 from torchferry._table.parts import ROW, Part, PartLog, joined, stored_parts, unified
 from torchferry._table.sink import TableSink
-from torchferry._table.writers import WRITERS, reopened
+from torchferry._table.writers import WRITERS, check_writable, reopened
 from torchferry.read._table import Table
 
 _PART_SECONDS, _PART_BYTES = 0.25, 2**24
@@ -75,6 +78,16 @@ class TableFileSink(TableSink):
         self._stack.enter_context(closing(self._failed_log.file))
         self._journal = Journal(scratch, writer, [self._log.file, self._failed_log.file])
         return self._journal
+
+    def open(self, spec: OutputSpec, example: list[Any]) -> None:
+        super().open(spec, example)
+        self._ledger.check_form(form_of(spec, example))
+
+    def _widen(self, schema: pa.Schema) -> None:
+        before = self._schema
+        super()._widen(schema)
+        if self._schema != before:
+            check_writable(self._suffix, self._schema)
 
     def _add(self, tables: list[pa.Table], table: pa.Table) -> None:
         if len(table):

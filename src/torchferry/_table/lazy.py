@@ -14,7 +14,8 @@ from torchferry._data.blocks import Block
 from torchferry._data.open import open_source
 from torchferry._data.source import IndexedSource, Reading, StreamSource
 from torchferry._data.windows import Windows
-from torchferry._table.data import Inputs, Kept, Missing, OtherData, TableData, names_in, select
+from torchferry._table.columns import Inputs, Kept, Missing, joinable, names_in, select
+from torchferry._table.data import OtherData, TableData
 from torchferry.read._table import Piece, Table
 from torchferry.read._table_file import PIECE_ROWS
 
@@ -32,7 +33,10 @@ class LazyData(TableData):
 
     is_lazy = True
 
-    def __init__(self, table: Table, inputs: Inputs, keep: Any, ranks: int) -> None:
+    def __init__(
+        self, table: Table, inputs: Inputs, keep: Any, is_prepared: bool, ranks: int
+    ) -> None:
+        self._is_prepared = is_prepared
         self._table, self._inputs = table, list(table.columns) if inputs is None else inputs
         self._used, self.rows, self.data = names_in(self._inputs), table._rows(), self
         self._beside = OtherData(None, keep if frames.is_tabular(keep) else None)
@@ -67,10 +71,13 @@ class LazyData(TableData):
         def read(piece: Piece) -> _Read:
             inputs, kept = piece.read()
             missing = Missing()
-            source = open_source(select(frames.wrap(inputs), self._inputs, missing), reading)
+            selected = select(frames.wrap(inputs), self._inputs, missing, self._is_prepared)
+            source = open_source(selected, reading)
             assert not isinstance(source, StreamSource)
             same_encoding.check(source.encoding())
-            return _Read(source, dict(zip(kept.column_names, kept.columns, strict=True)), missing)
+            return _Read(
+                source, {name: joinable(kept[name]) for name in kept.column_names}, missing
+            )
 
         for piece in self._table._pieces(self._used, self._keep):
             lazy = _Piece(piece.rows, functools.partial(read, piece), varies)

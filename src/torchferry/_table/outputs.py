@@ -8,8 +8,10 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
+from torchferry._batch.digest import digest
 from torchferry._batch.ragged import Ragged
 from torchferry._convert.arrays import Array, as_array
+from torchferry._model.calibration import has_shape
 from torchferry._predict.spec import OutputSpec
 from torchferry.tree import _spec
 from torchferry.tree._paths import Path
@@ -37,6 +39,15 @@ def columns_of(spec: OutputSpec, leaves: list[Any]) -> dict[str, pa.Array]:
             raise ValueError(f"Two parts of the output would be the column {min(twice)!r}.")
         columns |= found
     return columns
+
+
+def form_of(spec: OutputSpec, leaves: list[Any]) -> str:
+    """A digest of what every batch of one model's output has in common."""
+    forms = [
+        str(_fixed_size(as_array(leaf[:0])).type) if has_shape(leaf) else type(leaf).__name__
+        for leaf in leaves
+    ]
+    return digest([*map(_name, _spec.paths(spec.tree)), *forms])
 
 
 def _name(path: Path) -> str:
@@ -77,7 +88,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Tensor | np.ndarray | np.number | np.bool_):
         return value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _plain(item) for key, item in value.items()} or None  # No empty struct.
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -48,17 +48,17 @@ class TableSink(Sink):
         self.rows = self.computed = 0
 
     def done(self, block: Block) -> Array | None:
-        """A row whose text is missing is done too: it has failed."""
+        """A row whose input is missing is done too: it has failed."""
         self.rows = max(self.rows, block.start + len(block.source))
         done, rank = self._done_before(block), self._strategy.rank
         if block.owner not in (None, rank) or (done is not None and done.all()):
             return done
         self._blocks.append(block)
-        for name, is_missing in self._data.missing(block).items():
+        for message, is_missing in self._data.missing(block).items():
             done = np.zeros(len(block.source), bool) if done is None else done
             places = block.start + np.flatnonzero(is_missing & ~done)
             if len(places) and rank == (block.owner or 0):
-                self._fail(block, places, ValueError(f"The text in {name!r} is missing."))
+                self._fail(block, places, ValueError(message))
             done |= is_missing
         return done
 
@@ -87,20 +87,23 @@ class TableSink(Sink):
         assert block is not None
         table = pa.table(self._kept(block, places) | columns)
         if table.schema != self._schema:  # So that a type that does not fit shows at once.
-            self._schema = unified([self._schema, table.schema])
+            self._widen(table.schema)
         self.computed += len(table)
         self._add(self._tables, table)
+
+    def _widen(self, schema: pa.Schema) -> None:
+        self._schema = unified([self._schema, schema])
 
     def fail(self, place: int, error: Exception) -> None:
         block = next(block for block in reversed(self._blocks) if block.start <= place)
         self._fail(block, np.array([place]), error)
-        self.computed += 1
         if self._prediction.spec is None and not self._has_results:
             self._failures.note_no_result()
 
     def _fail(self, block: Block, places: Array, error: Exception) -> None:
         message = self._failures.add(int(places[0]), error, len(places))
         columns = self._kept(block, places) | {ERROR: pa.repeat(message, len(places))}
+        self.computed += len(places)
         self._add(self._failed, pa.table(columns))
 
     def _add(self, tables: list[pa.Table], table: pa.Table) -> None:

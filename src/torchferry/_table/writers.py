@@ -15,7 +15,9 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from torchferry import read
+from torchferry.read._csv import CsvFile
 from torchferry.read._table import Table
+from torchferry.read._table_file import Options
 
 Writer = Callable[[Path, pa.Schema, Iterable[pa.Table]], None]
 
@@ -36,6 +38,18 @@ def _write_parquet(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) ->
     with pa.parquet.ParquetWriter(path, schema, use_dictionary=texts) as writer:
         for group in _row_groups(tables):
             writer.write_table(group.cast(schema))
+
+
+def check_writable(suffix: str, schema: pa.Schema) -> None:
+    """Refuse at the first batch what would fail after the last."""
+    for field in schema if suffix == ".parquet" else ():
+        try:
+            pa.parquet.ParquetWriter(pa.MockOutputStream(), pa.schema([field])).close()
+        except pa.ArrowException as error:
+            raise TypeError(
+                f"Parquet cannot hold the column {field.name!r}: {error}. "
+                "Leave it out of keep=, or write JSON Lines."
+            ) from None
 
 
 def _of_any_size(kind: pa.DataType) -> pa.DataType:
@@ -130,8 +144,11 @@ def reopened(path: Path, suffix: str, schema: pa.Schema) -> Table:
         return read.table(path)
     flat = _for_spreadsheets(schema.empty_table()).column_names
     kinds = (_cells(column).type for column in schema.empty_table().columns)
-    types = {n: str if k == pa.large_string() else k for n, k in zip(flat, kinds, strict=True)}
-    return read.table(path, separator=_SEPARATORS[suffix], skip_rows=0, types=types)
+    types = {
+        n: pa.string() if k == pa.large_string() else k for n, k in zip(flat, kinds, strict=True)
+    }
+    options = Options(_SEPARATORS[suffix], ".", 0, "utf-8", has_empty_rows=True)
+    return Table([CsvFile(path.absolute(), options)], None, types, is_text=True)
 
 
 WRITERS: dict[str, Writer] = {

@@ -68,6 +68,8 @@ class Audio(Files):
         # A damaged header may claim terabytes, which a smaller batch would not cure.
         except (RuntimeError, TypeError, ValueError, MemoryError) as error:
             reason = str(getattr(error, "error_string", error)).rstrip(".")
+            if "does not exist" in reason:  # libsndfile says so of an MP3 that it cannot parse.
+                reason = "Format not recognised"
             raise OSError(
                 f"{path!r} cannot be read as sound: {reason}. "
                 "It is damaged, or must be converted to WAV, FLAC, MP3 or Ogg."

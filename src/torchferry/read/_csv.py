@@ -72,7 +72,7 @@ class CsvFile(TableFile):
             for row in reader:
                 text = "".join(row)
                 # Writers mark an empty cell that is alone in its row with quotes.
-                if text.strip() or (width == 1 and row == [""]):
+                if text.strip() or (width == 1 and row == [""]) or self.options.has_empty_rows:
                     if len(row) != width and (len(row) < width or _reach(row) > width):
                         raise ValueError(
                             f"{self.path}, line {number} has {len(row)} cells, but the header in "

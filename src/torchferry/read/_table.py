@@ -272,7 +272,7 @@ class Table:
                 unknown
             )
         return [
-            Column(name, declared[plain(name)], True)
+            Column(name, self._types.get(name, declared[plain(name)]), True)
             if plain(name) in declared
             else Column(name, self._inferred[name])
             for name in names

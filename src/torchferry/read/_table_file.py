@@ -20,6 +20,7 @@ class Options(NamedTuple):
     decimal: str
     skip_rows: int | None
     encoding: str
+    has_empty_rows: bool = False  # In a spreadsheet's file they are mostly padding.
 
 
 class Column(NamedTuple):

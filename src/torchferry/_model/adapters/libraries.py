@@ -176,13 +176,16 @@ class Pipeline(ForeignModel):
         return self._method([self._row(row) for row in rows], **keywords, **self._keywords)
 
     def _is_matrix(self, output: Any) -> bool:
-        """Numbers make one array, as from any model, unless there are some for each token."""
+        """Numbers make one array, as from any model, unless there are some for each token.
+
+        An empty list is a row in which nothing was found.
+        """
         if "FeatureExtractionPipeline" in self._tasks:
             options = getattr(self.owner, "_preprocess_params", {})
             options = options | self._keywords.get("tokenize_kwargs", {})
             if options.get("padding") != "max_length":
                 return False
-        return is_values(output)
+        return is_values(output) and not any(type(row) is list and not row for row in output)
 
     def _row(self, row: Any) -> Any:
         if "TextClassificationPipeline" in self._tasks and not isinstance(row, str):

@@ -18,6 +18,7 @@ from torchferry._predict.stored.workspace import Workspace
 from torchferry._strategy import Strategy
 
 _SAMPLES = 64
+_FORM = -1  # The number of no row.
 _STREAM_STRIDE = 4096
 _OTHER_OUTPUT = "the output has other keys, shapes or dtypes"
 _OTHER_WEIGHTS = "the model's weights differ"
@@ -45,6 +46,7 @@ class Ledger:
         self.version: int = self._run["version"] if self._run else schema.VERSION
         self._new_samples: dict[int, str] = {}
         self._output = fingerprint.Output([], [])
+        self._output_row: int = (self._run or {}).get("output_row", 0)
         self._waiting: tuple[Block, dict[str, Any]] | None = None
 
     def _earlier_run(self, resume: bool) -> tuple[dict[str, Any] | None, Ranges, dict[int, str]]:
@@ -123,10 +125,15 @@ class Ledger:
 
     def _compare_output(self, block: Block) -> None:
         def observe() -> fingerprint.Output:
-            return self._calibrator.fingerprint_output(block.source, probe_leaves)
+            return self._calibrator.fingerprint_output(block.source, probe_leaves, self._output_row)
 
         if self._run is None:
-            if self._strategy.rank == 0 and any(found := observe()):
+            if self._strategy.rank != 0:
+                return
+            if not any(found := observe()) and self._place.is_table and block.source.can_split():
+                self._output_row = self._calibrator.first_working_rows(block.source)
+                found = observe()
+            if any(found):
                 self._output = found.repeated_in(observe())
             return
         old = fingerprint.Output(self._run.get("witness", []), self._run.get("outputs", []))
@@ -151,6 +158,8 @@ class Ledger:
                 "witness": self._output.arrays,
                 "outputs": self._output.leaves,
             }
+            if self._output_row:
+                run["output_row"] = self._output_row
             self._place.begin(run)
             return run
 
@@ -167,6 +176,12 @@ class Ledger:
                 "The ranks' outputs have other keys, shapes or dtypes. Make them alike."
             )
         raise self.mismatch(if_unlike)
+
+    def check_form(self, form: str) -> None:
+        """For a result that began before its output was seen. The form is kept as a sample."""
+        if self._samples.get(_FORM, form) != form:
+            raise self.mismatch(_OTHER_OUTPUT)
+        self._new_samples[_FORM] = form
 
     def pop_new_samples(self) -> dict[int, str]:
         samples, self._new_samples = self._new_samples, {}

@@ -29,6 +29,7 @@ class Sink(Protocol):
 
     def between_batches(self) -> None:
         """No batch is half written now, as one may be that was split after an error."""
+        return None
 
     def fail(self, place: int, error: Exception) -> None:
         """Take a row that has no result, or raise if it is one too many."""

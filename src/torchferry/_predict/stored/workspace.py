@@ -27,7 +27,7 @@ class Workspace:
     def __init__(self, out: PathLike, is_table: bool = False) -> None:
         if os.name != "posix":
             raise NotImplementedError("out= needs POSIX file locks. On Windows, use predict_iter.")
-        self.is_file, self._is_table = is_table or Path(out).suffix == ".npy", is_table
+        self.is_file, self.is_table = is_table or Path(out).suffix == ".npy", is_table
         if not is_table and Path(out).suffix.lower() in _OTHER_FORMATS and not Path(out).is_dir():
             raise ValueError(
                 f"out={os.fspath(out)!r} names a format that predict does not write. Give a .npy "
@@ -86,7 +86,7 @@ class Workspace:
         """Raise if `out` holds anything but an earlier result."""
         if not self.out.exists() or (self.is_file and self.out.is_file()):
             return
-        if self._is_table:
+        if self.is_table:
             raise FileExistsError(f"{self.out} is in the way: out is one file.")
         if self.is_file or not self.out.is_dir():
             raise FileExistsError(
@@ -118,7 +118,7 @@ class Workspace:
     def begin(self, run: dict[str, Any]) -> None:
         self.result.mkdir()
         self.scratch.mkdir()
-        if self._is_table:
+        if self.is_table:
             self.unpublished.touch()
         self.write_run(run)
         sync(self.folder.parent)

@@ -1,0 +1,138 @@
+"""Picking a frame's columns: inputs for the model, and kept ones as Arrow."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from torchferry._convert import frames
+from torchferry._convert.arrays import Array
+from torchferry._data.fingerprint import sampled_rows
+
+Inputs = str | Sequence[Any] | Mapping[str, Any] | None
+Kept = dict[str, pa.ChunkedArray]
+Missing = dict[str, Array]
+"""For each input column that lacks values, the message for those rows, and where they are."""
+
+_HASHED_AT_ONCE = 2**16
+
+
+def names_in(inputs: Inputs) -> list[Any]:
+    if isinstance(inputs, Mapping | tuple):
+        parts = inputs.values() if isinstance(inputs, Mapping) else inputs
+        return list(dict.fromkeys(name for part in parts for name in names_in(part)))
+    if inputs is not None and not isinstance(inputs, str | int) and not len(inputs):
+        raise ValueError("inputs names no column. Give a name, or a list of names.")
+    return list(inputs) if isinstance(inputs, list) else [inputs]
+
+
+def existing(names: Iterable[Any], columns: Sequence[Any]) -> list[Any]:
+    for name in names:
+        if name not in columns:
+            raise ValueError(f"There is no column {name!r}. There are {list(columns)!r:.2000}.")
+    return list(names)
+
+
+def with_columns(frame: "frames.Frame", names: list[Any]) -> "frames.Frame":
+    """narwhals would take pandas' integer names for values."""
+    if frame.implementation.is_pandas_like():
+        return frames.wrap(frame.to_native()[names])  # type: ignore[no-any-return]
+    return frame.select(names)
+
+
+def select(frame: "frames.Frame", inputs: Inputs, missing: Missing, is_prepared: bool) -> Any:
+    """What `inputs` names. A gap that the model could not be shown is filled, and noted.
+
+    `prepare` may deal with gaps itself, so it gets all but those in a column of text.
+    """
+    if isinstance(inputs, Mapping):
+        return {key: select(frame, part, missing, is_prepared) for key, part in inputs.items()}
+    if isinstance(inputs, tuple):
+        return tuple(select(frame, part, missing, is_prepared) for part in inputs)
+    if not isinstance(inputs, list):
+        column = frame.get_column(inputs)  # type: ignore[arg-type]
+        if column.null_count() and _holds_text(column):
+            missing[missing_text(inputs)] = column.is_null().to_numpy()
+            return column.fill_null("").to_native()
+        return (column if is_prepared else _filled(column, missing)).to_native()
+    frame = with_columns(frame, inputs)
+    columns = [] if is_prepared else [c for c in frame.iter_columns() if c.null_count()]
+    has_floats = bool(columns) and any(dtype.is_float() for dtype in frame.schema.values())
+    for column in columns:
+        if not (has_floats and frames.kind_of(column) == "number"):
+            frame = frame.with_columns(_filled(column, missing))
+    return frame.to_native()
+
+
+def missing_text(name: object) -> str:
+    return f"The text in {name!r} is missing."
+
+
+def _holds_text(column: "frames.Series") -> bool:
+    kind = frames.kind_of(column)
+    return kind == "text" or (kind == "other" and all(type(v) is str for v in column.drop_nulls()))
+
+
+def _filled(column: "frames.Series", missing: Missing) -> "frames.Series":
+    """Only floats have NaN. Integers would all become floats for one gap, and lists be refused."""
+    import narwhals as nw
+
+    is_whole = column.dtype.is_integer() or column.dtype == nw.Boolean
+    if not column.null_count() or not (is_whole or frames.kind_of(column) in ("list", "category")):
+        return column
+    is_null = missing[f"The value in {column.name!r} is missing."] = column.is_null().to_numpy()
+    if is_whole:
+        return column.fill_null(False if column.dtype == nw.Boolean else 0)
+    return column[np.where(is_null, np.argmin(is_null), np.arange(len(column)))]
+
+
+def as_arrow(table: Any) -> Kept:
+    return {str(series.name): _as_arrow(series) for series in frames.series_of(frames.wrap(table))}
+
+
+def _as_arrow(series: "frames.Series") -> pa.ChunkedArray:
+    import narwhals as nw
+
+    native = series.to_native()
+    try:
+        if series.implementation.is_polars() and series.dtype == nw.Object:
+            raise TypeError("it holds Python objects")  # Arrow would get their addresses.
+        is_arrow = isinstance(native, pa.ChunkedArray)
+        column = native if is_arrow else pa.table({"": series.to_arrow()})[0]
+        if "extension<pandas." in str(column.type):
+            raise TypeError(f"only pandas knows its type, {native.dtype}")
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+        raise TypeError(
+            f"The column {series.name!r} cannot be kept in this result: {error}. "
+            "Convert it to text, or leave it out of keep=."
+        ) from None
+    return joinable(column)
+
+
+def joinable(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """The same values, in a type from which Arrow can take rows, and whose pieces it can join."""
+    kind = column.type
+    if pa.types.is_dictionary(kind):
+        values = pa.large_string() if pa.types.is_string_view(kind.value_type) else kind.value_type
+        return column.cast(pa.dictionary(pa.int32(), values, kind.ordered))
+    if pa.types.is_string_view(kind):
+        return column.cast(pa.large_string())
+    return column.cast(pa.large_binary()) if pa.types.is_binary_view(kind) else column
+
+
+def fingerprint(kept: Kept) -> str:
+    """Of all the text and integers, which is what ids are, and of a sample of other values."""
+    digest = hashlib.sha256()
+    for column in kept.values():
+        digest.update(repr(column.take(sampled_rows(len(column))).to_pylist()).encode())
+        kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+        if pa.types.is_integer(kind) or kind in (pa.string(), pa.large_string()):
+            for start in range(0, len(column), _HASHED_AT_ONCE):
+                text = pa.BufferOutputStream()  # Arrow's own buffers differ for equal values.
+                part = pa.table({"": column.slice(start, _HASHED_AT_ONCE).cast(kind)})
+                pa.csv.write_csv(part, text)
+                digest.update(text.getvalue())
+    return digest.hexdigest()[:16]
