@@ -25,7 +25,7 @@ from torchferry._table.sink import TableSink
 from torchferry._table.writers import WRITERS, check_writable, reopened
 from torchferry.read._table import Table
 
-_PART_SECONDS, _PART_BYTES = 0.25, 2**24
+_PART_SECONDS, _PART_BYTES = 0.25, 2**22
 
 
 class TableFileSink(TableSink):

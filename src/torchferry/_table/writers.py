@@ -32,12 +32,26 @@ _NUMBER = r"^[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 def _write_parquet(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
     if not _READS_NULL_VECTORS and "error" in schema.names:
         schema = pa.schema([field.with_type(_of_any_size(field.type)) for field in schema])
-    # Trying a dictionary on floats and vectors takes time and saves nothing.
+    # On floats and vectors a dictionary, compression and statistics take time and save nothing.
     is_text = (pa.types.is_string, pa.types.is_large_string, pa.types.is_dictionary)
     texts = [field.name for field in schema if any(check(field.type) for check in is_text)]
-    with pa.parquet.ParquetWriter(path, schema, use_dictionary=texts) as writer:
+    leaves = _leaves(schema)
+    options = {
+        "use_dictionary": texts,
+        "compression": {path: "none" if is_vector else "snappy" for path, is_vector in leaves},
+        "write_statistics": [path for path, is_vector in leaves if not is_vector],
+    }
+    with pa.parquet.ParquetWriter(path, schema, **options) as writer:
         for group in _row_groups(tables):
             writer.write_table(group.cast(schema))
+
+
+def _leaves(schema: pa.Schema) -> list[tuple[str, bool]]:
+    """Each of Parquet's columns, and whether it holds the floats of a list."""
+    file = pa.BufferOutputStream()
+    pa.parquet.write_metadata(schema, file)
+    columns = pa.parquet.read_metadata(pa.BufferReader(file.getvalue())).schema
+    return [(c.path, c.max_repetition_level > 0 and c.physical_type == "FLOAT") for c in columns]
 
 
 def check_writable(suffix: str, schema: pa.Schema) -> None:
