@@ -22,7 +22,7 @@ _MOVED = {
     "_calling.sizing": "_model.sizing",
     "_inference.api": "_predict.api",
     "_inference.optimize.module": "_optimize.module",
-    "_inference.optimize.search": "_optimize.search",
+    "_inference.optimize.search": "_optimize.api",
     "_inference.options": "_predict.options",
     "_inference.prediction": "_predict.engine",
     "_inference.stored.reading": "_predict.stored.reading",

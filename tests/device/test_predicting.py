@@ -172,6 +172,17 @@ def test_an_optimized_model_under_predict(device):
     np.testing.assert_allclose(ferry.predict(fast, x, batch_size=8), wanted, rtol=1e-2, atol=1e-2)
 
 
+@compiles
+@pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.cuda)])
+def test_a_tolerance_lets_half_precision_compete(device, compile, monkeypatch):
+    monkeypatch.setattr("torchferry._optimize.trial.Trial.time_ratio", lambda *_: 0.5)
+    model, x = convolution().to(device), torch.randn(50, 3, 6, 6)
+    fast = ferry.optimize_for_inference(model, x[:8], compile=compile, tolerance=0.05)
+    found, wanted = ferry.predict(fast, x, batch_size=8), model(x.to(device)).detach().cpu()
+    assert "float16" in fast.steps and found.dtype == np.float32, fast.report
+    np.testing.assert_allclose(found, wanted, rtol=2e-2, atol=2e-2)
+
+
 @pytest.mark.filterwarnings("ignore:.*rows failed:RuntimeWarning")
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("out", [None, "out.parquet"])

@@ -80,3 +80,24 @@ def test_attention_over_long_rows_stays_within_the_ceiling():
     rows = [np.ones((length, 8), np.float32) for length in [4] * 200 + [2000] * 96]
     assert ferry.predict(attend, ferry.Ragged(rows)).shape == (296, 8)
     assert 2 * max(scores) <= 2**30
+
+
+def test_a_model_with_large_weights_and_activations_gets_several_rows():
+    layers = [nn.Conv2d(1, 16, 1), *(nn.Tanh() for _ in range(12)), nn.AdaptiveAvgPool2d(1)]
+    spy = Spy(nn.Sequential(*layers, nn.Flatten(), nn.Linear(16, 2**20), nn.AdaptiveAvgPool1d(1)))
+    predict(spy, np.ones((12, 1, 224, 224)))
+    assert max(spy.sizes) in (2, 3, 4) and 1 not in spy.sizes
+
+
+def test_generation_gets_one_probe_and_large_batches_of_any_lengths():
+    layer, sizes = nn.Linear(512, 512), []
+
+    def generate(texts):
+        sizes.append(len(texts))
+        state = torch.ones(len(texts), 512)
+        for _ in range(200):
+            state = layer(state).tanh()
+        return state
+
+    predict(generate, ["x" * length for length in range(1, 101)])
+    assert sizes == [2, 100]

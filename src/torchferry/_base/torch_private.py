@@ -146,6 +146,39 @@ def keeping_validation() -> Iterator[None]:
         Distribution.set_default_validate_args(validating)
 
 
+def forward_hooks(layers: list[nn.Module]) -> list[Any]:
+    """The live dicts of the hooks that calling these layers would run, global ones included."""
+    own = [hooks for m in layers for hooks in (m._forward_pre_hooks, m._forward_hooks)]
+    shared = nn.modules.module
+    return [shared._global_forward_pre_hooks, shared._global_forward_hooks, *own]
+
+
+def shape_guards(
+    program: torch.export.ExportedProgram,
+) -> tuple[list[bool], Callable[[list[int]], bool]]:
+    """For the sizes of all inputs in a row: which vary, and a test that the graph holds for them.
+
+    The program's own check comes only with running it in torch.
+    """
+    names = program.graph_signature.user_inputs
+    inputs = [node.meta["val"] for node in program.graph.nodes if node.name in names]
+    sizes = [size for tensor in inputs for size in tensor.shape]
+    varies = [isinstance(size, torch.SymInt) and not size.node.expr.is_number for size in sizes]
+    if not any(varies):
+        return varies, [int(size) for size in sizes].__eq__
+    shapes = sizes[varies.index(True)].node.shape_env
+    code = shapes.produce_guards_expression(sizes, ignore_static=False) or "True"
+    return varies, lambda found: bool(shapes.evaluate_guards_expression(code, found))
+
+
+def cpu_has(dtype: torch.dtype) -> bool:
+    """Whether oneDNN has kernels for bfloat16 or float16 here. torch's own are far slower."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    name = "bf16" if dtype == torch.bfloat16 else "fp16"
+    return bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")())
+
+
 def pack_convolution(weight: Tensor, geometry: list[Any], shape: list[int]) -> Tensor:
     """Lay a weight out for oneDNN. `geometry` is the padding, stride, dilation and groups."""
     packed: Tensor = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, shape)

@@ -3,6 +3,7 @@
 import argparse
 import ast
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 _TYPES = {"str": str, "int": int, "float": float, "bool": bool}
@@ -56,6 +57,14 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         type=_count_or_fraction,
         default=0,
         help="how many rows may fail: a count, or a fraction below 1 (default: 0)",
+    )
+    add(
+        "--optimize",
+        metavar="TOLERANCE",
+        nargs="?",
+        type=_tolerance,
+        default=False,
+        help="first make the model faster; a tolerance such as 0.03 allows lower precision",
     )
     add("--device", help="auto, cpu, cuda:1 and so on")
     add("--batch-size", metavar="N", type=int, help="rows in a batch (default: automatic)")
@@ -111,9 +120,14 @@ def _typed(text: str) -> tuple[str, type]:
 def _count_or_fraction(text: str) -> float:
     if text.isdecimal():
         return int(text)
-    try:
+    with suppress(ValueError):
         if 0 <= float(text) < 1:
             return float(text)
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a count, or a fraction below 1")
+
+
+def _tolerance(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) < float("inf"):
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a fraction such as 0.03")

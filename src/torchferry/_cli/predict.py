@@ -3,7 +3,7 @@
 import os
 import time
 from argparse import Namespace
-from typing import Literal
+from typing import Any, Literal
 
 from torchferry._base.extras import require
 from torchferry._cli.messages import say
@@ -30,7 +30,7 @@ def predict(args: Namespace) -> None:
     if os.path.splitext(out)[1].lower() not in WRITERS:
         raise ValueError(f"OUTPUT must end in one of {', '.join(WRITERS)}, but is {out!r}.")
     _check_is_no_input(out, [args.input])
-    state = "new" if args.overwrite else strategy.broadcast(lambda: _state_of(out))
+    state, earlier = ("new", {}) if args.overwrite else strategy.broadcast(lambda: _state_of(out))
     if state == "finished":
         say(f"{out} already exists, and is kept. Pass --overwrite to make it again.")
         return
@@ -40,9 +40,20 @@ def predict(args: Namespace) -> None:
     if foreign := foreign_model(options.model):
         data = at_sample_rate(data, foreign.sample_rate, args)
 
-    settings = repr((args.task, sorted(args.option.items()))) if args.task else ""
     resume = state == "unfinished"
-    job = TableJob(inputs, args.keep, out, resume, args.max_errors, True, settings)
+    job = TableJob(inputs, args.keep, out, resume, args.max_errors, distributed=True)
+    settings = (
+        {"task": args.task, "options": repr(sorted(args.option.items()))} if args.task else {}
+    )
+    if args.optimize is not False:
+        from torchferry._cli.optimizing import optimized
+
+        settings["tolerance"], steps = args.optimize, None
+        if resume:  # With other settings it is refused, and needs no search first.
+            steps = tuple(earlier.get("steps", ())) if settings.items() <= earlier.items() else ()
+        options = optimized(options, data, job, args.optimize, steps, strategy)
+        settings["steps"] = list(getattr(options.model, "steps", ()))
+    job = job._replace(settings=settings)
     start = time.monotonic()
     try:
         outcome = run_table(options, data, job)
@@ -64,19 +75,20 @@ def _check_is_no_input(out: str, paths: list[str]) -> None:
         raise ValueError(f"OUTPUT, {out!r}, would be read as INPUT too. Give it another path.")
 
 
-def _state_of(out: str) -> Literal["new", "unfinished", "finished"]:
-    """An `out` that exists is unfinished if a run with --overwrite has yet to replace it."""
+def _state_of(out: str) -> tuple[Literal["new", "unfinished", "finished"], dict[str, Any]]:
+    """With an unfinished run's settings. That run may have yet to replace an `out` that exists."""
     place = Workspace(out, is_table=True)
     if place.folder.exists():
         place.acquire()
         try:
-            if place.unfinished_run() is not None:
+            if (run := place.unfinished_run()) is not None:
                 # With no rows to lose, a corrected command need not match the one that failed.
-                return "unfinished" if read_journals(place.scratch)[0] else "new"
+                has_rows = read_journals(place.scratch)[0]
+                return "unfinished" if has_rows else "new", run["tree"]["settings"]
             place.clear()  # A run was killed before it began, or after its last rename.
         finally:
             place.release()
-    return "finished" if place.out.is_file() else "new"
+    return "finished" if place.out.is_file() else "new", {}
 
 
 def _counted(number: int, noun: str) -> str:

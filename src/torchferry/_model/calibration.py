@@ -1,6 +1,7 @@
 """`Calibrator`: every probe call, and what is learnt from them."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -119,7 +120,9 @@ class Calibrator:
             known.sizer = sizer_for(cost, self.model.modules, self.model.device)
         if known.sizes_prepared_rows:
             return Batching(known.sizer, functools.partial(self._prepared_sizes, source))
-        return Batching(known.sizer, source.lengths if source.varies else None)
+        batching = Batching(known.sizer, source.lengths if source.varies else None)
+        is_generative = known.sizer.cost is not None and known.sizer.cost.is_generative
+        return batching._replace(shortest_fraction=0) if is_generative else batching
 
     def _settle_dtype(self, source: IndexedSource) -> None:
         if self.model.is_dtype_in_doubt:
@@ -205,6 +208,13 @@ class Calibrator:
                 if self._try(source, rows) is not None:
                     return start
         return 0
+
+    def working_batch(self, source: IndexedSource, rows: list[int], most: int) -> Any:
+        """The model's inputs for the first of these rows on which it does not fail, if any."""
+        with probe_context():
+            working = (row for row in rows if self._try(source, slice(row, row + 1)) is not None)
+            picked = list(itertools.islice(working, most))
+            return self._load(source, np.array(picked)) if picked else None
 
     def fingerprint_rows(self, source: IndexedSource, rows: list[int]) -> list[str | None]:
         """A digest of each of these rows, as it is and as `prepare` leaves it.

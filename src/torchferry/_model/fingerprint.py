@@ -12,6 +12,7 @@ from torchferry._batch.digest import digest
 from torchferry._batch.ragged import Ragged
 from torchferry._convert.arrays import as_array, is_numeric
 from torchferry._convert.values import is_records
+from torchferry._model.optimized import optimizations_in
 from torchferry._model.probe import probe_context
 from torchferry.tree import _spec, leaves
 
@@ -36,6 +37,11 @@ class Weights:
 
     def _buffers(self) -> dict[str, str]:
         return {name: digest(t) for name, t in self._tensors() if not isinstance(t, nn.Parameter)}
+
+    def precision(self) -> list[str]:
+        return sorted(
+            {name for found in optimizations_in(self._modules) for name in found.precision}
+        )
 
     def caches(self) -> list[str]:
         """The buffers that have come, gone or changed since this object was made."""

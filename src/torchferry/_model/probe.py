@@ -2,9 +2,11 @@
 
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +36,7 @@ class _Eager:
 
 
 _eager = _Eager()
+_is_measuring = ContextVar("is_measuring", default=False)
 
 
 def may_rewind_rng() -> bool:
@@ -67,12 +70,20 @@ def _address(tensor: Tensor) -> int | None:
         return None
 
 
+class Usage(NamedTuple):
+    """The bytes of each tensor that a call made, and how often it went over its weights."""
+
+    sizes: list[int]
+    passes: float = 1.0
+
+
 class _Meter(TorchFunctionMode):
     """Notes the memory that operations allocate, but for what they make of weights alone."""
 
     def __init__(self) -> None:
         super().__init__()
         self.sizes: list[int] = []
+        self.reads: Counter[tuple[int | None, int]] = Counter()  # By a weight's address and bytes.
         self._of_weights: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def __torch_function__(
@@ -81,20 +92,37 @@ class _Meter(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         outputs = list(_tensors([result]))
         inputs = list(_tensors([*args, *(kwargs or {}).values()])) if outputs else []
-        if inputs and all(isinstance(t, nn.Parameter) or id(t) in self._of_weights for t in inputs):
+        weights = [t for t in inputs if isinstance(t, nn.Parameter) or id(t) in self._of_weights]
+        if inputs and len(weights) == len(inputs):
             self._of_weights.update({id(tensor): tensor for tensor in outputs})
         else:
             old = {_address(tensor) for tensor in inputs} - {None}
             new = [tensor for tensor in outputs if _address(tensor) not in old]
-            self.sizes += [tensor.numel() * tensor.element_size() for tensor in new]
+            self.sizes += map(_bytes, new)
+            if func is not nn.functional.embedding:  # It reads a few rows only.
+                self.reads.update((_address(weight), _bytes(weight)) for weight in weights)
         return result
 
 
-def allocations(fn: Callable[[], Any], modules: Sequence[nn.Module]) -> tuple[Any, list[int]]:
-    """The result of `fn`, and the bytes of each tensor that it made, if they can be seen."""
+def _bytes(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def usage(fn: Callable[[], Any], modules: Sequence[nn.Module]) -> tuple[Any, Usage]:
+    """The result of `fn`, and the memory that it used, if that can be seen."""
     inner = (module for root in modules for module in all_modules(root))
     if any(isinstance(module, torch.jit.ScriptModule) for module in inner):
-        return fn(), []
-    meter = _Meter()
-    with meter:
-        return fn(), meter.sizes
+        return fn(), Usage([])
+    meter, token = _Meter(), _is_measuring.set(True)
+    try:
+        with meter:
+            result = fn()
+    finally:
+        _is_measuring.reset(token)
+    read = sum(size * times for (_, size), times in meter.reads.items())
+    return result, Usage(meter.sizes, read / sum(size for _, size in meter.reads) if read else 1.0)
+
+
+def is_measuring() -> bool:
+    """Whether a model should now run in plain torch, where its memory can be seen."""
+    return _is_measuring.get()

@@ -13,7 +13,8 @@ from torchferry._base.torch_private import all_tensors
 from torchferry._batch.index import Index
 from torchferry._convert.devices import free_memory, is_accelerator
 from torchferry._data.source import IndexedSource
-from torchferry._model.probe import allocations
+from torchferry._model.optimized import optimizations_in
+from torchferry._model.probe import usage
 from torchferry.tree import _spec
 
 UNMEASURED_ROWS = 64
@@ -26,6 +27,9 @@ _MIB = 2**20
 _CPU_BUDGET = 8 * _MIB
 # A deep model's sum is large, yet its matrix products are slow until one tensor is about this big.
 _CPU_TENSOR = 4 * _MIB
+# Large weights want more rows to be worth reading, until the allocator stops reusing the tensors.
+_CPU_LARGEST_TENSOR = 10 * _MIB
+_GENERATIVE_PASSES = 4
 _ROWS_FOR_PRODUCTS = 1024  # With this many rows they are quick, however small the tensors.
 _CPU_CEILING = 1024 * _MIB
 # A GPU needs several batches in flight for its copies to overlap, each in pinned memory.
@@ -41,10 +45,21 @@ class Cost(NamedTuple):
     sent: float
     largest: float  # Of one tensor.
     returned: float = 0.0
+    passes: float = 1.0  # Over the weights.
     length: int = 1
     shortest_touched: float = 0.0
     shortest_length: int = 0
     shortest_sent: float = 0.0
+
+    @property
+    def is_generative(self) -> bool:
+        """Whether the model runs again and again for a batch, so that padding is the least cost."""
+        return self.passes >= _GENERATIVE_PASSES
+
+    @property
+    def held(self) -> float:
+        """At most what is alive at once. The last pass of a generation takes twice the mean."""
+        return self.touched * 2 / self.passes if self.is_generative else self.touched
 
     def by_prepared_size(self) -> "Cost | None":
         """The same, with lengths in bytes of prepared input, if it pays to find those out.
@@ -80,12 +95,12 @@ def measure(
     def per_row(index: Index) -> Cost | None:
         inputs = load(index)
         sent = bytes_in(inputs)
-        output, sizes = allocations(lambda: run(inputs), modules)
+        output, (sizes, passes) = usage(lambda: run(inputs), modules)
         if not any(sizes):
             return None
         touched, largest = sum(sizes) + sent, max(sent, *sizes)
         returned = bytes_in(output) / PROBE_ROWS
-        return Cost(touched / PROBE_ROWS, sent / PROBE_ROWS, largest / PROBE_ROWS, returned)
+        return Cost(touched / PROBE_ROWS, sent / PROBE_ROWS, largest / PROBE_ROWS, returned, passes)
 
     if not source.varies:
         if source.reads_files:  # One that is damaged must not decide the size of every batch.
@@ -100,7 +115,7 @@ def measure(
     if cost is None:
         return None
     length, least = max(int(lengths[middle]), 1), int(lengths[shortest])
-    if least >= length:
+    if least >= length or cost.is_generative:
         return cost._replace(length=length, shortest_touched=cost.touched)
     short = Cost(0, 0, 0)
     with suppress(Exception):  # The shortest row may well be empty or damaged.
@@ -136,7 +151,7 @@ class Sizer(NamedTuple):
 
 def gpu_sizer(cost: Cost, free: int) -> Sizer:
     # The probe adds up memory that is never all alive at once, so this leaves much room.
-    for_memory = free / 4 / cost.touched
+    for_memory = free / 4 / cost.held
     # A small batch would slow a model more than a large output costs, so outputs get more room.
     for_copies = _GPU_COPY / max(cost.sent, cost.returned / 8, 1)
     return Sizer(min(for_memory, for_copies), cost, _GPU_ROWS)
@@ -152,7 +167,10 @@ def sizer_for(
     # Each batch reads all the weights, so it should do at least that much other work.
     tensors = (tensor for module in modules for tensor in all_tensors(module))
     weights = sum(t.numel() * t.element_size() for t in tensors if not nn.parameter.is_lazy(t))
-    for_products = min(_CPU_TENSOR / cost.largest, _ROWS_FOR_PRODUCTS)
-    rows = max(max(_CPU_BUDGET, weights) / cost.touched, for_products)
+    tensor = min(max(weights / 4, _CPU_TENSOR), _CPU_LARGEST_TENSOR)
+    if any(found.reuses_memory for found in optimizations_in(modules)):
+        tensor *= 2
+    for_products = min(tensor / cost.largest, _ROWS_FOR_PRODUCTS)
+    rows = max(max(_CPU_BUDGET, weights * cost.passes) / cost.touched, for_products)
     # Attention costs the square of the length, and on the CPU there is no error to back off from.
-    return Sizer(rows, cost, ceiling=_CPU_CEILING / cost.touched)
+    return Sizer(rows, cost, ceiling=_CPU_CEILING / cost.held)

@@ -1,5 +1,5 @@
 """A faster equivalent of a model, found by trying each step on an example."""
 
-from torchferry._optimize.search import optimize_for_inference
+from torchferry._optimize.api import optimize_for_inference
 
 __all__ = ["optimize_for_inference"]

@@ -14,12 +14,7 @@ from torch import Tensor, fx, nn
 
 from torchferry._base import torch_private
 from torchferry._optimize import rewrite
-
-FOLD = "folded batch norm"
-PACK = "oneDNN packing"
-COMPILE = "torch.compile"
-WINOGRAD = "Winograd convolutions"
-CUDA_GRAPHS = "CUDA graphs"
+from torchferry._optimize.steps import COMPILE, CUDA_GRAPHS, FOLD, PACK
 
 _serial = itertools.count()
 
@@ -65,8 +60,6 @@ def _lower(
     frozen = rewrite.freeze(traced, weights)
     if FOLD in steps:
         rewrite.fold_batch_norms(frozen)
-    if WINOGRAD in steps:
-        rewrite.use_winograd(frozen)
     if PACK in steps:
         # The compiler fails on linear layers that it has not packed itself.
         rewrite.pack_weights(frozen, linear_too=COMPILE not in steps)

@@ -1,66 +1,37 @@
 """The module that `optimize_for_inference` returns."""
 
-import threading
-import warnings
+import inspect
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from torchferry import tree
-from torchferry._base import torch_private
-from torchferry._optimize.graph import CUDA_GRAPHS, Traced
-
-CHANNELS_LAST = "channels-last"
+from torchferry._model.adapters import foreign_model
+from torchferry._optimize.runner import Runner
+from torchferry._optimize.steps import ALL, Steps
 
 
 class Optimized(nn.Module):
-    """A frozen wrapper, always in eval mode, that runs `module` with `steps` applied."""
+    """A frozen wrapper, always in eval mode, that runs `module` with `steps` applied.
 
-    def __init__(self, module: nn.Module, steps: tuple[str, ...] = ()) -> None:
+    The model's other attributes show through. `report` tells how the steps were chosen.
+    """
+
+    module: Any
+    _runner: Runner
+    report = ""
+
+    def __init__(self, module: Any, runner: Runner) -> None:
         super().__init__()
-        self.module, self.steps = module, steps
         self.training = False
-        self._trace()
+        vars(self).update(_runner=runner)
+        self.module = module
 
-    def _trace(self) -> None:
-        needed = any(step != CHANNELS_LAST for step in self.steps)
-        self._traced = Traced(self.module, self.steps) if needed else None
-        self._thread = threading.get_ident()
+    @property
+    def steps(self) -> Steps:
+        return self._runner.steps
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._may_trace() or _wants_gradients(args, kwargs):
-            return self._restore_layout(self.module(*args, **kwargs))
-        try:
-            return self._run(*args, **kwargs)
-        except torch_private.compile_errors() as error:
-            reason = describe(error)
-        # Bad input raises here, with the model's own error, and costs no step.
-        output = self._restore_layout(self.module(*args, **kwargs))
-        self.steps = tuple(step for step in self.steps if step == CHANNELS_LAST)
-        self._traced = None
-        warnings.warn(
-            "The optimized model could not be compiled for this call, and runs uncompiled from "
-            f"now on. {reason}",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        return output
-
-    def _may_trace(self) -> bool:
-        if self._traced is None or torch.compiler.is_compiling():
-            return False
-        # A CUDA graph has one set of buffers, in which two threads would mix their rows.
-        return CUDA_GRAPHS not in self.steps or threading.get_ident() == self._thread
-
-    def _run(self, *args: Any, **kwargs: Any) -> Any:
-        """Run every step, with nothing to fall back on."""
-        with torch.no_grad():
-            return self._restore_layout((self._traced or self.module)(*args, **kwargs))
-
-    def _restore_layout(self, output: Any) -> Any:
-        """The steps make images channels-last, which would break a `view` in the caller's code."""
-        return tree.map(_contiguous, output) if self.steps else output
+        return self._runner(*args, **kwargs)
 
     def train(self, mode: bool = True) -> "Optimized":
         """Does nothing, so that training a larger model cannot move the statistics in this one."""
@@ -69,27 +40,59 @@ class Optimized(nn.Module):
     def extra_repr(self) -> str:
         return f"steps={self.steps}"
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_traced": None}
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "module":
+                raise
+            return getattr(self.module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name.startswith("_") or name in ("module", "training") or hasattr(type(self), name)
+        if not is_own and hasattr(self.module, name):
+            setattr(self.module, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._trace()
+        if "_runner" not in state:  # The first release's, which may name a step that is gone.
+            steps = tuple(step for step in state.pop("steps") if step in ALL)
+            state["_runner"] = Runner(state["_modules"]["module"], steps)
+        super().__setstate__(state)
 
 
-def describe(error: Exception) -> str:
-    """A one-line summary of an error. The compiler's run to pages."""
-    summary = " ".join(str(error).split("\n\n")[0].split())
-    return f"{type(error).__name__}: {summary[:300]}"
+class OptimizedWhole(Optimized):
+    """Another library's model, whose network has the runner in place of its `forward`.
+
+    So the library's own methods, such as `encode`, are the fast ones.
+    """
+
+    def __init__(self, model: Any, runner: Runner) -> None:
+        foreign = foreign_model(model)
+        assert foreign is not None
+        super().__init__(foreign.owner, runner)
+        vars(self).update(_ferry_whole=model)
+        if foreign.owner is not foreign.module:  # So that a pipeline's weights are ours too.
+            self.add_module("_network", foreign.module)
+
+    def install(self) -> None:
+        vars(self._runner.module.network)["forward"] = self._runner
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._ferry_whole(*args, **kwargs)
 
 
-def _wants_gradients(*inputs: object) -> bool:
-    return torch.is_grad_enabled() and any(
-        isinstance(leaf, Tensor) and leaf.requires_grad for leaf in tree.leaves(inputs)
-    )
+class OwnForward(nn.Module):
+    """Calls a network's own `forward`, whatever has been put in its place."""
 
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network, self.training = network, False
 
-def _contiguous(leaf: object) -> object:
-    if isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf.dim() in (4, 5):
-        return leaf.contiguous()
-    return leaf
+    @property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(type(self.network).forward.__get__(self.network))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return type(self.network).forward(self.network, *args, **kwargs)

@@ -11,7 +11,6 @@ from torch.nn.functional import batch_norm, linear
 from torch.nn.utils import fuse_conv_bn_weights
 
 from torchferry._base import torch_private
-from torchferry._optimize import winograd
 
 _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 # Stands for a size that varies. It only guides the choice of a layout, and any size then runs.
@@ -82,25 +81,6 @@ def pack_weights(frozen: fx.GraphModule, *, linear_too: bool) -> None:
             node.target = packed_convolution
         weight = _add_constant(frozen, f"{node.name}_packed", packed, node)
         node.args = (source, weight, bias, *options, "none", [], "")  # No activation is fused.
-
-
-def use_winograd(frozen: fx.GraphModule) -> None:
-    """Replace the plain 3x3 convolutions. Images of varying height are slow to compile this way."""
-    for node in list(frozen.graph.nodes):
-        if node.target is not torch.conv2d or not _is_packable(node):
-            continue
-        source, weight, bias, stride, padding, dilation, groups = node.args
-        value = getattr(frozen, weight.target)
-        is_plain = stride == dilation == (1, 1) and groups == 1
-        has_fixed_height = isinstance(torch_private.example_of(source).shape[2], int)
-        if is_plain and has_fixed_height and winograd.suits(value):
-            constants = [
-                _add_constant(frozen, f"{node.name}_winograd_{index}", constant, node)
-                for index, constant in enumerate(
-                    winograd.prepare(value, _typical_shape(source), padding)
-                )
-            ]
-            node.target, node.args = winograd.convolve, (source, bias, padding, *constants)
 
 
 def finish(frozen: fx.GraphModule) -> None:

@@ -78,7 +78,7 @@ class TableJob(NamedTuple):
     resume: bool
     max_errors: float
     distributed: bool
-    settings: str = ""  # What else must be the same for a resume.
+    settings: dict[str, Any] | None = None  # What else must be the same for a resume, as JSON.
 
 
 class Outcome(NamedTuple):
@@ -110,5 +110,5 @@ def run_table(options: Options, data: Any, job: TableJob) -> Outcome:
     if job.out is None:
         sink = TableSink(table, prediction, failures)
     else:
-        sink = TableFileSink(table, prediction, failures, job.out, job.resume, job.settings)
+        sink = TableFileSink(table, prediction, failures, job.out, job.resume, job.settings or {})
     return Outcome(prediction.result(sink), sink.rows, failures.count, sink.computed)

@@ -41,7 +41,7 @@ class TableFileSink(TableSink):
         failures: Failures,
         out: PathLike,
         resume: bool,
-        settings: str,
+        settings: dict[str, Any],
     ) -> None:
         super().__init__(data, prediction, failures)
         self._keeps, self._place = True, Workspace(out, is_table=True)

@@ -160,9 +160,15 @@ class AdapterCalibrator(Calibrator):
         if foreign.batch_size is None:
             batching = super().batching(block._replace(source=source))
             is_exact = type(source) is _InTokens and self.model.device == CPU
-            return batching._replace(shortest_fraction=_CPU_FRACTION) if is_exact else batching
+            if is_exact and batching.shortest_fraction:
+                return batching._replace(shortest_fraction=_CPU_FRACTION)
+            return batching
         is_sorted = source.varies and foreign.batch_size > 1
         return Batching(Sizer(foreign.batch_size), source.lengths if is_sorted else None)
+
+    def working_batch(self, source: IndexedSource, rows: list[int], most: int) -> Any:
+        inputs = super().working_batch(source, rows, most)
+        return inputs.rows if type(inputs) is _Raw else inputs
 
     def example_task(self, block: Block | None) -> Task:
         if block is not None and not len(block.source):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchferry._base.extras import require
 from torchferry._batch.samples import Rows
@@ -33,7 +33,7 @@ _UNWRAP_ONE_ROW = frozenset({"FillMaskPipeline", "KeypointMatchingPipeline"})
 
 
 @functools.lru_cache(maxsize=256)
-def _library_bases(cls: type) -> frozenset[str]:
+def library_bases(cls: type) -> frozenset[str]:
     return frozenset(
         base.__name__ for base in cls.__mro__ if base.__module__.partition(".")[0] in _LIBRARIES
     )
@@ -41,13 +41,13 @@ def _library_bases(cls: type) -> frozenset[str]:
 
 def foreign_model(model: Any) -> "ForeignModel | None":
     """What `model` is, if it is one of these models, its method, or a partial of either."""
-    keywords = {}
-    method = model
-    if type(model) is functools.partial and not model.args:
-        method, keywords = model.func, model.keywords
+    keywords: dict[str, Any] = {}
+    method = model = _unwrapped(model)
+    while type(method) is functools.partial and not method.args:
+        method, keywords = _unwrapped(method.func), method.keywords | keywords
     owner = method.__self__ if type(method) is MethodType else method
     cls: type = type(owner)
-    if not (bases := _library_bases(cls)):
+    if not (bases := library_bases(cls)):
         return None
     if "Pipeline" in bases:
         return Pipeline(owner, owner, keywords) if method is owner else None
@@ -58,6 +58,11 @@ def foreign_model(model: Any) -> "ForeignModel | None":
             if getattr(method, "__name__", None) in kind.methods:
                 return kind(owner, method, keywords)
     return None
+
+
+def _unwrapped(model: Any) -> Any:
+    """What `optimize_for_inference` made of such a model holds a fast copy of it."""
+    return vars(model).get("_ferry_whole", model) if isinstance(model, nn.Module) else model
 
 
 class ForeignModel:
@@ -122,7 +127,7 @@ class Pipeline(ForeignModel):
     def __init__(self, owner: Any, method: Callable[..., Any], keywords: dict[str, Any]) -> None:
         super().__init__(owner, method, keywords)
         cls: type = type(owner)
-        self.module, self._tasks = owner.model, _library_bases(cls)
+        self.module, self._tasks = owner.model, library_bases(cls)
         self.takes_tensors = self._tasks <= {"Pipeline", "_ScikitCompat", "PushToHubMixin"}
         self._is_batched = self.batch_size is None and self._may_pad()
         if self.batch_size is None and not self._is_batched:

@@ -55,6 +55,9 @@ class Ledger:
             return None, [], {}
         if None not in (run["rows"], self._total) and run["rows"] != self._total:
             raise self.mismatch(f"it had {run['rows']} rows and the data has {self._total}")
+        if (before := run.get("precision", [])) != (now := self._weights.precision()):
+            before, now = (" and ".join(names) or "full precision" for names in (before, now))
+            raise self.mismatch(f"the model was optimized to {before}, and now to {now}")
         return run, *read_journals(self._place.scratch)
 
     def _has_other_weights(self) -> bool:
@@ -158,6 +161,8 @@ class Ledger:
                 "witness": self._output.arrays,
                 "outputs": self._output.leaves,
             }
+            if precision := self._weights.precision():
+                run["precision"] = precision
             if self._output_row:
                 run["output_row"] = self._output_row
             self._place.begin(run)

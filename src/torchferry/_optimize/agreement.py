@@ -1,0 +1,141 @@
+"""How far a candidate's output is from the original's, and whether that is near enough."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchferry import tree
+from torchferry.tree._paths import Path
+
+Tolerance = float | Callable[[Any, Any], bool] | None
+
+
+class Disagreement(ValueError):
+    """A candidate's output is not the original's. `error` is by how much, if that is known."""
+
+    def __init__(self, message: str, error: float | None = None) -> None:
+        super().__init__(message)
+        self.error = error
+
+
+def check(expected: Any, found: Any, tolerance: Tolerance = None) -> float:
+    """Return the largest error of a row, or raise if the outputs do not agree."""
+    if tolerance is None:
+        tree.map_with_path(_compare, expected, found)
+    elif callable(tolerance):
+        if not tolerance(expected, found):
+            raise Disagreement(
+                "The tolerance function refused it.", _error_if_alike(expected, found)
+            )
+        return _error_if_alike(expected, found) or 0.0
+    else:
+        tree.map_with_path(_compare_all_but_floats, expected, found)
+    error = largest_error(expected, found)
+    if tolerance is not None and not error <= tolerance:
+        raise Disagreement(f"A row moves by {error:.2g}, beyond {tolerance:.2g}.", error)
+    return error
+
+
+def check_roughly(expected: Any, found: Any, limit: float) -> None:
+    """Catch a wrong graph, but not rounding: at low precision a label may flip in a rare row."""
+    if not (error := largest_error(expected, found)) <= limit:
+        raise Disagreement(f"A row moves by {error:.2g}.", error)
+
+
+def largest_error(expected: Any, found: Any) -> float:
+    """The norm of a row's difference, over the larger of its own norm and the median row's.
+
+    Each array of floats counts apart. Python's floats count together, by the items of a list.
+    """
+    errors, scalars = [0.0], dict[object, list[tuple[float, float]]]()
+
+    def measure(path: Path, old: Any, new: Any) -> None:
+        if isinstance(old, float | np.floating):
+            scalars.setdefault(path[0] if type(expected) is list else 0, []).append((old, new))
+        elif (values := _as_tensor(old)) is not None:
+            others = _as_tensor(new)
+            if others is None or (others.shape, others.dtype) != (values.shape, values.dtype):
+                raise Disagreement(f"output{path} has another shape or dtype than the original's.")
+            if _is_inexact(values) and values.numel():
+                rows = len(values) if values.dim() else 1
+                norms = _norms(*(t.to_dense().reshape(rows, -1) for t in (values, others)))
+                errors.append(_worst(*norms))
+
+    tree.map_with_path(measure, expected, found)
+    if scalars:
+        pairs = (torch.tensor(row, dtype=torch.float64).T[:, None] for row in scalars.values())
+        errors.append(_worst(*map(torch.cat, zip(*(_norms(*p) for p in pairs), strict=True))))
+    return max(errors)
+
+
+def _error_if_alike(expected: Any, found: Any) -> float | None:
+    try:
+        return largest_error(expected, found)
+    except (ValueError, TypeError, LookupError):  # A function may accept other entities or boxes.
+        return None
+
+
+def _norms(old: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
+    """Of each row and of its difference. What is not finite must stay as it is."""
+    precise = torch.complex128 if old.is_complex() else torch.float64
+    old, new = old.cpu().to(precise), new.cpu().to(precise)
+    is_same = (old == new) | (old.isnan() & new.isnan())
+    differences = torch.where(is_same, 0, new - old).abs().nan_to_num(torch.inf, torch.inf)
+    return torch.where(old.isfinite(), old, 0).norm(dim=1), differences.norm(dim=1)
+
+
+def _worst(sizes: Tensor, differences: Tensor) -> float:
+    errors = differences / sizes.clamp(min=sizes.quantile(0.5))
+    return torch.where(differences == 0, 0, errors).max().item()
+
+
+def _as_tensor(leaf: Any) -> Tensor | None:
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+        return torch.tensor(leaf.copy())
+    return leaf if isinstance(leaf, Tensor) else None
+
+
+def _is_inexact(values: Tensor) -> bool:
+    return values.is_floating_point() or values.is_complex()
+
+
+def _compare_all_but_floats(path: Path, expected: Any, found: Any) -> None:
+    values = _as_tensor(expected)
+    if not isinstance(expected, float | np.floating) and (
+        values is None or not _is_inexact(values)
+    ):
+        _compare(path, expected, found)
+
+
+def _compare(path: Path, expected: Any, found: Any) -> None:
+    def message(detail: str) -> str:
+        return f"output{path} differs from the original's. {' '.join(detail.split())}"
+
+    if isinstance(expected, float | np.floating):
+        expected, found = torch.tensor(float(expected)), torch.tensor(float(found))
+    if (values := _as_tensor(expected)) is not None:
+        relative, absolute = _tolerances(values)
+        torch.testing.assert_close(
+            _as_tensor(found), values, rtol=relative, atol=absolute, equal_nan=True, msg=message
+        )
+    elif type(found) is not type(expected) or (
+        isinstance(expected, str | bytes | numbers.Integral) and found != expected
+    ):
+        raise Disagreement(message(f"It is {found!r}, not {expected!r}."))
+
+
+def _tolerances(expected: Tensor) -> tuple[float, float]:
+    """Half of the dtype's digits must agree, in a value or at the scale of a typical one."""
+    if not _is_inexact(expected):
+        return 0, 0
+    # CUDA runs float32 convolutions in TF32, which has the digits of float16.
+    is_tf32 = expected.is_cuda and expected.dtype == torch.float32
+    relative = torch.finfo(torch.float16 if is_tf32 else expected.dtype).eps ** 0.5
+    sizes = expected.to_dense().abs()
+    sizes = sizes[sizes.isfinite() & (sizes > 0)]
+    # The median, because a few entries masked with -1e9 must not excuse errors in the rest.
+    return relative, relative * sizes.median().item() if len(sizes) else 0

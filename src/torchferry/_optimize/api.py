@@ -1,0 +1,129 @@
+"""`optimize_for_inference`."""
+
+import importlib.util
+import numbers
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from torchferry import rng
+from torchferry._base.files import PathLike
+from torchferry._convert.devices import CPU
+from torchferry._optimize import openvino_graph
+from torchferry._optimize.agreement import Tolerance
+from torchferry._optimize.cache import Cache
+from torchferry._optimize.module import Optimized
+from torchferry._optimize.search import Options, Search
+from torchferry._optimize.steps import Steps
+from torchferry._optimize.subject import Subject, subject_of
+
+
+def optimize_for_inference(
+    model: Any,
+    example: Any,
+    *,
+    compile: bool = True,
+    tolerance: Tolerance = None,
+    backend: Literal["torch", "openvino"] | None = None,
+    cache: PathLike | None = None,
+    progress: bool | None = None,
+) -> Optimized:
+    """Return a faster copy of `model` in eval mode, which takes any batch size.
+
+    Each candidate is checked against the original on `example`, and timed on it. `.steps` names
+    what was kept, and `.report` tells why. Steps that fail are dropped with one warning.
+
+    >>> net = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU())
+    >>> fast = optimize_for_inference(net, torch.randn(4, 3, 8, 8), compile=False)
+    >>> fast(torch.randn(1, 3, 8, 8)).shape
+    torch.Size([1, 8, 6, 6])
+
+    Args:
+        model: A module, a `SentenceTransformer`, a `CrossEncoder` or a pipeline.
+        example: A typical batch: a tuple is spread as positional arguments and a mapping as
+            keywords. For the last three kinds of model, a list of raw rows.
+        compile: `False` leaves out what is slow to set up: `torch.compile`, CUDA graphs, and
+            OpenVINO unless `backend` names it.
+        tolerance: How far a row's output may move, as a fraction of its norm, which lets bfloat16,
+            float16 and int8 compete. A function `(original, candidate) -> bool` can judge instead.
+        backend: `"torch"` or `"openvino"`. By default, the faster of those that are installed.
+        cache: A folder that keeps the choice, so that a later process skips the search.
+        progress: Whether to show the search. By default it shows if it takes long.
+    """
+    subject = subject_of(model, example)
+    options = Options(compile, _read_tolerance(tolerance), _backends(backend, compile, subject))
+    kept = None if cache is None else Cache(cache, subject, options)
+    with _undisturbed(subject.module):
+        if kept is not None and (choice := kept.read()) is not None:
+            with suppress(Exception):  # On this example the choice fails, so it is made again.
+                best = Search(subject, options).rebuilt(choice[0])
+                best.report = choice[1]
+                return best
+        search = Search(subject, options)
+        best = search.run(progress)
+    if kept is not None:
+        kept.write(best)
+    if search.failures:
+        dropped = " ".join(
+            f"Dropped {' and '.join(steps)} ({why})." for why, steps in search.failures.items()
+        )
+        warnings.warn(f"optimize_for_inference: {dropped}", RuntimeWarning, stacklevel=2)
+    return best
+
+
+def with_steps(model: Any, example: Any, steps: Steps, tolerance: float | None) -> Optimized:
+    """The model with the steps that another process chose, checked on the example."""
+    subject = subject_of(model, example)
+    with _undisturbed(subject.module):
+        return Search(subject, Options(True, tolerance, ())).rebuilt(steps)
+
+
+def _read_tolerance(tolerance: Any) -> Tolerance:
+    if tolerance is None or callable(tolerance):
+        return tolerance  # type: ignore[no-any-return]
+    if isinstance(tolerance, bool) or not isinstance(tolerance, numbers.Real):
+        raise TypeError(f"tolerance must be a number, a function or None, not {tolerance!r}.")
+    if not 0 <= float(tolerance) < float("inf"):
+        raise ValueError(f"tolerance must be a fraction such as 0.03, not {tolerance!r}.")
+    return float(tolerance)
+
+
+def _backends(backend: str | None, compile: bool, subject: Subject) -> tuple[str, ...]:
+    suits_openvino = subject.device in (None, CPU) and subject.floats in (None, torch.float32)
+    if backend is None:
+        is_tried = compile and suits_openvino and importlib.util.find_spec("openvino") is not None
+        return ("torch", "openvino") if is_tried else ("torch",)
+    if backend not in ("torch", "openvino"):
+        raise ValueError(f'backend must be "torch", "openvino" or None, not {backend!r}.')
+    if backend == "openvino":
+        if not suits_openvino:
+            raise ValueError(
+                f"OpenVINO runs a float32 model on the CPU, but this one has {subject.floats} on "
+                f"{subject.device}. Move or cast it, or leave backend out."
+            )
+        openvino_graph.load()
+    return (backend,)
+
+
+@contextmanager
+def _undisturbed(module: nn.Module) -> Iterator[None]:
+    """Leave the random state as it was, and the buffers, which calling a model may change."""
+    held = [
+        (layer, name, buffer)
+        for layer in module.modules()
+        for name, buffer in layer.named_buffers(recurse=False, remove_duplicate=False)
+    ]
+    with torch.inference_mode(False), torch.no_grad(), rng.fork(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The compiler has many, and none is for our caller.
+        copies = {id(buffer): buffer.clone() for _, _, buffer in held}
+        try:
+            for layer, name, buffer in held:
+                setattr(layer, name, copies[id(buffer)])
+            yield
+        finally:
+            for layer, name, buffer in held:
+                setattr(layer, name, buffer)

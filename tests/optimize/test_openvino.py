@@ -1,0 +1,135 @@
+"""Where OpenVINO would silently differ from torch, and its telemetry."""
+
+import os
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+from optimizing import Hooked, Net, WritesIntoInput, assert_same, images
+from torch import nn
+
+import torchferry as ferry
+from torchferry._optimize.openvino_graph import OpenVinoGraph
+from torchferry._optimize.trial import Trial
+
+optimize = partial(ferry.optimize_for_inference, backend="openvino")
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The graph that each call in OpenVINO went to."""
+    seen, call = [], OpenVinoGraph.__call__
+    monkeypatch.setattr(OpenVinoGraph, "__call__", lambda g, x: seen.append(g) or call(g, x))
+    return seen
+
+
+def test_one_graph_takes_all_rows_and_lengths(runs):
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 2))
+    fast = optimize(model, torch.randint(9, (3, 5)))
+    runs.clear()
+    for shape in [(1, 1), (1, 8), (7, 1), (4, 30)]:
+        assert_same(fast, model, torch.randint(9, shape))
+    assert len(runs) == 4 and len(set(runs)) == 1
+
+
+def test_images_of_other_sizes_share_a_second_graph(runs):
+    model = Net()
+    fast = optimize(model, images(2))
+    for size in (6, 7, 8, 11):
+        assert_same(fast, model, images(3, size=size))
+    assert len(set(runs)) == 2
+
+
+def test_one_row_may_take_another_path():
+    model = Function(lambda x: x * 2 if len(x) > 1 else x.squeeze(0) + 1)
+    fast = optimize(model, torch.randn(3, 2))
+    for rows in (1, 4, 1):
+        assert_same(fast, model, torch.randn(rows, 2))
+    assert fast.steps == ("OpenVINO",)
+
+
+def test_values_that_openvino_would_change_run_in_torch():
+    fast = optimize(Function(lambda x, n: (x.relu(), n + 1)), (torch.ones(2), torch.arange(2)))
+    assert fast(torch.tensor([1, torch.nan]), torch.arange(2))[0][1].isnan()
+    assert fast(torch.ones(2), torch.tensor([0, 2**40]))[1].tolist() == [1, 2**40 + 1]
+    assert fast.steps == ("OpenVINO",)
+
+
+@pytest.mark.parametrize("pick", [lambda x, i: x.gather(1, i[:, None]), lambda x, i: x[:, i]])
+def test_an_index_out_of_range_raises(pick):
+    fast = optimize(Function(pick), (torch.randn(2, 3), torch.arange(2)))
+    with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+        fast(torch.randn(2, 3), torch.tensor([0, 3]))
+    assert fast.steps == ("OpenVINO",)
+
+
+def test_autocast_runs_in_torch():
+    fast = optimize(nn.Linear(2, 2), torch.randn(2, 2))
+    with torch.autocast("cpu"):
+        assert fast(torch.randn(2, 2)).dtype == torch.bfloat16
+
+
+class Remembers(Net):
+    def forward(self, x):
+        self.last = super().forward(x)
+        return self.last
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [(Hooked, "has hooks"), (WritesIntoInput, "writes into"), (Remembers, "own attributes")],
+)
+def test_a_model_with_other_effects_is_left_to_torch(kind, reason):
+    with pytest.warns(RuntimeWarning, match=f"Dropped OpenVINO .*{reason}"):
+        assert optimize(kind(), images(2)).steps == ()
+
+
+@pytest.mark.parametrize(("ratio", "kept"), [(0.5, ()), (2, ("OpenVINO",))])
+def test_by_default_the_faster_back_end_is_kept(ratio, kept, monkeypatch):
+    monkeypatch.setattr(
+        "torchferry._optimize.search.Search._torch_steps", lambda _: ["channels-last"]
+    )
+    ratios = iter([0.5, 0.5, ratio])
+    monkeypatch.setattr(Trial, "time_ratio", lambda *_: next(ratios))
+    assert ferry.optimize_for_inference(Net(), images(2)).steps == (kept or ("channels-last",))
+
+
+def test_it_takes_float32_only():
+    with pytest.raises(ValueError, match="float32 model on the CPU"):
+        optimize(Net().double(), images(2))
+
+
+def run(code, folder):
+    paths = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    code = f"import sys, torch, torchferry as ferry\nnet, x = torch.nn.Linear(2, 2), torch.ones(2, 2)\n{code}"
+    command, environment = [sys.executable, "-c", code], os.environ | {"PYTHONPATH": paths}
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+def test_its_telemetry_is_never_imported(tmp_path):
+    (tmp_path / "openvino_telemetry.py").write_text("import os; os._exit(77)")
+    code = """
+fast = ferry.optimize_for_inference(net, x, backend="openvino", tolerance=0.1)
+print(fast.steps[0], "openvino_telemetry" in sys.modules, flush=True)
+import openvino_telemetry
+"""
+    done = run(code, tmp_path)
+    assert (done.returncode, done.stdout) == (77, "OpenVINO False\n"), done.stderr
+
+
+def test_without_the_extra_the_error_names_it(tmp_path):
+    code = (
+        "sys.modules['openvino'] = None\nferry.optimize_for_inference(net, x, backend='openvino')"
+    )
+    assert "torchferry[openvino]" in run(code, tmp_path).stderr
