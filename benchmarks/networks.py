@@ -1,4 +1,4 @@
-"""The models that the benchmarks run, with random weights."""
+"""The models that the benchmarks run. Those built here have random weights."""
 
 from itertools import pairwise
 
@@ -12,6 +12,18 @@ def mlp(*widths):
     for inputs, outputs in pairwise(widths or (32, 128, 128, 10)):
         layers += [nn.Linear(inputs, outputs), nn.ReLU()]
     return nn.Sequential(*layers[:-1])
+
+
+class Logits(nn.Module):
+    """A Hugging Face image classifier as a function of one tensor."""
+
+    def __init__(self, classifier):
+        super().__init__()
+        self.classifier = classifier
+        self.eval()
+
+    def forward(self, pixels):
+        return self.classifier(pixels).logits
 
 
 def convolution(inputs, outputs, size, stride=1):

@@ -1,16 +1,20 @@
 """`predict`, with default arguments, against hand loops at every batch size and against peers."""
 
+from functools import partial
+
 import lightning
 import numpy as np
 import poutyne
 import skorch
 import torch
+from embedding import paragraphs
 from harness import OURS, fastest, race, report
 from ignite.engine import Engine, Events
-from networks import mlp, resnet
+from networks import Logits, mlp, resnet
 from peers import quiet_trainer
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from transformers import AutoModelForCausalLM, AutoModelForImageClassification, AutoTokenizer
 
 import torchferry as ferry
 
@@ -26,14 +30,14 @@ def hand_loop(model, x, size):
         return torch.cat([model(part) for part in torch.from_numpy(x).split(size)]).numpy()
 
 
-def against_hand_loops(title, model, x, sizes, *, rounds=7, peers=None, targets=None):
+def against_hand_loops(title, model, x, sizes, *, rounds=7, target=1.15):
     model.eval()
     loops = {
         f"hand loop, {size} rows": lambda size=size: hand_loop(model, x, size) for size in sizes
     }
-    rivals = {OURS: lambda: ferry.predict(model, x), **loops, **(peers or {})}
+    rivals = {OURS: lambda: ferry.predict(model, x), **loops}
     times = race(rivals, rounds=rounds)
-    report(title, times, {fastest(times, *loops): 1.15, **(targets or {})})
+    report(title, times, {fastest(times, *loops): target})
 
 
 class Lit(lightning.LightningModule):
@@ -86,13 +90,42 @@ def small_mlp():
     report("predict: ten times the rows", times)
 
 
-def other_models():
-    images = floats(64, 3, 224, 224)
-    against_hand_loops(
-        "predict: ResNet-18, 64 images", resnet(18), images, (1, 2, 4, 8, 16, 64), rounds=5
-    )
+def large_models():
+    images = floats(48, 3, 224, 224)
+    vit = Logits(AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224"))
     wide, x = mlp(1024, 4096, 4096, 10), floats(4096, 1024)
-    against_hand_loops("predict: MLP 1024-4096-4096-10", wide, x, (128, 512, 1024, 4096), rounds=3)
+    for title, model, rows, sizes in [
+        ("ResNet-18, 48 images", resnet(18), images, (1, 2, 4, 8, 16)),
+        ("ResNet-50, 24 images", resnet(50), images[:24], (1, 2, 4, 8, 24)),
+        ("ViT-B/16, 16 images", vit, images[:16], (1, 2, 4, 8, 16)),
+        ("MLP 1024-4096-4096-10", wide, x, (128, 512, 1024, 4096)),
+    ]:
+        against_hand_loops(f"predict: {title}", model, rows, sizes, target=1.1)
+
+
+def generation():
+    name = "distilbert/distilgpt2"
+    model = AutoModelForCausalLM.from_pretrained(name).eval()
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left", pad_token="<|endoftext|>")
+    prompts = [" ".join(text.split()[: 4 + row % 12]) for row, text in enumerate(paragraphs(64))]
+    tokenize = partial(tokenizer, padding=True, return_tensors="pt")
+
+    def continuation(model, inputs, tokens=24):
+        lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+        return model.generate(**inputs, **lengths, pad_token_id=tokenizer.pad_token_id)[:, -tokens:]
+
+    @torch.inference_mode()
+    def loop(size):
+        batches = (prompts[start : start + size] for start in range(0, len(prompts), size))
+        return torch.cat([continuation(model, tokenize(batch)) for batch in batches]).numpy()
+
+    loops = {f"hand loop, {size} rows": partial(loop, size) for size in (16, 32, 64)}
+    ours = partial(ferry.predict, model, prompts, prepare=tokenize, call=continuation)
+    times = race({OURS: ours, **loops}, rounds=5)
+    report("predict: distilgpt2 adds 24 tokens to 64 prompts", times, {fastest(times): 1.1})
+
+
+def small_models():
     layers = [nn.Conv2d(3, 32, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(32, 64, 3), nn.ReLU()]
     convnet = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
     small = floats(2048, 3, 32, 32)
@@ -117,7 +150,9 @@ def reused_predictor():
 
 def main():
     small_mlp()
-    other_models()
+    small_models()
+    large_models()
+    generation()
     reused_predictor()
 
 

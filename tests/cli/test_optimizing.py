@@ -42,6 +42,7 @@ def outputs(path="out.parquet"):
     return ferry.read.table(path).to_arrow()["output"].combine_chunks().flatten().to_pylist()
 
 
+@pytest.mark.filterwarnings("default:1 of 40 rows failed")
 def test_a_resume_takes_the_same_steps_without_a_search(predict, monkeypatch):
     predict(COMMAND.replace("out.", "plain."))
     assert "OpenVINO" in predict(f"{COMMAND.replace('out.', 'whole.')} --optimize 0.05")

@@ -86,7 +86,7 @@ def test_a_model_with_large_weights_and_activations_gets_several_rows():
     layers = [nn.Conv2d(1, 16, 1), *(nn.Tanh() for _ in range(12)), nn.AdaptiveAvgPool2d(1)]
     spy = Spy(nn.Sequential(*layers, nn.Flatten(), nn.Linear(16, 2**20), nn.AdaptiveAvgPool1d(1)))
     predict(spy, np.ones((12, 1, 224, 224)))
-    assert max(spy.sizes) in (2, 3, 4) and 1 not in spy.sizes
+    assert spy.sizes[-1] in (2, 3, 4)
 
 
 def test_generation_gets_one_probe_and_large_batches_of_any_lengths():

@@ -112,7 +112,8 @@ def test_it_takes_float32_only():
 
 def run(code, folder):
     paths = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
-    code = f"import sys, torch, torchferry as ferry\nnet, x = torch.nn.Linear(2, 2), torch.ones(2, 2)\n{code}"
+    imports = "import sys, torch, torchferry as ferry"
+    code = f"{imports}\nnet, x = torch.nn.Linear(2, 2), torch.ones(2, 2)\n{code}"
     command, environment = [sys.executable, "-c", code], os.environ | {"PYTHONPATH": paths}
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 

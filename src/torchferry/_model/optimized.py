@@ -16,5 +16,5 @@ class Optimization(NamedTuple):
 def optimizations_in(modules: Sequence[nn.Module]) -> list[Optimization]:
     """A runner is the `_runner` of a wrapper, or stands in for a network's `forward`."""
     inner = (vars(module) for root in modules for module in all_modules(root))
-    runners = (own.get("_runner", own.get("forward")) for own in inner)
+    runners: list[Any] = [own.get("_runner", own.get("forward")) for own in inner]
     return [r._ferry_optimization() for r in runners if hasattr(r, "_ferry_optimization")]

@@ -51,7 +51,7 @@ def largest_error(expected: Any, found: Any) -> float:
 
     Each array of floats counts apart. Python's floats count together, by the items of a list.
     """
-    errors, scalars = [0.0], dict[object, list[tuple[float, float]]]()
+    errors, scalars = [0.0], dict[object, list[tuple[Any, Any]]]()
 
     def measure(path: Path, old: Any, new: Any) -> None:
         if isinstance(old, float | np.floating):

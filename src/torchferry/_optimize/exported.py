@@ -40,7 +40,7 @@ def _is_no_plain_container(value: object) -> bool:
     return type(value) not in (tuple, list, dict)
 
 
-def _kind_of(leaf: Any) -> Hashable:
+def _kind_of(leaf: Any) -> tuple[Any, Any]:
     if type(leaf) is Tensor and leaf.is_cpu and leaf.layout is torch.strided and leaf.numel():
         return leaf.dtype, leaf.dim()
     if isinstance(leaf, _CONSTANTS):

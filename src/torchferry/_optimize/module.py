@@ -59,7 +59,7 @@ class Optimized(nn.Module):
         if "_runner" not in state:  # The first release's, which may name a step that is gone.
             steps = tuple(step for step in state.pop("steps") if step in ALL)
             state["_runner"] = Runner(state["_modules"]["module"], steps)
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
 
 class OptimizedWhole(Optimized):

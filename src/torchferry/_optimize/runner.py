@@ -33,6 +33,7 @@ from torchferry._optimize.steps import (
 )
 
 _CAST_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
 class Runner:
@@ -80,7 +81,7 @@ class Runner:
         # A CUDA graph has one set of buffers, in which two threads would mix their rows.
         if CUDA_GRAPHS in self.steps and threading.get_ident() != self._thread:
             return False
-        if OPENVINO in self.steps and (torch.is_autocast_enabled("cpu") or torch.jit.is_tracing()):
+        if OPENVINO in self.steps and (torch.is_autocast_enabled("cpu") or _is_tracing()):
             return False
         return not torch.is_grad_enabled() or not any(
             isinstance(leaf, Tensor) and leaf.requires_grad for leaf in tree.leaves((args, kwargs))

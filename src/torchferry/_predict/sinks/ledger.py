@@ -56,8 +56,8 @@ class Ledger:
         if None not in (run["rows"], self._total) and run["rows"] != self._total:
             raise self.mismatch(f"it had {run['rows']} rows and the data has {self._total}")
         if (before := run.get("precision", [])) != (now := self._weights.precision()):
-            before, now = (" and ".join(names) or "full precision" for names in (before, now))
-            raise self.mismatch(f"the model was optimized to {before}, and now to {now}")
+            old, new = (" and ".join(names) or "full precision" for names in (before, now))
+            raise self.mismatch(f"the model was optimized to {old}, and now to {new}")
         return run, *read_journals(self._place.scratch)
 
     def _has_other_weights(self) -> bool:
