@@ -23,8 +23,8 @@ import torchferry as ferry
 # Both send telemetry unless they are told not to before they load.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino_telemetry"] = None
-import onnxruntime
-import openvino
+import onnxruntime  # noqa: E402
+import openvino  # noqa: E402
 
 TOLERANCE = 0.03
 HINTS = {"bfloat16": "bf16", "float16": "f16"}

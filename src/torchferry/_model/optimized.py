@@ -1,7 +1,7 @@
 """What the layers below `optimize_for_inference` need to know of the models that it makes."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
