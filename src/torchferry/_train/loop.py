@@ -59,6 +59,9 @@ class Loop(Run):
         self._means, self._signals = Means(), Signals(enabled=False)
         self.rows, self.weight, self.is_skipped = 0, 0.0, False
         self.evaluated: dict[str, int] = {}
+        self.wants_grad_norm = False
+        self.grad_norm: float | None = None
+        self.output_listeners: list[Callable[[Any, Any], None]] = []
         self.pending_event: str | None = None
         self.expected_metrics: ExpectedMetrics | None = None
         if step_metrics and (added := self._hooks.added_metrics()) is not None:

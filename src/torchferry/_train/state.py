@@ -65,6 +65,10 @@ class Run(Stateful, Protocol):
     weight: float  # What that step counts for in means: its rows, unless the step says otherwise.
     is_skipped: bool  # Whether it made no update: for an overflow, or for want of any label.
     evaluated: dict[str, int]  # The step at which an evaluation last set each metric.
+    wants_grad_norm: bool  # A callback sets it, and the step of `fit` then sets `grad_norm`.
+    grad_norm: float | None  # Of all the last step's gradients together, before clipping.
+    # The step of `fit` calls each with the detached output and the target of each batch or piece.
+    output_listeners: list[Callable[[Any, Any], None]]
     pending_event: str | None  # One that a signal cut short, and that a resume must repeat.
 
     def unfinished_means(self) -> list[str] | None:
