@@ -17,6 +17,7 @@ nav:
       - Optimizing: optimizing.md
   - Training:
       - Training: training.md
+      - Callbacks: callbacks.md
       - Checkpoints: checkpoints.md
       - Distributed: distributed.md
   - Tools:
