@@ -38,7 +38,10 @@ ferry.rng.seed(0)
 tokenizer = AutoTokenizer.from_pretrained(args.model)
 model = AutoModelForSequenceClassification.from_pretrained(args.model, num_labels=2)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-warm_up = get_linear_schedule_with_warmup(optimizer, args.steps // 10, args.steps)
+
+
+def warm_up(total_steps):
+    return get_linear_schedule_with_warmup(optimizer, total_steps // 10, total_steps)
 
 
 def tokenize(batch):
@@ -54,6 +57,7 @@ state = ferry.fit(
     optimizer=optimizer,
     steps=args.steps,
     batch_size=16,
+    micro_batch_size="auto",
     clip_norm=1.0,
     valid={"text": valid_texts, "labels": valid_labels},
     metrics={"f1": lambda logits, labels: f1_score(labels, logits.argmax(1))},

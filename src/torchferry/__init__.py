@@ -35,6 +35,8 @@ _HOMES = {
     "progress_bar": "_progress",
     "evaluate": "_train.evaluate",
     "fit": "_train.fit",
+    "find_lr": "_train.find_lr",
+    "load_weights": "callbacks._weights",
     "optimizer_step": "_train.optimizer",
     "Recipe": "_train.recipe",
     "State": "_train.state",
@@ -70,10 +72,12 @@ __all__ = [
     "evaluate",
     "find_batch_size",
     "find_device",
+    "find_lr",
     "first_leaf",
     "fit",
     "io",
     "load_predictions",
+    "load_weights",
     "models",
     "ops",
     "optimize_for_inference",
@@ -137,10 +141,12 @@ if typing.TYPE_CHECKING:
     from torchferry._progress import progress_bar
     from torchferry._table.api import predict_table
     from torchferry._train.evaluate import evaluate
+    from torchferry._train.find_lr import find_lr
     from torchferry._train.fit import fit
     from torchferry._train.optimizer import optimizer_step
     from torchferry._train.recipe import Recipe
     from torchferry._train.state import State
+    from torchferry.callbacks._weights import load_weights
 else:
 
     def __getattr__(name: str) -> object:

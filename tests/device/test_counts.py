@@ -35,6 +35,11 @@ def test_an_accumulated_and_clipped_step_waits_once(counted, autocast):
     assert counts.fit_waits_a_step(counted, "columns", **options) == 1
 
 
+@pytest.mark.parametrize("options", [{"micro_batch_size": 1}, {"augment": tuple}])
+def test_a_step_in_pieces_or_augmented_waits_once(counted, options):
+    assert counts.fit_waits_a_step(counted, "columns", **options) == 1
+
+
 def test_evaluate_waits_only_for_its_result(counted):
     model, data = nn.Linear(4, 3).to(counted), columns(80)
     options = {"loss": nn.CrossEntropyLoss(), "batch_size": 2}

@@ -5,6 +5,8 @@ import copy
 import numpy as np
 import pytest
 import torch
+from fitting import fit
+from in_pieces import assert_same_run, tag
 from jobs import augmented_loader, columns, train
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -140,3 +142,38 @@ def test_ignored_labels_count_for_nothing(device, where, accumulate):
 
     found = run(ferry.to_device((x, y), where), device)
     torch.testing.assert_close(found, run((x, y), "cpu"), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("size", ["auto", 3])
+def test_pieces_and_augment_make_the_update_of_the_cpu(device, size):
+    def hide(batch):
+        devices.add(batch[0].device)
+        return batch[0], batch[1].where(batch[0] > ord("b"), -100)
+
+    devices = set()
+    found = tag(device=device, micro_batch_size=size, augment=hide)
+    assert devices == {device}
+    assert_same_run(found, tag(augment=hide))
+
+
+@pytest.mark.parametrize("during", ["forward", "backward"])
+def test_a_batch_that_does_not_fit_goes_on_in_pieces(device, during):
+    row, sizes = torch.accelerator.get_memory_info()[1] // 5, []
+
+    def fill(tensor):
+        torch.empty(len(tensor) * row, dtype=torch.uint8, device=device)
+        sizes.append(len(tensor))
+
+    def call(model, inputs):
+        hidden = model[0](inputs)
+        if hidden.requires_grad:
+            fill(hidden) if during == "forward" else hidden.register_hook(fill)
+        return model[1](hidden)
+
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 3))
+    twin, options = copy.deepcopy(model), {"batch_size": 16, "shuffle": False, "epochs": 2}
+    fit(model, columns(32), call=call, device=device, micro_batch_size="auto", **options)
+    fit(twin, columns(32), **options)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), check_device=False)
+    assert sum(sizes) == 64 and max(sizes) <= 4
+    torch.accelerator.empty_cache()

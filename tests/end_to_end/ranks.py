@@ -12,6 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from fitting import fit
+from in_pieces import assert_same_run, tag, texts
 from jobs import At, Augmented, augmented_loader, columns, train
 from outputs import awkward_predictions, outcome
 from torch import nn
@@ -523,6 +525,35 @@ def fault(folder, kind):
     model, _ = train(folder / "run", data, callbacks=[At(3, strike)], **options)
     wanted, _ = train(folder / "whole", data, **options)
     torch.testing.assert_close(model.state_dict(), wanted.state_dict(), rtol=0, atol=0)
+
+
+def updates_in_pieces(**options):
+    """17 rows in batches of 8 leave a rank without any. Only the last rank runs out of memory."""
+    room = 450 if dist.rank() == dist.world_size() - 1 and options else None
+    runs = {
+        during: tag(texts(17), room=room, during=during, **options)
+        for during in ("forward", "backward")
+    }
+    found = {name: (model.state_dict(), state.history) for name, (model, state) in runs.items()}
+    return found | {"unused": plain_fit(**options), "thawed": plain_fit(thaw=True, **options)}
+
+
+def pieces(folder):
+    found = [updates_in_pieces(micro_batch_size=size) for size in ("auto", 2)]
+    if dist.is_main():
+        torch.save(found, folder / "pieces.pt")
+
+    def run(name, steps):
+        options = {"dropout": 0.3, "room": 450, "micro_batch_size": "auto", "epochs": None}
+        return tag(steps=steps, callbacks=[Checkpoint(folder / name)], **options)
+
+    for stop in (2, 5):
+        resumed = run("parts", stop)
+    assert_same_run(resumed, run("whole", 5), exactly=True)
+
+    model = dist.wrap(nn.Linear(4, 3))
+    with pytest.raises(TypeError, match="Pass the unwrapped model"):
+        fit(model, micro_batch_size=2)
 
 
 def killed_prediction(folder):

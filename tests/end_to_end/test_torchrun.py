@@ -73,6 +73,14 @@ def test_ranks_use_each_row_once_and_change_no_result(tmp_path, processes):
     torch.testing.assert_close(found, ranks.masked_updates(), rtol=1e-5, atol=1e-6)
 
 
+def test_ranks_with_unequal_numbers_of_pieces_make_the_whole_update(tmp_path):
+    code, output = outcome(launch(2, "pieces", tmp_path))
+    assert code == 0, output
+    wanted = ranks.updates_in_pieces()
+    for found in torch.load(tmp_path / "pieces.pt"):
+        torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-5)
+
+
 def test_two_nodes_train_and_resume_together(tmp_path):
     for code, output in map(outcome, two_nodes("fault", tmp_path, "none")):
         assert code == 0, output

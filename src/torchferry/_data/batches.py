@@ -10,6 +10,7 @@ import torch
 from torchferry._base.options import check_integer, optional_integer
 from torchferry._batch.encoding import SameEncoding
 from torchferry._batch.index import Index, count, part
+from torchferry._convert.arrays import Array
 from torchferry._convert.devices import Device, as_device, copies_async
 from torchferry._convert.move import to_device
 from torchferry._data.iterable import IterableSource
@@ -136,10 +137,13 @@ class _OnDevice(IndexedSource):
     """A source whose batches are moved, without waiting for the device."""
 
     def __init__(self, source: IndexedSource, device: torch.device) -> None:
-        self._source, self._device = source, device
+        self._source, self._device, self.varies = source, device, source.varies
 
     def __len__(self) -> int:
         return len(self._source)
+
+    def lengths(self, rows: Index) -> Array:
+        return self._source.lengths(rows)
 
     def announce(self, rows: Index) -> int:
         return self._source.announce(rows)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torchferry._batch.index import count
@@ -11,7 +11,7 @@ from torchferry._batch.rows import count_rows
 from torchferry._data.iterable import check_is_batch, rows_of_batch, warn_if_rows_are_dropped
 from torchferry._data.pipeline import InputPipeline, Loaded
 from torchferry._data.resume import ResumableIterator
-from torchferry._data.source import Chunk, Shard, StreamSource
+from torchferry._data.source import Chunk, Shard, StreamSource, Task
 
 _PREFETCH = 2
 
@@ -28,6 +28,8 @@ class Batch(NamedTuple):
     inputs: Any
     rows: int
     total: int | None
+    pieces: Sequence["Batch"] = ()  # Its micro-batches, if it has been cut.
+    task: Task | None = None  # How to read a micro-batch again.
 
 
 class Epochs:
@@ -52,12 +54,14 @@ class Epochs:
     def next_step(self) -> list[Batch]:
         """The batches of the next step, or none at the end of the epoch."""
         if self._batches is None:
-            loaded = self.pipeline.stream(self._chunks(), self.source.traits, self._depth)
-            self._batches = map(self._counted, loaded)
+            self._batches = self._load(self._chunks())
         batches = list(itertools.islice(self._batches, self.accumulate))
         if not batches:
             self._batches = None
         return batches
+
+    def _load(self, chunks: Iterator[Chunk]) -> Iterator[Batch]:
+        return map(self._counted, self.pipeline.stream(chunks, self.source.traits, self._depth))
 
     def _chunks(self) -> Iterator[Chunk]:
         for chunk in self.place.chunks():

@@ -53,12 +53,21 @@ class InputPipeline:
 
     def send(self, task: Task, batch: Any) -> Any:
         """What `read` gave, prepared and on the device."""
-        if self.prepare is not None and not task.source.is_prepared:
-            batch = self._pinned(self.prepare(batch))
-        return self._upload(batch)()
+        return self._upload(self._prepared(task, batch))()
 
     def load(self, task: Task) -> Any:
         return self.send(task, self.read(task))
+
+    def stages(self, task: Task) -> Loaded:
+        """`load`, with what it was on the way."""
+        raw = self.read(task)
+        prepared = self._prepared(task, raw)
+        return Loaded(Chunk(task.source, task.rows), raw, prepared, self._upload(prepared)())
+
+    def _prepared(self, task: Task, batch: Any) -> Any:
+        if self.prepare is None or task.source.is_prepared:
+            return batch
+        return self._pinned(self.prepare(batch))
 
     def stream(self, chunks: Iterable[Chunk], traits: Traits, depth: int) -> Iterator[Loaded]:
         """Load each chunk. On an accelerator, the next `depth` are uploaded meanwhile."""

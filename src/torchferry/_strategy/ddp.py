@@ -105,6 +105,10 @@ class DataParallel(Strategy):
                 stack.enter_context(wrapper.no_sync())
             yield
 
+    def reduce_gradients(self) -> None:
+        assert self._replica is not None
+        self._replica.reduce_gradients()
+
     def end_step(self) -> None:
         if self._replica is not None:
             self._replica.end_step()

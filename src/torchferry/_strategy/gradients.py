@@ -107,6 +107,11 @@ class Replica:
         losses: Losses = self.wrapper(tied)
         return losses
 
+    def reduce_gradients(self) -> None:
+        """A pass that adds nothing, and so has DDP average what the weights hold."""
+        zero = torch.zeros((), device=self._weights[0].device)
+        self.wrapper(lambda: _tied(zero, *self._weights)).backward()
+
     def end_step(self) -> None:
         """A weight that no rank used has no gradient, as in one process. DDP gave it zeros."""
         if self._unused:

@@ -51,6 +51,10 @@ class Strategy(Protocol):
     def no_sync(self) -> AbstractContextManager[object]:
         """Keep the gradients of the passes within on this rank, for a later pass to average."""
 
+    def reduce_gradients(self) -> None:
+        """Average the gradients of passes that did not go through `forward`."""
+        return
+
     def end_step(self) -> None:
         return
 

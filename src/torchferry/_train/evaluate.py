@@ -103,7 +103,7 @@ def evaluate(
             stream = open_loader(batches_of(source, batch_size or UNMEASURED_ROWS))
         scoring.read_from(stream)
         epochs = Epochs(stream, scoring.pipeline, shard)
-        run_step = scoring if step is None else _custom(step, caller, scoring)
+        run_step = scoring if step is None else _custom(step, scoring)
         return Loop(run_step, epochs, Parts(), [tracked], progress).run(1).metrics
 
 
@@ -176,6 +176,11 @@ class Scoring:
     def forward(self, inputs: Any) -> tuple[Any, Any, dict[str, Tensor]]:
         batch, exact = inputs if self._sends_target_twice else (inputs, None)
         output, target, losses = self.supervised(batch)
+        if not losses and not self.tracked.named:
+            raise TypeError(
+                "In eval mode the model gives a list and no loss, as a detector does. Score that "
+                "with metrics=, or with a step of your own: valid_step= in fit, step= in evaluate."
+            )
         is_unrounded = isinstance(target, Tensor) and not target.is_floating_point()
         return output, target if exact is None or is_unrounded else exact, losses
 
@@ -211,11 +216,11 @@ def _in_32_bits(leaf: Any) -> Marked:
     return leaf if type(leaf) is Marked else Marked(Placer(None, torch.float32)(leaf), move=True)
 
 
-def _custom(step: UserStep, caller: Caller, scoring: Scoring) -> Step:
+def _custom(step: UserStep, scoring: Scoring) -> Step:
     def run(batches: list[Batch], state: State) -> Any:
         (batch,), tracked = batches, scoring.tracked
         run_of(state).weight = scoring.weight_of(batch.prepared, batch.inputs, batch.rows)
-        with caller.precision():
+        with scoring.supervised.caller.precision():
             results = step(state.device_batch)
         if not tracked.named:
             return results
@@ -230,17 +235,25 @@ def _custom(step: UserStep, caller: Caller, scoring: Scoring) -> Step:
 class Validation(Periodic):
     """`evaluate` as a callback, with the model call of its `fit`. Checkpoints hold its name."""
 
-    def __init__(self, scoring: Scoring, loader: Iterable[Any], every_steps: int | None) -> None:
+    def __init__(
+        self,
+        scoring: Scoring,
+        loader: Iterable[Any],
+        every_steps: int | None,
+        step: UserStep | None = None,
+    ) -> None:
         super().__init__(every_steps)
         check_reusable(loader)
-        self._scoring, self._loader = scoring, loader
+        self._scoring, self._loader, self._step = scoring, loader, step
 
-    def _added_metrics(self) -> list[str]:
-        return [f"valid_{name}" for name in ("loss", *self._scoring.tracked.named)]
+    def _added_metrics(self) -> list[str] | None:
+        names = [f"valid_{name}" for name in ("loss", *self._scoring.tracked.named)]
+        return names if self._step is None else None
 
     def _results(self, state: State) -> Mapping[str, Any]:
         run, scoring = run_of(state), self._scoring
         scoring.read_from(open_loader(self._loader))
-        with run.observing(scoring.supervised.loss):
-            results = run.evaluate(scoring, self._loader, scoring.pipeline, [scoring.tracked])
+        step = scoring if self._step is None else _custom(self._step, scoring)
+        with run.observing(self._step or scoring.supervised.loss):
+            results = run.evaluate(step, self._loader, scoring.pipeline, [scoring.tracked])
         return {f"valid_{name}": value for name, value in results.items()}

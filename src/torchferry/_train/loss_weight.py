@@ -57,10 +57,7 @@ class Weigher:
         if self._weighs_rows and len(batches) == 1 and (total := batches[0].total) is not None:
             return Shares([batches[0].rows], total)
         totals = [batch.total for batch in batches]
-        if self._weighs_rows:
-            weights: list[Weight] = [batch.rows for batch in batches]
-        else:
-            weights = [self._weigh(batch.prepared, batch.inputs, batch.rows) for batch in batches]
+        weights = self.weights(batches)
         is_alone = len(batches) == 1 and self._strategy.world_size == 1
         if may_defer and is_alone and isinstance(weights[0], Tensor):
             return Shares([1.0], 1.0, weights[0])
@@ -68,6 +65,11 @@ class Weigher:
         if (self._weighs_rows or self._weigh.is_always_rows) and None not in totals:
             return Shares(numbers, sum(filter(None, totals)))
         return Shares(numbers, self._strategy.all_reduce([sum(numbers)])[0])
+
+    def weights(self, batches: Sequence[Batch]) -> list[Weight]:
+        if self._weighs_rows:
+            return [batch.rows for batch in batches]
+        return [self._weigh(batch.prepared, batch.inputs, batch.rows) for batch in batches]
 
 
 class LossWeight:

@@ -1,11 +1,11 @@
-"""One step of an optimizer."""
+"""One step of an optimizer, and the optimizers that `fit` takes."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from torchferry.tree._walk import apply
 
@@ -51,3 +51,23 @@ def _snapshot(leaf: Any) -> Any:
 
 def _as_float(leaf: Any) -> Any:
     return float(leaf) if isinstance(leaf, Tensor) and leaf.numel() == 1 else leaf
+
+
+def read_optimizers(given: object) -> list[Optimizer]:
+    optimizers = list(given) if isinstance(given, list | tuple) else [given]
+    if not optimizers or not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
+        raise TypeError(
+            "optimizer must be a torch optimizer, such as torch.optim.AdamW(model.parameters()), "
+            f"or a list of them, not {given!r}."
+        )
+    if len(optimizers) > 1 and any(isinstance(optimizer, LBFGS) for optimizer in optimizers):
+        raise ValueError("LBFGS evaluates the loss itself, so it cannot share it with another.")
+    owners: dict[int, int] = {}
+    for number, optimizer in enumerate(optimizers):
+        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+            if (owner := owners.setdefault(id(weight), number)) != number:
+                raise ValueError(
+                    f"optimizer[{owner}] and optimizer[{number}] hold the same weight, which would "
+                    "be stepped twice. Give each weight to one of them."
+                )
+    return optimizers

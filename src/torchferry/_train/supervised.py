@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchferry._batch.encoding import SameEncoding
 from torchferry._batch.rows import split_labels
 from torchferry._convert.move import move_module
+from torchferry._convert.values import is_text
 from torchferry._model.caller import Caller
 from torchferry._train.broadcast import call_watching, may_broadcast
 from torchferry.tree import leaves
@@ -51,6 +52,8 @@ class Supervised:
         if isinstance(self.loss, str):
             inputs, target = _with_target(batch)
             output = self.caller(inputs)
+            if type(output) is list and not torch.is_grad_enabled():  # As a detector's is.
+                return output, target, {}
             return _logits(output), target, _losses(output, "The model")
         inputs, target = _inputs_and_target(batch)
         if isinstance(target, Tensor) and target.dtype in _NARROW_INTEGERS:
@@ -107,7 +110,7 @@ def _with_target(batch: Any) -> tuple[Any, Any]:
     """The inputs of a model that computes its own loss: the target comes last, or as `labels`."""
     if isinstance(batch, Mapping):
         return batch, batch.get("labels")
-    if not isinstance(batch, tuple | list) or len(batch) == 1:
+    if not isinstance(batch, tuple | list) or len(batch) != 2 or is_text(batch):
         return batch, None
     inputs, target = _inputs_and_target(batch)
     if isinstance(inputs, Mapping):
