@@ -9,6 +9,7 @@ from torchferry._strategy import Strategy
 from torchferry._train.storable import encode
 
 FORMAT, VERSION = "torchferry checkpoint", 1
+TRAINABLE_ONLY_FORMAT = "torchferry trainable-only checkpoint"  # Earlier releases must refuse it.
 
 
 def assemble(
@@ -20,7 +21,8 @@ def assemble(
         return None
     # The history is left to `saving.save`, which has a faster way.
     encoded = {k: v if k == "history" else encode(v, k) for k, v in common().items()}
-    return {"format": FORMAT, "version": VERSION, **encoded, "ranks": ranks}
+    name = TRAINABLE_ONLY_FORMAT if "frozen" in encoded else FORMAT
+    return {"format": name, "version": VERSION, **encoded, "ranks": ranks}
 
 
 def check_world_size(saved: Mapping[str, Any], strategy: Strategy, source: str) -> None:

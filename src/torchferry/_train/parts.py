@@ -13,7 +13,16 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from torchferry._convert.move import current, move_module, move_weight
 from torchferry._data.source import Stateful
+from torchferry._train.frozen import FrozenWeights
 from torchferry._train.groups import Groups
+from torchferry._train.module_state import (
+    differing,
+    fill_state,
+    frozen_mismatch,
+    left_out,
+    live_state,
+    split_state,
+)
 from torchferry._train.optimizer_modes import OptimizerModes
 from torchferry._train.settings import Settings, settings_of, warn_overridden
 from torchferry.models import unwrap
@@ -39,6 +48,7 @@ class Parts:
         self.optimizers = [part for part in self._named.values() if isinstance(part, Optimizer)]
         _refuse_sharded(self.named_modules)
         self.optimizer_modes = OptimizerModes(self._named.values())
+        self.frozen = FrozenWeights(self.modules)
         self._layouts = {k: Groups(v) for k, v in self._named.items() if isinstance(v, Optimizer)}
         self._first_settings = self._settings()
         self._first_trainable, self._first_lrs = self._trainable(), self._learning_rates()
@@ -85,7 +95,8 @@ class Parts:
             yield
 
     def are_finite(self) -> bool:
-        return all_finite([w for w in self.optimized() if not nn.parameter.is_lazy(w)])
+        trained = [w for w in self.optimized() if w.requires_grad or w.grad is not None]
+        return all_finite([weight for weight in trained if not nn.parameter.is_lazy(weight)])
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
@@ -109,7 +120,7 @@ class Parts:
     def common_state(self) -> dict[str, Any]:
         """What is the same on every rank, under the keys of the checkpoint format."""
         named, weights = self._named.items(), [*self.weights(), *self.free_weights()]
-        return {
+        state = {
             "classes": {name: type(_bare(part)).__name__ for name, part in named},
             "parts": {name: _bare(part).state_dict() for name, part in named if _is_common(part)},
             "loose": self.free_weights(),
@@ -119,6 +130,23 @@ class Parts:
             "groups": {name: groups.state_dict(weights) for name, groups in self._layouts.items()},
             "training_weights": self.optimizer_modes.set_aside,
         }
+        fingerprints = left_out()
+        return state if fingerprints is None else self._without(fingerprints, state)
+
+    def _without(self, fingerprints: Mapping[int, str], state: dict[str, Any]) -> dict[str, Any]:
+        state["frozen"] = {}
+        for name, module in self.named_modules.items():
+            state["parts"][name], state["frozen"][name] = split_state(unwrap(module), fingerprints)
+        state["training_weights"] = [
+            None if id(weight) in fingerprints and torch.equal(weight, value) else value
+            for weight, value in zip(self._switched(), state["training_weights"], strict=False)
+        ]
+        return state
+
+    def _switched(self) -> list[Tensor]:
+        """The weights of optimizers with modes, in the order in which they are set aside."""
+        groups = [group for each in self.optimizer_modes.optimizers for group in each.param_groups]
+        return [w for group in groups for w in group["params"] if not nn.parameter.is_lazy(w)]
 
     def own_state(self) -> dict[str, Any]:
         named = self._named.items()
@@ -130,6 +158,12 @@ class Parts:
                 f"{source} is from another model or optimizer: {problem}. "
                 "Give Checkpoint a new folder, or build them as they were."
             )
+        for name, fingerprints in common.get("frozen", {}).items():
+            if changed := self.frozen.changed(live_state(self._module(name)), fingerprints):
+                raise frozen_mismatch(source, changed, name)
+
+    def _module(self, name: str) -> nn.Module:
+        return unwrap(self.named_modules[name])
 
     def load_state(self, common: Mapping[str, Any], own: Mapping[str, Any], source: str) -> None:
         """Load what has passed `check_state`."""
@@ -137,7 +171,11 @@ class Parts:
         for name, layout in common.get("groups", {}).items():
             self._layouts[name].restore(layout, weights)
         for name, part in self._named.items():
-            _bare(part).load_state_dict((common["parts"] if _is_common(part) else own)[name])
+            state = (common["parts"] if _is_common(part) else own)[name]
+            if common.get("frozen", {}).get(name):
+                state = fill_state(state, self._module(name))
+            _bare(part).load_state_dict(state)
+        self.frozen.exclude(self._changed_in(common))
         self._check_learning_rates(common.get("rates"), source)
         # What the run froze or thawed is put back, unless the script now starts from other flags.
         if common["trainable"][0] == self._first_trainable:
@@ -146,9 +184,20 @@ class Parts:
         with torch.no_grad():
             for weight, value in zip(self.free_weights(), common["loose"], strict=True):
                 weight.copy_(value)
-        self.optimizer_modes.train(common.get("training_weights", ()))
+        pairs = zip(self._switched(), common.get("training_weights", ()), strict=False)
+        self.optimizer_modes.train([w.detach() if value is None else value for w, value in pairs])
         warn_overridden(script, common.get("settings", {}), self._settings())
         self._first_settings = common.get("settings", self._first_settings)
+
+    def _changed_in(self, saved: Mapping[str, Any]) -> Iterator[Tensor]:
+        """What the saved run may have changed. The script may have been handed its very model."""
+        if "frozen" in saved:
+            for name, frozen in saved["frozen"].items():
+                yield from (w for k, w in live_state(self._module(name)).items() if k not in frozen)
+        else:
+            flags = zip(self.weights(), *saved["trainable"], strict=False)
+            yield from (weight for weight, first, last in flags if first or last)
+            yield from (weight for optimizer in self.optimizers for weight in optimizer.state)
 
     def _check_learning_rates(self, first: list[float] | None, source: str) -> None:
         if first is not None and self._first_lrs not in (first, self._learning_rates()):
@@ -178,10 +227,10 @@ class Parts:
                 if old != new and not self._layouts[name].can_restore(layout):
                     return f"its {name} has groups of {old} weights and this one of {new}"
             elif isinstance(part, nn.Module):
-                problem = _differing(saved["parts"][name], _bare(part).state_dict())
-                if problem:
+                held = {**saved["parts"][name], **saved.get("frozen", {}).get(name, {})}
+                if problem := differing(held, _bare(part).state_dict()):
                     return f"in {name}, {problem}"
-        return _differing(dict(enumerate(saved["loose"])), dict(enumerate(self.free_weights())))
+        return differing(dict(enumerate(saved["loose"])), dict(enumerate(self.free_weights())))
 
 
 def _refuse_sharded(modules: Mapping[str, nn.Module]) -> None:
@@ -202,18 +251,6 @@ def _bare(part: Stateful) -> Stateful:
 def _is_common(part: Stateful) -> bool:
     """Whether a part is the same on every rank."""
     return isinstance(part, nn.Module | Optimizer | torch.GradScaler)
-
-
-def _differing(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> str | None:
-    for key in (*old, *new):
-        if key not in old or key not in new:
-            return f"weight {key!r} is only in {'the checkpoint' if key in old else 'this run'}"
-        pair = (old[key], new[key])
-        if all(isinstance(t, Tensor) and not nn.parameter.is_lazy(t) for t in pair):
-            before, now = (tuple(tensor.shape) for tensor in pair)
-            if before != now:
-                return f"weight {key!r} had shape {before} and now has {now}"
-    return None
 
 
 def all_finite(tensors: Sequence[Tensor]) -> bool:

@@ -10,7 +10,8 @@ from torchferry._base.files import PathLike
 from torchferry._base.options import optional_integer
 from torchferry._progress import announce
 from torchferry._train.hooks import BuiltIn, Priority
-from torchferry._train.state import State, run_of
+from torchferry._train.module_state import leaving_out
+from torchferry._train.state import Run, State, run_of
 from torchferry._train.storable import decode
 from torchferry.callbacks import _checkpoint_files as files
 from torchferry.callbacks import _checkpoint_lock as lock
@@ -23,10 +24,14 @@ class Checkpoint(BuiltIn):
     It saves each epoch or each `every_steps`, when the run ends, and on SIGTERM or Ctrl-C. Of the
     files that it wrote it keeps the last `keep`, or all with `None`. `best` names a metric, whose
     best state is kept as `best.pt`.
+
+    `trainable_only` leaves out the weights that have been frozen and unchanged for the whole run.
+    Whatever loads such a file must build them as they were, which is checked.
     """
 
     _priority = Priority.CHECKPOINT
     _write_error: OSError | None = None
+    _trainable_only = False
 
     def __init__(
         self,
@@ -36,7 +41,10 @@ class Checkpoint(BuiltIn):
         keep: int | None = 2,
         best: str | None = None,
         mode: str | None = None,
+        trainable_only: bool = False,
     ) -> None:
+        if not isinstance(trainable_only, bool):
+            raise TypeError(f"trainable_only must be True or False, not {trainable_only!r}.")
         if best is None and mode is not None:
             raise ValueError("mode says which value of a metric is best, so it needs best=.")
         self.folder = Path(folder)
@@ -45,6 +53,7 @@ class Checkpoint(BuiltIn):
         self._every_steps = optional_integer("every_steps", every_steps)
         self._keep = optional_integer("keep", keep)
         self._watch = None if best is None else (Monitor(best), Best(best, mode))
+        self._trainable_only = trainable_only
         self._written: list[str] = []
         self._saved_at: object = None
 
@@ -55,7 +64,10 @@ class Checkpoint(BuiltIn):
             self._watch[0].last_step = self._watch[1].value = None
         self._written, self._saved_at = [], None
         self._write_error = run.strategy.broadcast(lambda: lock.acquire(self.folder, run))
+        run.strategy.broadcast(lambda: files.remove_drafts(self.folder))
         found = run.strategy.broadcast(lambda: files.newest(self.folder))
+        if self._trainable_only or found is not None:  # Other callbacks may need it too.
+            run.parts.frozen.watch()
         # Of two Checkpoints, the one that is further on decides.
         if found is not None and found[1]["steps_done"] >= state.steps_done:
             run.load_state_dict(decode(found[1]) | {"path": str(found[0])})
@@ -85,7 +97,11 @@ class Checkpoint(BuiltIn):
         # State that cannot be saved should fail now, and not an hour from now.
         if self._saved_at is None:
             with rng.fork():
-                run_of(state).state_dict()
+                self._capture(run_of(state))
+
+    def _capture(self, run: Run) -> dict[str, Any] | None:
+        with leaving_out(run.parts.frozen.fingerprints() if self._trainable_only else None):
+            return run.state_dict()
 
     def on_batch_start(self, state: State) -> None:
         # Not sooner, since a finished run may be loaded from a read-only folder.
@@ -139,7 +155,7 @@ class Checkpoint(BuiltIn):
         run.check_weights()
         # Somebody's state_dict may draw random numbers.
         with run.optimizer_modes.evaluating(), rng.fork():
-            content = {**(run.state_dict() or {}), **extra}
+            content = {**(self._capture(run) or {}), **extra}
             run.strategy.broadcast(lambda: files.write(self.folder / name, content))
 
     def state_dict(self) -> dict[str, Any]:

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from torchferry._base.files import atomic_write
-from torchferry._train.checkpoint import FORMAT, VERSION
+from torchferry._train.checkpoint import FORMAT, TRAINABLE_ONLY_FORMAT, VERSION
 from torchferry._train.saving import save
 
 BEST = "best.pt"
+_FORMATS = (FORMAT, TRAINABLE_ONLY_FORMAT)
 _NAME = re.compile(r"step-(\d{9,})\.pt")
 _DRAFT = re.compile(rf"\.({_NAME.pattern}|best\.pt)\.[0-9a-f]{{8}}\.draft")
 
@@ -48,7 +49,7 @@ def read(path: Path) -> dict[str, Any] | None:
             raise
         except Exception:  # Damage shows as errors of many kinds.
             return None
-    if not isinstance(checkpoint, dict) or checkpoint.get("format") != FORMAT:
+    if not isinstance(checkpoint, dict) or checkpoint.get("format") not in _FORMATS:
         raise ValueError(f"{path} is not a torchferry checkpoint. Move it, or use another folder.")
     if checkpoint["version"] > VERSION:
         raise ValueError(
@@ -58,16 +59,24 @@ def read(path: Path) -> dict[str, Any] | None:
     return checkpoint
 
 
-def newest(folder: Path) -> tuple[Path, dict[str, Any]] | None:
-    """The newest whole checkpoint. Drafts that a killed run left are cleared away."""
-    steps = {}
+def remove_drafts(folder: Path) -> None:
+    """Clear away what a killed run left. Only the run that holds the folder may."""
     for path in folder.iterdir():
         if _DRAFT.fullmatch(path.name):
             path.unlink()
-        elif match := _NAME.fullmatch(path.name):
-            steps[path] = int(match[1])
+
+
+def newest(folder: Path) -> tuple[Path, dict[str, Any]] | None:
+    """The newest whole checkpoint."""
+    steps = {path: int(m[1]) for path in folder.iterdir() if (m := _NAME.fullmatch(path.name))}
     for path in sorted(steps, key=steps.__getitem__, reverse=True):
-        if (checkpoint := read(path)) is not None:
+        try:
+            checkpoint = read(path)
+        except FileNotFoundError:
+            if path.is_symlink():
+                raise
+            return newest(folder)  # A run has pruned it, and so has written a newer one.
+        if checkpoint is not None:
             return path, checkpoint
         warnings.warn(f"{path} is damaged, and is passed over.", RuntimeWarning, stacklevel=2)
     if steps:

@@ -11,6 +11,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from torchferry._model.copying import frozen_copy
 from torchferry._model.modes import restore_modes, set_mode
 from torchferry._train.hooks import BuiltIn
+from torchferry._train.module_state import fill_state, left_out, split_state
 from torchferry._train.state import State, run_of
 from torchferry.models import unwrap
 
@@ -95,9 +96,27 @@ class EMA(BuiltIn):
 
     def state_dict(self) -> dict[str, Any]:
         counts = {"updates": self._updates, "step": self._step}
+        if fingerprints := left_out():
+            return self._state_without(fingerprints) | counts
         return {"module": self.module.state_dict(), "float32": dict(self._precise), **counts}
 
+    def _state_without(self, fingerprints: Mapping[int, str]) -> dict[str, Any]:
+        """Leave out each average that equals a weight which the checkpoint leaves out."""
+        precise, same = dict(self._precise), {}
+        pairs = zip(self.module.parameters(), self._model.parameters(), strict=True)
+        for number, (average, weight) in enumerate(pairs):
+            if id(weight) in fingerprints:
+                exact = precise.get(number, average)
+                if torch.equal(exact, weight.to(exact)):
+                    same[id(average)] = fingerprints[id(weight)]
+                    precise.pop(number, None)
+        module, frozen = split_state(self.module, same)
+        return {"module": module, "frozen": frozen, "float32": precise}
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.module.load_state_dict(state["module"])
+        averages = state["module"]
+        if state.get("frozen"):
+            averages = fill_state(averages, self._model)
+        self.module.load_state_dict(averages)
         self._updates, self._step = state["updates"], state.get("step", 0)
         self._precise = {n: average.clone() for n, average in state.get("float32", {}).items()}

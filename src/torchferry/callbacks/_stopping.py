@@ -1,23 +1,21 @@
 """Stop when a metric no longer improves."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
-
-from torch import Tensor
 
 from torchferry._base.options import check_integer
 from torchferry._train.hooks import BuiltIn
 from torchferry._train.state import State, run_of
+from torchferry.callbacks._best_weights import BestWeights
 from torchferry.callbacks._monitor import Best, Monitor
-from torchferry.models import unwrap
 
 
 class EarlyStopping(BuiltIn):
     """Stop once `patience` values of `monitor` in a row have not beaten the best by `min_delta`.
 
     With `restore`, the models have their best weights when the run ends, however it ends. The
-    count is saved, so a rerun of a stopped run trains no further.
+    count is saved, so a rerun of a stopped run trains no further. Frozen weights are not copied
+    until they are thawed.
     """
 
     def __init__(
@@ -35,16 +33,25 @@ class EarlyStopping(BuiltIn):
         self._patience = max(check_integer("patience", patience, least=0), 1)
         self._restore = restore
         self._misses = 0
-        self._weights: list[dict[str, Any]] = []
-        self._loose: list[Tensor] = []
+        self._copy = BestWeights()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_copy" not in state:  # Pickled by the first release.
+            state["_copy"] = BestWeights(state.pop("_weights"), state.pop("_loose"))
+        vars(self).update(state)
 
     def on_run_start(self, state: State) -> None:
         self._monitor.check(state)
         if not state.steps_done:  # This callback may have served before.
             self._best.value = self._monitor.last_step = None
-            self._misses, self._weights, self._loose = 0, [], []
+            self._misses, self._copy = 0, BestWeights()
+        if self._restore:
+            self._copy.open(run_of(state).parts)
         if self._misses >= self._patience:
             state.stop()
+
+    def on_batch_start(self, state: State) -> None:
+        self._copy.take_thawed()
 
     def on_batch_end(self, state: State) -> None:
         self._judge(state, self._monitor.poll(state))
@@ -58,15 +65,12 @@ class EarlyStopping(BuiltIn):
         last_step = self._monitor.last_step
         final = self._monitor.poll(state, is_run_end=True)
         self._monitor.last_step = last_step
-        if (
-            self._restore
-            and (self._weights or self._loose)
-            and (final is None or not self._best.is_beaten_by(final))
-        ):
-            for module, weights in zip(run_of(state).parts.modules, self._weights, strict=True):
-                unwrap(module).load_state_dict(weights)
-            for weight, best in zip(run_of(state).parts.free_weights(), self._loose, strict=True):
-                weight.detach().copy_(best)
+        if self._restore and (final is None or not self._best.is_beaten_by(final)):
+            self._copy.restore(run_of(state).parts)
+        self._copy.close()
+
+    def _on_close(self, state: State) -> None:
+        self._copy.close()
 
     def _judge(self, state: State, value: float | None) -> None:
         if value is None:
@@ -74,10 +78,7 @@ class EarlyStopping(BuiltIn):
         if self._best.is_beaten_by(value):
             self._best.value, self._misses = value, 0
             if self._restore:
-                parts = run_of(state).parts
-                with parts.optimizer_modes.evaluating():
-                    self._weights = [_on_host(unwrap(m).state_dict()) for m in parts.modules]
-                    self._loose = [w.detach().to("cpu", copy=True) for w in parts.free_weights()]
+                self._copy.take(run_of(state).parts)
         else:
             self._misses += 1
             if self._misses >= self._patience:
@@ -88,19 +89,10 @@ class EarlyStopping(BuiltIn):
             "best": self._best.value,
             "misses": self._misses,
             "last_step": self._monitor.last_step,
-            "weights": self._weights,
-            "loose": self._loose,
+            **self._copy.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._best.value, self._misses = state["best"], state["misses"]
-        self._monitor.last_step, self._weights = state["last_step"], state["weights"]
-        self._loose = state["loose"]
-
-
-def _on_host(weights: dict[str, Any]) -> dict[str, Any]:
-    for name, value in weights.items():
-        weights[name] = (
-            value.to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
-        )
-    return weights
+        self._monitor.last_step = state["last_step"]
+        self._copy.load_state_dict(state)
