@@ -37,3 +37,29 @@ def test_history_draws_what_fit_returns():
     drawn = {line.get_label(): line.get_ydata().tolist() for line in ax.lines}
     assert drawn["train"] == [row["loss"] for row in state.history]
     assert drawn["valid"] == [row["valid_loss"] for row in state.history]
+
+
+def test_evaluations_are_drawn_against_the_step():
+    net, data = torch.nn.Linear(1, 1), (torch.randn(8, 1), torch.randn(8, 1))
+    options = {"loss": torch.nn.MSELoss(), "optimizer": torch.optim.SGD(net.parameters(), lr=0.1)}
+    state = fit(net, data, steps=9, batch_size=2, valid=data, valid_every_steps=3, **options)
+    (ax,) = plot.history(state.evaluations).axes
+    assert ax.get_xlabel() == "step"
+    for line, name in zip(sorted(ax.lines, key=str), ["loss", "valid_loss"], strict=True):
+        assert line.get_xdata().tolist() == [3, 6, 9]
+        assert line.get_ydata().tolist() == [row[name] for row in state.evaluations]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"step": 5}, {"step": 10}],
+        [{"epoch": 1}, {"epoch": 2}],
+        [{"epoch": 1, "step": 0.1}, {"epoch": 2, "step": 0.2}],
+        [{"epoch": 1, "step": 4}, {"epoch": 2, "step": 4}],
+    ],
+)
+def test_a_metric_called_step_or_epoch_keeps_its_panel(rows):
+    figure = plot.history([{"loss": 1.0, **row} for row in rows])
+    assert titles(figure) == ["loss", *rows[0]]
+    assert {ax.get_xlabel() for ax in figure.axes} == {"epoch"}

@@ -3,7 +3,7 @@
 import math
 import re
 import textwrap
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torchferry._base.extras import require
 
@@ -13,6 +13,14 @@ if TYPE_CHECKING:
 
 # Fonts have no glyph for a control character, and a lone surrogate cannot be saved.
 _UNDRAWABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+PLAIN_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+
+def new_figure(width: float, height: float) -> "Figure":
+    pyplot = require("matplotlib.pyplot", "plot")
+    figure: Figure = pyplot.figure(figsize=(width, height), layout="constrained")
+    return figure
 
 
 def grid(
@@ -28,7 +36,7 @@ def grid(
     rows = math.ceil(cells / cols)
     if figure is None:
         size = (cols * cell_size[0], rows * cell_size[1]) if figsize is None else figsize
-        figure = require("matplotlib.pyplot", "plot").figure(figsize=size, layout="constrained")
+        figure = new_figure(*size)
     elif figsize is not None:
         raise ValueError("figsize is for a new figure. Pass either figsize or figure.")
     layout = figure.add_gridspec(rows, cols)
@@ -41,8 +49,17 @@ def set_title(ax: "Axes", text: str, *, max_lines: int = 4) -> None:
     width = max(12, round(inches * 13))  # About 13 characters fill an inch at the medium size.
     lines = []
     for line in text.splitlines():
-        visible = _UNDRAWABLE.sub(lambda match: ascii(match[0])[1:-1], line)
-        lines += textwrap.wrap(visible, width)
+        lines += textwrap.wrap(_escaped(line), width)
     if len(lines) > max_lines:
         lines[max_lines - 1 :] = [lines[max_lines - 1] + "…"]
-    ax.set_title("\n".join(lines), fontsize="medium", parse_math=False, usetex=False)
+    ax.set_title("\n".join(lines), fontsize="medium", **PLAIN_TEXT)
+
+
+def one_line(text: str, width: int) -> str:
+    """Drawable text of at most `width` characters. Names often differ only at one end."""
+    text, half = _escaped(text), (width - 1) // 2
+    return text if len(text) <= width else f"{text[: width - 1 - half]}…{text[-half:]}"
+
+
+def _escaped(text: str) -> str:
+    return _UNDRAWABLE.sub(lambda match: ascii(match[0])[1:-1], text)

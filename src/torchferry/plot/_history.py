@@ -1,6 +1,8 @@
 """Plots of training curves."""
 
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from torchferry._base.extras import require
@@ -10,6 +12,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure, SubFigure
 
 _COLOURS = {"train": "C0", "valid": "C1"}
+_COUNTERS = ("step", "epoch")
 _MAX_LEGEND_ENTRIES = 10
 
 
@@ -21,14 +24,17 @@ def history(
 ) -> "Figure | SubFigure":
     """Draw each metric of `State.history` against the epoch, and return the figure.
 
-    `name` and `valid_name` share a panel. A score for each class gets a line for each, and a
-    matrix is left out. `figure` is a figure or subfigure to draw in.
+    Rows that each have an `epoch` and a rising `step`, as `State.evaluations` does, are drawn
+    against the step. `name` and `valid_name` share a panel. A score for each class gets a line for
+    each, and a matrix is left out. `figure` is a figure or subfigure to draw in.
 
     >>> figure = history([{"loss": 0.9}, {"loss": 0.4, "valid_loss": 0.6, "valid_f1": 0.8}])
     >>> [ax.get_title() for ax in figure.axes]
     ['loss', 'f1']
     """
-    panels = _curves(history)
+    rows = _rows(history)
+    steps = _steps(rows)
+    panels = _curves(rows, steps)
     target, axes = _figures.grid(len(panels), 3, cell_size=(4, 3), figsize=figsize, figure=figure)
     ticker = require("matplotlib.ticker", "plot")
     for ax, (name, curves) in zip(axes, panels.items(), strict=True):
@@ -40,7 +46,7 @@ def history(
         if list(curves) != ["train"] and len(curves) <= _MAX_LEGEND_ENTRIES:
             ax.legend(frameon=False)
         ax.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True, min_n_ticks=1))
-        ax.set_xlabel("epoch")
+        ax.set_xlabel("step" if steps else "epoch")
         ax.grid(alpha=0.3)
         ax.spines[["top", "right"]].set_visible(False)
         _figures.set_title(ax, name)
@@ -48,29 +54,51 @@ def history(
     return target
 
 
-def _curves(history: object) -> dict[str, dict[str, dict[int, float]]]:
-    """Regroup the values by metric, then by split, then by epoch."""
+def _rows(history: object) -> list[Mapping[str, Any]]:
     rows = list(history) if isinstance(history, Iterable) else [history]
-    panels: dict[str, dict[str, dict[int, float]]] = {}
-    for epoch, row in enumerate(rows, 1):
+    for row in rows:
         if not isinstance(row, Mapping):
             raise TypeError(
                 f"history must be a list of dicts, one per epoch, but holds {type(row).__name__}. "
-                "Pass state.history."
+                "Pass state.history or state.evaluations."
             )
+    return rows
+
+
+def _steps(rows: list[Mapping[str, Any]]) -> list[int]:
+    """Each row's step, or nothing if "step" and "epoch" are not counters but ordinary metrics."""
+    counters = [row.get(name) for row in rows for name in _COUNTERS]
+    if not all(isinstance(count, Real) and float(count).is_integer() for count in counters):
+        return []
+    steps = [int(row["step"]) for row in rows]
+    return steps if all(before < after for before, after in pairwise(steps)) else []
+
+
+def _curves(
+    rows: list[Mapping[str, Any]], steps: list[int]
+) -> dict[str, dict[str, dict[int, float]]]:
+    """Regroup the values by metric, then by split, then by step or epoch."""
+    panels: dict[str, dict[str, dict[int, float]]] = {}
+    for index, row in enumerate(rows):
+        x = steps[index] if steps else index + 1
         for key, value in row.items():
+            if steps and key in _COUNTERS:
+                continue
             name = str(key).removeprefix("valid_")
             split = "train" if name == str(key) else "valid"
             for label, number in _lines(split, value).items():
                 try:
-                    panels.setdefault(name, {}).setdefault(label, {})[epoch] = float(number)
+                    panels.setdefault(name, {}).setdefault(label, {})[x] = float(number)
                 except (TypeError, ValueError) as error:
                     raise TypeError(
-                        f"history[{epoch - 1}][{key!r}] is {value!r:.80}, not one number or a list "
+                        f"history[{index}][{key!r}] is {value!r:.80}, not one number or a list "
                         "of them. Leave it out."
                     ) from error
     if not panels:
-        raise ValueError("history holds no values to draw. It gains a row when an epoch ends.")
+        raise ValueError(
+            "history holds no values to draw. state.history gains a row when an epoch ends, and "
+            "state.evaluations when an evaluation does."
+        )
     return panels
 
 

@@ -96,15 +96,20 @@ def cross_image(color: bool = False) -> Tensor:
     return channels if color else channels.amax(0)
 
 
-def _show_sample(sample: Any, ax: "Axes") -> None:
+def pictures_in(sample: Any) -> list[Any]:
+    """The parts of a sample that can be drawn, with its image first."""
     leaves = tree.leaves(sample, is_leaf=is_values)
-    pictures = sorted(filter(_is_picture, leaves), key=_pixels.is_mask)
+    return _image_first(sorted(filter(_is_picture, leaves), key=_pixels.is_mask))
+
+
+def _show_sample(sample: Any, ax: "Axes") -> None:
+    leaves, pictures = tree.leaves(sample, is_leaf=is_values), pictures_in(sample)
     if not pictures:
         raise ValueError(
             "A sample holds nothing of two or more axes to draw. Reshape flat images, "
             "use plot.image for a single one, or pass show=."
         )
-    first, *others = _image_first(pictures)
+    first, *others = pictures
     image(first, ax=ax)
     size = _pixels.read(first).shape[:2]
     masks = [
