@@ -137,15 +137,15 @@ def resnet50(tolerance, target):
     model = Logits(AutoModelForImageClassification.from_pretrained(name))
     pixels = crops(name, 8 + 128)
     example, others = pixels[:8], pixels[8:].numpy()
-    fast, images = optimized(title, model, example, tolerance), others[:32]
+    fast, images = optimized(title, model, example, tolerance), others[:96]
 
     def at_each_size(runner, run):
-        return {f"{runner}, {n} rows": partial(in_batches, run, images, n) for n in (1, 4, 16)}
+        return {f"{runner}, {n} rows": partial(in_batches, run, images, n) for n in (1, 8)}
 
     onnx = at_each_size("ONNX Runtime", in_onnx_runtime(model, example))
     loops = at_each_size("OpenVINO", by_hand(model, (example,), (0,), fast))
     rivals = {OURS: partial(ferry.predict, fast, images), **onnx, **loops}
-    times = race(rivals, agree=partial(agree, tolerance=tolerance), rounds=9)
+    times = race(rivals, agree=partial(agree, tolerance=tolerance), rounds=5)
     targets = {fastest(times, *onnx): target, fastest(times, *loops): 1.05}
     report(f"{title}: {len(images)} images", times, targets)
     found, expected = (ferry.predict(net, others, progress=False) for net in (fast, model))

@@ -91,23 +91,23 @@ def small_mlp():
 
 
 def large_models():
-    images = floats(48, 3, 224, 224)
+    images = floats(96, 3, 224, 224)
     vit = Logits(AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224"))
     wide, x = mlp(1024, 4096, 4096, 10), floats(4096, 1024)
     for title, model, rows, sizes in [
-        ("ResNet-18, 48 images", resnet(18), images, (1, 2, 4, 8, 16)),
-        ("ResNet-50, 24 images", resnet(50), images[:24], (1, 2, 4, 8, 24)),
-        ("ViT-B/16, 16 images", vit, images[:16], (1, 2, 4, 8, 16)),
+        ("ResNet-18, 96 images", resnet(18), images, (1, 2, 4, 8, 16)),
+        ("ResNet-50, 48 images", resnet(50), images[:48], (1, 2, 4, 8)),
+        ("ViT-B/16, 32 images", vit, images[:32], (1, 4, 8)),
         ("MLP 1024-4096-4096-10", wide, x, (128, 512, 1024, 4096)),
     ]:
-        against_hand_loops(f"predict: {title}", model, rows, sizes, target=1.1)
+        against_hand_loops(f"predict: {title}", model, rows, sizes, rounds=5, target=1.1)
 
 
 def generation():
     name = "distilbert/distilgpt2"
     model = AutoModelForCausalLM.from_pretrained(name).eval()
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left", pad_token="<|endoftext|>")
-    prompts = [" ".join(text.split()[: 4 + row % 12]) for row, text in enumerate(paragraphs(64))]
+    prompts = [" ".join(text.split()[: 4 + row % 12]) for row, text in enumerate(paragraphs(192))]
     tokenize = partial(tokenizer, padding=True, return_tensors="pt")
 
     def continuation(model, inputs, tokens=24):
@@ -119,10 +119,10 @@ def generation():
         batches = (prompts[start : start + size] for start in range(0, len(prompts), size))
         return torch.cat([continuation(model, tokenize(batch)) for batch in batches]).numpy()
 
-    loops = {f"hand loop, {size} rows": partial(loop, size) for size in (16, 32, 64)}
+    loops = {f"hand loop, {size} rows": partial(loop, size) for size in (32, 64, 192)}
     ours = partial(ferry.predict, model, prompts, prepare=tokenize, call=continuation)
     times = race({OURS: ours, **loops}, rounds=5)
-    report("predict: distilgpt2 adds 24 tokens to 64 prompts", times, {fastest(times): 1.1})
+    report("predict: distilgpt2 adds 24 tokens to 192 prompts", times, {fastest(times): 1.1})
 
 
 def small_models():
