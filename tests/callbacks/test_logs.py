@@ -1,11 +1,15 @@
+import contextlib
 import csv
+import io
 
+import numpy as np
 import pytest
-from jobs import At
+import torch
+from jobs import At, train
 from recipes import counting
 
 from torchferry import Recipe
-from torchferry.callbacks import Checkpoint, CSVLogger, TensorBoard
+from torchferry.callbacks import Call, Checkpoint, CSVLogger, Log, TensorBoard
 
 
 def crash(state):
@@ -78,3 +82,56 @@ def test_a_csv_that_is_not_a_log_is_left_alone(tmp_path):
     with pytest.raises(FileExistsError, match="not a log"):
         Recipe(lambda batch: {"a": 1}, [0], callbacks=[CSVLogger(tmp_path / "data.csv")]).run(1)
     assert (tmp_path / "data.csv").read_text() == "id,name\n"
+
+
+@pytest.mark.parametrize("every_steps", [None, 1])
+def test_optimizer_stats_are_those_of_log_also_after_a_resume(tmp_path, every_steps):
+    given = {}
+
+    def run(folder, *extra):
+        logger = CSVLogger(folder / "stats.csv", every_steps=every_steps, optimizer_stats=True)
+        train(folder, epochs=2, every_steps=5, callbacks=[logger, *extra])
+        with (folder / "stats.csv").open() as file:
+            return list(csv.DictReader(file))
+
+    with pytest.raises(KeyError):  # The checkpoint is from before the first epoch's end.
+        run(tmp_path / "parts", At(6, crash))
+    log = Log(lambda values, step: given.setdefault(step, values), every_steps=every_steps)
+    rows = run(tmp_path / "whole", log)
+    assert run(tmp_path / "parts") == rows
+    for name in ("lr", "grad_norm"):
+        assert {int(r["step"]): float(r[name]) for r in rows} == {n: given[n][name] for n in given}
+
+
+def test_tensorboard_shows_each_image_of_a_call_once(tmp_path):
+    from matplotlib.figure import Figure
+    from PIL import Image
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    red = torch.zeros(3, 5, 6).index_fill(0, torch.tensor(0), 1)
+    pictures = {
+        "tensor": red,
+        "batch": torch.stack([red, red.flip(0)]) * 2 - 1,
+        "array": np.full((5, 6, 1), 9, np.uint8),
+        "pil": Image.new("RGB", (6, 5), "blue"),
+        "figure": Figure((1, 1), dpi=8, facecolor="red"),
+        "matrix": torch.eye(3),
+        "features": torch.zeros(2, 5, 6),
+    }
+    for extra in ([At(5, crash)], []):
+        saving = [TensorBoard(tmp_path / "events"), Checkpoint(tmp_path / "saved", every_steps=2)]
+        callbacks = [Call(lambda: pictures, every_steps=2), *saving, *extra]
+        with pytest.raises(KeyError) if extra else contextlib.nullcontext():
+            Recipe(lambda batch: None, [0] * 3, callbacks=callbacks).run(2)
+    events, corners = EventAccumulator(str(tmp_path / "events")).Reload(), {}
+    for name in events.Tags()["images"]:
+        assert [event.step for event in events.Images(name)] == [2, 4, 6]
+        image = Image.open(io.BytesIO(events.Images(name)[0].encoded_image_string))
+        corners[name] = image.size, image.getpixel((image.width - 1, 0))
+    assert corners == {
+        "tensor": ((6, 5), (255, 0, 0)),
+        "batch": ((12, 5), (0, 0, 255)),
+        "array": ((6, 5), (9, 9, 9)),
+        "pil": ((6, 5), (0, 0, 255)),
+        "figure": ((8, 8), (255, 0, 0)),
+    }

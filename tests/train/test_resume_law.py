@@ -75,7 +75,7 @@ def run(seed, folder, steps=STEPS, callbacks=(), every_steps=None):
         warnings.filterwarnings("ignore", "The thawed")
         state = fit(model, optimizer=optimizer, callbacks=callbacks, **options)
     modes = [layer.training for layer in model.modules()]
-    return model.state_dict(), ema.module.state_dict(), modes, state.history
+    return model.state_dict(), ema.module.state_dict(), modes, state.history, state.evaluations
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -95,4 +95,5 @@ def test_a_stored_checkpoint_with_modes_groups_and_training_weights_resumes(tmp_
     sample = Path(__file__).parents[1] / "samples/checkpoint-v1-modes-and-groups.pt"
     shutil.copy(sample, tmp_path / "step-000000009.pt")
     resumed, whole = run(SAMPLE_SEED, tmp_path), run(SAMPLE_SEED, tmp_path / "whole")
-    torch.testing.assert_close(resumed, whole, rtol=0.02, atol=0.02)  # Machines round apart.
+    # Machines round apart, and the sample has no evaluations.
+    torch.testing.assert_close(resumed[:-1], whole[:-1], rtol=0.02, atol=0.02)

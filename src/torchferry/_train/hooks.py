@@ -3,7 +3,7 @@
 import difflib
 import enum
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 from torchferry._train.means import recordable
@@ -50,9 +50,11 @@ EVENTS = (
 class Priority(enum.IntEnum):
     """The order within an event. Callbacks of one priority keep the order that they were given."""
 
+    FIRST = enum.auto()
     EVALUATION = enum.auto()
     NEW_HISTORY = enum.auto()
     ORDINARY = enum.auto()
+    LOG = enum.auto()
     FULL_HISTORY = enum.auto()
     CHECKPOINT = enum.auto()
 
@@ -71,8 +73,20 @@ class BuiltIn:
     def _has_run(self) -> bool:
         return True
 
+    def _own_state(self) -> dict[str, Any] | None:
+        """What it keeps that differs between ranks. `state_dict` is saved from rank 0 alone."""
+
+    def _load_own_state(self, states: list[dict[str, Any]]) -> None:
+        """Take over from saved ranks: from one, unless the number of ranks has changed."""
+
+    def _on_setup(self, state: State) -> None:
+        """First of all, while the models and optimizers are as the script made them."""
+
     def _on_resume(self, state: State) -> None:
         """Before `on_run_start`: the moment to load a checkpoint."""
+
+    def _on_ready(self, state: State) -> None:
+        """After `on_run_start`, when the optimizers have all their groups."""
 
     def _on_interrupt(self, state: State) -> None:
         """After a signal, in place of `on_run_end`."""
@@ -105,9 +119,10 @@ class Hooks:
     """The callbacks of one loop."""
 
     def __init__(self, callbacks: Iterable[Callback]) -> None:
-        self._callbacks = check_callbacks(callbacks)
-        self._built_in = [each for each in self._callbacks if isinstance(each, BuiltIn)]
-        ordered = sorted([*self._callbacks, _NewHistory(), _FullHistory()], key=_priority_of)
+        self.callbacks = check_callbacks(callbacks)
+        self._built_in = [each for each in self.callbacks if isinstance(each, BuiltIn)]
+        self.evaluates = any(each._priority == Priority.EVALUATION for each in self._built_in)
+        ordered = sorted([*self.callbacks, _NewHistory(), _FullHistory()], key=_priority_of)
         self._listeners = {event: _listeners(ordered, event) for event in EVENTS}
         stepping = sorted(ordered, key=lambda each: not getattr(each, "_completes_step", False))
         self._listeners["on_batch_end"] = _listeners(stepping, "on_batch_end")
@@ -115,8 +130,9 @@ class Hooks:
         # that tidy up, as early stopping does by putting the best weights back.
         closing = sorted(ordered, key=lambda each: _priority_of(each) == Priority.ORDINARY)
         self._listeners["on_run_end"] = _listeners(closing, "on_run_end")
-        for event in ("_on_resume", "_on_interrupt", "_on_close"):
-            self._listeners[event] = _listeners(self._built_in, event)
+        ours = sorted(self._built_in, key=lambda each: each._priority != Priority.FIRST)
+        for event in ("_on_setup", "_on_resume", "_on_ready", "_on_interrupt", "_on_close"):
+            self._listeners[event] = _listeners(ours, event)
 
     def emit(self, event: str, state: State) -> None:
         for listener in self._listeners[event]:
@@ -129,7 +145,7 @@ class Hooks:
     @property
     def runs_user_code(self) -> bool:
         ours = [each for each in self._built_in if type(each).__module__.startswith("torchferry.")]
-        return len(ours) < len(self._callbacks) or any(each._runs_user_code for each in ours)
+        return len(ours) < len(self.callbacks) or any(each._runs_user_code for each in ours)
 
     def added_metrics(self) -> list[str] | None:
         """The metrics that the callbacks will add, if they are all known."""
@@ -149,11 +165,20 @@ class Hooks:
             if name in state:
                 callback.load_state_dict(state[name])
 
+    def own_state(self) -> dict[str, Any]:
+        states = {k: v._own_state() for k, v in self._stateful().items() if isinstance(v, BuiltIn)}
+        return {name: state for name, state in states.items() if state is not None}
+
+    def load_own_state(self, ranks: Sequence[Mapping[str, Any]]) -> None:
+        for name, callback in self._stateful().items():
+            if isinstance(callback, BuiltIn):
+                callback._load_own_state([own[name] for own in ranks if name in own])
+
     def _stateful(self) -> dict[str, Any]:
         """Keyed by class name and number, so that adding a callback does not displace others."""
         seen: Counter[str] = Counter()
         named = {}
-        for callback in self._callbacks:
+        for callback in self.callbacks:
             if hasattr(callback, "state_dict"):
                 name = type(callback).__name__
                 named[f"{name}_{seen[name]}" if seen[name] else name] = callback

@@ -21,10 +21,14 @@ from torchferry._model.modes import EvalMode
 from torchferry._progress import Progress
 from torchferry._strategy import Strategy
 from torchferry._train import checkpoint
+from torchferry._train.evaluations import Evaluations
 from torchferry._train.hooks import Callback, Hooks
+from torchferry._train.limits import Limits, Totals
 from torchferry._train.means import Means, numbers, recordable
+from torchferry._train.metrics import output_and_target
 from torchferry._train.modes import Modes
 from torchferry._train.parts import Parts
+from torchferry._train.settings import learning_rates
 from torchferry._train.signals import Interrupted, Signals
 from torchferry._train.state import ExpectedMetrics, Run, State
 from torchferry._train.unsaved import UnsavedOptimizers
@@ -59,8 +63,11 @@ class Loop(Run):
         self._means, self._signals = Means(), Signals(enabled=False)
         self.rows, self.weight, self.is_skipped = 0, 0.0, False
         self.evaluated: dict[str, int] = {}
+        self.callbacks, self.evaluations = self._hooks.callbacks, Evaluations(self.strategy)
+        self.epoch_metrics: list[str] = []
         self.wants_grad_norm = False
         self.grad_norm: float | None = None
+        self.learning_rates: list[float] = []
         self.output_listeners: list[Callable[[Any, Any], None]] = []
         self.pending_event: str | None = None
         self.expected_metrics: ExpectedMetrics | None = None
@@ -76,8 +83,9 @@ class Loop(Run):
 
     def run(self, epochs: int | None = None, steps: int | None = None) -> State:
         """Run until `epochs` epochs or `steps` steps are done in all, counting earlier runs."""
-        self._set_limits(*read_limits(epochs, steps))
+        self._limits = Limits.checked(*read_limits(epochs, steps), self._epochs)
         state, emit = self.state, self._hooks.emit
+        self.evaluations.rows = state.evaluations
         with ExitStack() as stack:
             self._signals = stack.enter_context(Signals(enabled=self._hooks.saves))
             if self._is_training:
@@ -89,9 +97,11 @@ class Loop(Run):
             state._stopping, state._running = False, self
             stack.callback(setattr, state, "_running", None)
             stack.callback(emit, "_on_close", state)
+            emit("_on_setup", state)
             emit("_on_resume", state)
             with self.parts.starting():
                 emit("on_run_start", state)
+            emit("_on_ready", state)
             while not self._run_to_end():
                 emit("_on_interrupt", state)
                 if not self._signals.handle():
@@ -117,7 +127,6 @@ class Loop(Run):
 
     def _run_epochs(self, progress: Progress) -> None:
         state, epochs, emit = self.state, self._epochs, self._hooks.emit
-        follows_modes = self._is_training and bool(self.parts.modules)
         if self.pending_event:
             self._emit_resumably(self.pending_event)
         while not self._is_done(now=True) or epochs.is_at_end:
@@ -127,12 +136,15 @@ class Loop(Run):
                 emit("on_epoch_start", state)
                 continue
             progress.label = self._label()
+            follows_modes = self._is_training and bool(self.parts.modules)
             while batches := self._fetch():
                 emit("on_batch_start", state)
                 self.weight = self.rows = sum([batch.rows for batch in batches])
                 if follows_modes:
                     self._modes.follow()
-                    follows_modes = self._runs_user_code  # Nothing else thaws weights.
+                    follows_modes = self._runs_user_code  # Ours thaw only between epochs.
+                if self.wants_grad_norm:
+                    self.learning_rates = learning_rates(self.parts.optimizers)
                 self._record(self._step(batches, state), batches)
                 self._emit_resumably("on_batch_end")
                 progress.advance()
@@ -172,7 +184,12 @@ class Loop(Run):
                 'Return a dict, such as {"loss": loss}, or nothing.'
             )
         state.output = detach(dict(output or {}))
+        if self.output_listeners and self._has_own_step and self.rows:
+            for listener in self.output_listeners:
+                listener(*output_and_target(state.output))
         self._means.add(state.output, self.weight)
+        if self._hooks.evaluates:
+            self.evaluations.add_step(state.output, self.weight, state.steps_done)
         state.steps_done += 1
         state.epoch_batch += len(batches)
         self._epochs.place.position += len(batches)
@@ -196,8 +213,8 @@ class Loop(Run):
             raise Interrupted
         return (
             state._stopping
-            or state.steps_done >= self._max_steps
-            or state.epoch >= self._max_epochs
+            or state.steps_done >= self._limits.steps
+            or state.epoch >= self._limits.epochs
         )
 
     def _end_run(self) -> None:
@@ -207,18 +224,6 @@ class Loop(Run):
             self.strategy.sync_buffers()
         self.optimizer_modes.finish()
         self._hooks.emit("on_run_end", self.state)
-
-    def _set_limits(self, epochs: int | None, steps: int | None) -> None:
-        traits = self._epochs.source.traits
-        if steps is None and traits.is_endless:
-            raise ValueError("A cycle never ends an epoch, so give steps=.")
-        if steps is None and epochs and epochs > 1 and traits.is_iterator:
-            raise ValueError(
-                f"The data is an iterator, which will be spent after 1 of {epochs} epochs. "
-                "Pass something that can be opened again, such as a DataLoader, or give steps=."
-            )
-        self._max_epochs = math.inf if epochs is None else epochs
-        self._max_steps = math.inf if steps is None else steps
 
     def _check_epoch_had_batches(self) -> None:
         batches: float = self._epochs.place.position
@@ -231,8 +236,7 @@ class Loop(Run):
             )
 
     def _progress_bar(self) -> Progress:
-        per_epoch = -(-(self._epochs.length or 0) // self._epochs.accumulate)
-        total = min(self._max_steps, self._max_epochs * per_epoch if per_epoch else math.inf)
+        total = self._limits.steps if (steps := self.totals().steps) is None else steps
 
         def figures() -> dict[str, float]:
             metrics = numbers(self.state.metrics)
@@ -251,14 +255,21 @@ class Loop(Run):
     def _label(self) -> str:
         if not self._is_training:
             return "evaluating"
-        if self._max_epochs == math.inf:
+        if self._limits.epochs == math.inf:
             return f"epoch {self.state.epoch + 1}"
-        return f"epoch {min(self.state.epoch + 1, self._max_epochs)}/{self._max_epochs}"
+        return f"epoch {min(self.state.epoch + 1, self._limits.epochs)}/{self._limits.epochs}"
 
     # What callbacks can ask: see `Run`.
 
-    def unfinished_means(self) -> list[str] | None:
-        return list(self._means.state_dict()) if self._epochs.place.is_open else None
+    @property
+    def is_mid_epoch(self) -> bool:
+        return self._epochs.place.is_open
+
+    def epoch_means(self) -> list[str]:
+        return [*self._means.names(), *self.epoch_metrics]
+
+    def totals(self) -> Totals:
+        return self._limits.totals(self._epochs, self.state.epoch, self.state.steps_done)
 
     def has_evaluated(self) -> bool:
         return self._hooks.have_all_run()
@@ -304,6 +315,9 @@ class Loop(Run):
             "rows": self.rows,
             "weight": self.weight,
             "parts": self.parts.own_state(),
+            "callbacks": self._hooks.own_state(),
+            "optimizer_stats": (self.learning_rates, self.grad_norm),
+            **self.evaluations.own_state(),
         }
 
         def common() -> dict[str, Any]:
@@ -315,6 +329,7 @@ class Loop(Run):
                 "steps_done": state.steps_done,
                 "metrics": recordable(state.metrics),
                 "history": state.history,
+                **self.evaluations.common_state(),
                 "evaluated": self.evaluated,
                 "skipped": self.is_skipped,
                 "owed": self.pending_event,
@@ -340,9 +355,13 @@ class Loop(Run):
         self.evaluated, self.pending_event = saved["evaluated"], saved["owed"]
         self.rows, self.is_skipped = own["rows"], saved["skipped"]
         self.weight = own.get("weight", self.rows)
+        self.learning_rates, self.grad_norm = own.get("optimizer_stats", ([], None))
         self._epochs.load_state_dict(own["loader"])
         # The sums of the old ranks are dealt out to the new, so that each counts once.
-        self._means = Means(old["means"] for old in ranks[rank :: self.strategy.world_size])
+        inherited = ranks[rank :: self.strategy.world_size]
+        self._means = Means(old["means"] for old in inherited)
+        self.evaluations.load_state(saved, inherited)
+        self._hooks.load_own_state([old.get("callbacks", {}) for old in inherited])
         if rank < len(ranks):
             rng.restore(own["rng"])
         checkpoint.check_world_size(saved, self.strategy, source)

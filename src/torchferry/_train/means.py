@@ -55,6 +55,9 @@ class Means:
             total, before = self._sums.get(name, (0.0, 0))
             self._sums[name] = [total + value * weight if weight else total, before + weight]
 
+    def names(self) -> list[str]:
+        return list(self._sums)
+
     def values(self, strategy: Strategy = ALONE) -> dict[str, float]:
         sums = _merged(strategy.all_gather_object(self.state_dict()))
         return {

@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, Protocol, TypeGuard
 
 import numpy as np
@@ -35,7 +35,7 @@ class StatefulMetric(Protocol):
 Metric = StatefulMetric | Callable[..., Any]
 
 
-def _is_stateful(metric: object) -> TypeGuard[StatefulMetric]:
+def is_stateful(metric: object) -> TypeGuard[StatefulMetric]:
     return all(hasattr(metric, method) for method in ("reset", "update", "compute"))
 
 
@@ -49,7 +49,7 @@ class Metrics:
             raise TypeError('metrics must map names to metrics: metrics={"accuracy": accuracy}.')
         self.named: dict[str, Any] = dict(metrics.items()) if metrics is not None else {}
         for name, metric in self.named.items():
-            if isinstance(metric, type) or not (_is_stateful(metric) or callable(metric)):
+            if isinstance(metric, type) or not (is_stateful(metric) or callable(metric)):
                 raise TypeError(
                     f"metrics[{name!r}] must be a torchmetrics object or a function of "
                     f"(output, target), not {metric!r}."
@@ -58,14 +58,17 @@ class Metrics:
                 raise ValueError('metrics["loss"] would hide the loss. Give it another name.')
             if isinstance(metric, nn.Module) and device is not None:
                 metric.to(device)
-        self._objects = list({id(m): m for m in self.named.values() if _is_stateful(m)}.values())
-        self._keeps_rows = not all(map(_is_stateful, self.named.values()))
+        self.objects = list({id(m): m for m in self.named.values() if is_stateful(m)}.values())
+        self._keeps_rows = not all(map(is_stateful, self.named.values()))
         self._strategy = strategy
-        self._kept: list[tuple[Array | None, Any]] = []
+        self.kept: list[tuple[Array | None, Any]] = []
 
     def on_run_start(self, state: State) -> None:
-        self._kept = []
-        for metric in self._objects:
+        self.reset()
+
+    def reset(self) -> None:
+        self.kept = []
+        for metric in self.objects:
             metric.reset()
 
     def update(self, output: Any, target: Any, places: Array | None = None) -> None:
@@ -76,17 +79,30 @@ class Metrics:
         are_tensors = isinstance(output, Tensor) and isinstance(target, Tensor)
         if are_tensors and target.shape[:1] == (1,) != output.shape[:1]:
             output = output[None]  # The model squeezed a batch of one row.
-        for metric in self._objects:
+        for metric in self.objects:
             metric.update(output, target)
         if self._keeps_rows:
-            self._kept.append((places, copied(detach((output, target), cpu=True))))
+            self.kept.append((places, copied(detach((output, target), cpu=True))))
+
+    def update_from(self, results: Any) -> Any:
+        """Take "output" and "target" out of what a user's step returned, if there are metrics."""
+        if not self.named:
+            return results
+        self.update(*output_and_target(results))
+        return {key: value for key, value in results.items() if key not in ("output", "target")}
 
     def on_epoch_end(self, state: State) -> None:
+        state.metrics.update(self.compute(state.metrics))
+        self.kept = []
+
+    def compute(self, taken: Container[str]) -> dict[str, Any]:
+        """The values so far, under names that are not `taken`. Every rank calls this."""
+        values: dict[str, Any] = {}
         rows = self._all_rows() if self._keeps_rows else None
         for name, metric in self.named.items():
             value = (
                 self._computed(metric)
-                if _is_stateful(metric)
+                if is_stateful(metric)
                 else _called(name, metric, *copied(rows))
             )
             items = value.items() if isinstance(value, Mapping) else [(None, value)]
@@ -95,16 +111,16 @@ class Metrics:
                     item.tolist() if isinstance(item, Tensor | np.ndarray | np.generic) else item
                 )
                 full_name = name if key is None else f"{name}_{key}"
-                if full_name in state.metrics:
+                if full_name in taken or full_name in values:
                     raise ValueError(
                         f"metrics[{name!r}] would hide another value called {full_name!r}, from "
                         "the loss, the step or a metric. Give one of them another name."
                     )
-                state.metrics[full_name] = plain
+                values[full_name] = plain
+        return values
 
     def _all_rows(self) -> Any:
-        kept, self._kept = self._kept, []
-        batches = [batch for shard in self._strategy.all_gather(kept) for batch in shard]
+        batches = [batch for shard in self._strategy.all_gather(self.kept) for batch in shard]
         rows = concat([batch for _, batch in batches], ragged=True)
         if batches[0][0] is None:
             return rows
@@ -137,6 +153,15 @@ class Metrics:
         finally:
             for part, fn in before:
                 part.dist_sync_fn = fn
+
+
+def output_and_target(results: object) -> tuple[Any, Any]:
+    if not isinstance(results, Mapping) or not results.keys() >= {"output", "target"}:
+        found = list(results) if isinstance(results, Mapping) else type(results).__name__
+        raise ValueError(
+            f'For metrics, step must return a dict with "output" and "target", but gave {found}.'
+        )
+    return results["output"], results["target"]
 
 
 def _called(name: str, metric: Callable[..., Any], output: Any, target: Any) -> Any:

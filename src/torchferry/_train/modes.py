@@ -67,7 +67,7 @@ class Modes:
                 self._idle.append(module)
             elif _is_in_eval(module, but=nn.RNNBase):  # Or a callback has chosen its modes.
                 set_mode(module, True)
-                self._idle += _rest_frozen(module)
+                self._idle += rest_frozen(module)
 
     def _layers(self) -> list[nn.Module]:
         return [layer for root in self._roots for layer in all_modules(root)]
@@ -140,11 +140,11 @@ def _minds_mode(layer: nn.Module) -> bool:
     return drops or any(getattr(layer, switch, False) for switch in switches)
 
 
-def _rest_frozen(module: nn.Module) -> list[nn.Module]:
+def rest_frozen(module: nn.Module) -> list[nn.Module]:
     """Put the submodules whose weights are all frozen in eval mode, and return them."""
     flags = [weight.requires_grad for weight in module.parameters()]
     if not flags or any(flags):
-        return [frozen for child in module.children() for frozen in _rest_frozen(child)]
+        return [frozen for child in module.children() for frozen in rest_frozen(child)]
     set_mode(module, False)
     for layer in module.modules():
         # cuDNN passes gradients back through a recurrent layer only in train mode.

@@ -12,8 +12,10 @@ from torchferry._convert.move import detach
 from torchferry._data.open import open_loader
 from torchferry._data.pipeline import InputPipeline
 from torchferry._model.caller import read_prepare
+from torchferry._strategy import ALONE
 from torchferry._train.hooks import BuiltIn, Callback, Priority, check_callbacks
 from torchferry._train.means import recordable
+from torchferry._train.metrics import Metric, Metrics
 from torchferry._train.state import State, run_of
 
 UserStep = Callable[[Any], Any]
@@ -45,6 +47,7 @@ class Periodic(BuiltIn):
             self._last, self._names = self._undo["last"], self._undo["names"]
             state.metrics.update(self._undo["metrics"])
             run_of(state).evaluated.update(dict.fromkeys(self._names, self._last or 0))
+            run_of(state).evaluations.forget_provisional()
             self._undo = None
 
     def on_batch_end(self, state: State) -> None:
@@ -65,12 +68,14 @@ class Periodic(BuiltIn):
     def _report(self, state: State) -> None:
         if self._last == state.steps_done:
             return
-        results = self._results(state)
+        run, results = run_of(state), self._results(state)
         for name in results:
-            if name not in self._names and run_of(state).evaluated.get(name) is not None:
+            if name not in self._names and run.evaluated.get(name) is not None:
                 raise ValueError(f"Two callbacks both report {name!r}. Give one another prefix.")
         state.metrics.update(results)
-        run_of(state).evaluated.update(dict.fromkeys(results, state.steps_done))
+        run.evaluated.update(dict.fromkeys(results, state.steps_done))
+        epoch, is_provisional = state.epoch + run.is_mid_epoch, self._undo is not None
+        run.evaluations.record(results, state.steps_done, epoch, is_provisional)
         self._last, self._names = state.steps_done, list(dict.fromkeys([*self._names, *results]))
 
     def _results(self, state: State) -> Mapping[str, Any]:
@@ -101,7 +106,8 @@ class Evaluate(Periodic):
     """Run `step(batch)` over `loader`, in eval mode and without gradients.
 
     The numbers that it returns are averaged over rows, and land in `metrics` with `prefix`.
-    `callbacks` see a state of their own. `prepare` is the run's, unless another is given.
+    Its "output" and "target" feed `metrics`, which are as in `fit`. `callbacks` see a state of
+    their own. `prepare` is the run's, unless another is given.
     """
 
     def __init__(
@@ -113,21 +119,26 @@ class Evaluate(Periodic):
         callbacks: Iterable[Callback] = (),
         prepare: Prepare | None = None,
         prefix: str = "valid_",
+        metrics: Mapping[str, Metric] | None = None,
     ) -> None:
         super().__init__(every_steps)
         check_callable(step=step)
         check_reusable(loader)
         self._step, self._loader, self._prefix = step, loader, prefix
         self._callbacks, self._prepare = check_callbacks(callbacks), read_prepare(prepare)
+        self._metrics = Metrics(metrics, None, ALONE).named
 
     def _results(self, state: State) -> Mapping[str, Any]:
         run = run_of(state)
         prepare, device = self._prepare or run.pipeline.prepare, run.pipeline.device
         pipeline = InputPipeline(prepare, Placer(device, for_model=False), device, for_model=False)
+        tracked = Metrics(self._metrics, device, run.strategy)
+
+        def step(batches: object, own: State) -> Any:
+            return tracked.update_from(self._step(own.device_batch))
+
         with run.observing(self._step):
-            results = run.evaluate(
-                lambda _, own: self._step(own.device_batch), self._loader, pipeline, self._callbacks
-            )
+            results = run.evaluate(step, self._loader, pipeline, [tracked, *self._callbacks])
         return {f"{self._prefix}{name}": value for name, value in results.items()}
 
 
@@ -148,6 +159,7 @@ class Call(Periodic):
         own = copy.copy(state)
         own.stop = state.stop  # type: ignore[method-assign]
         own.metrics, own.history = dict(state.metrics), [dict(row) for row in state.history]
+        own.evaluations = [dict(row) for row in state.evaluations]
         with run_of(state).observing(self._fn):
             results = self._fn(own) if _requires_argument(self._fn) else self._fn()
         return detach(dict(results)) if isinstance(results, Mapping) else {}

@@ -1,16 +1,23 @@
 """The settings of optimizers and schedulers, and a warning for those that a resume overrides."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 Settings = dict[str, Any]
 
 # Learning rates have a check of their own, since nearly every run changes them.
 _LEFT_OUT = ("params", "param_names", "lr", "initial_lr", "base_lrs", "_last_lr")
+
+
+def learning_rates(optimizers: Iterable[Optimizer]) -> list[float]:
+    """The rate of each parameter group that has one."""
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    return [float(group["lr"]) for group in groups if group.get("lr") is not None]
 
 
 def settings_of(state: object, name: str) -> Settings:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Protocol
 from torchferry._data.pipeline import InputPipeline
 from torchferry._data.source import Stateful
 from torchferry._strategy import Strategy, choose_strategy
+from torchferry._train.evaluations import Evaluations
+from torchferry._train.limits import Totals
 from torchferry._train.optimizer_modes import OptimizerModes
 from torchferry._train.parts import Parts
 
@@ -23,6 +25,8 @@ class State:
         output: What the last step returned, detached.
         metrics: The latest value of each metric. Callbacks may add their own.
         history: The numbers in `metrics` at the end of each finished epoch.
+        evaluations: For each evaluation, its `step`, `epoch` and metrics, and as `loss` the mean
+            training loss since the one before.
     """
 
     def __init__(self) -> None:
@@ -34,6 +38,7 @@ class State:
         self.output: dict[str, Any] = {}
         self.metrics: dict[str, Any] = {}
         self.history: list[dict[str, Any]] = []
+        self.evaluations: list[dict[str, Any]] = []
         self._stopping = False
         self._running: Run | None = None
 
@@ -60,19 +65,31 @@ class Run(Stateful, Protocol):
     optimizer_modes: OptimizerModes
     pipeline: InputPipeline
     progress: bool | None
+    callbacks: list[Any]
+    evaluations: Evaluations
     expected_metrics: ExpectedMetrics | None
     rows: int  # This rank's rows in the last step.
     weight: float  # What that step counts for in means: its rows, unless the step says otherwise.
     is_skipped: bool  # Whether it made no update: for an overflow, or for want of any label.
     evaluated: dict[str, int]  # The step at which an evaluation last set each metric.
-    wants_grad_norm: bool  # A callback sets it, and the step of `fit` then sets `grad_norm`.
+    epoch_metrics: list[str]  # Those that callbacks compute over an epoch's training batches.
+    wants_grad_norm: bool  # A callback sets it, and each step then sets the next two.
+    learning_rates: list[float]  # Each parameter group's, as the last step began.
     grad_norm: float | None  # Of all the last step's gradients together, before clipping.
-    # The step of `fit` calls each with the detached output and the target of each batch or piece.
+    # Each is called with the detached output and the target of each batch or piece: by the step of
+    # `fit`, or by the loop with what a user's step returns.
     output_listeners: list[Callable[[Any, Any], None]]
     pending_event: str | None  # One that a signal cut short, and that a resume must repeat.
 
-    def unfinished_means(self) -> list[str] | None:
-        """The names of this epoch's means so far, or `None` between epochs."""
+    @property
+    def is_mid_epoch(self) -> bool:
+        """Whether an epoch has started and not ended."""
+
+    def epoch_means(self) -> list[str]:
+        """The metrics that sum up an epoch: the means of the step's output, and `epoch_metrics`."""
+
+    def totals(self) -> Totals:
+        """How long the run will be."""
 
     def has_evaluated(self) -> bool:
         """Whether each evaluation has run at least once."""
@@ -100,6 +117,7 @@ class _NoRun:
         self.rows, self.weight, self.is_skipped = 0, 0.0, False
         self.strategy = choose_strategy()
         self.evaluated: dict[str, int] = {}
+        self.epoch_metrics: list[str] = []
         self.optimizer_modes = OptimizerModes(())
 
     def __getattr__(self, name: str) -> Any:

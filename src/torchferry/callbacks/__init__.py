@@ -9,9 +9,12 @@ from torchferry._train.periodic import Call, Evaluate
 from torchferry.callbacks._averages import Average, Throughput
 from torchferry.callbacks._checkpoint import Checkpoint
 from torchferry.callbacks._ema import EMA
+from torchferry.callbacks._log import Log
 from torchferry.callbacks._logs import CSVLogger, TensorBoard
+from torchferry.callbacks._metrics import Metrics
 from torchferry.callbacks._schedule import Schedule
 from torchferry.callbacks._stopping import EarlyStopping
+from torchferry.callbacks._unfreeze import Unfreeze
 
 __all__ = [
     "EMA",
@@ -21,7 +24,10 @@ __all__ = [
     "Checkpoint",
     "EarlyStopping",
     "Evaluate",
+    "Log",
+    "Metrics",
     "Schedule",
     "TensorBoard",
     "Throughput",
+    "Unfreeze",
 ]

@@ -14,13 +14,16 @@ from torchferry._strategy.group import is_main
 from torchferry._train.hooks import BuiltIn
 from torchferry._train.means import numbers
 from torchferry._train.state import State, run_of
+from torchferry.callbacks._log_images import images_in
+from torchferry.callbacks._log_values import cells, evaluated_now, optimizer_stats
 
 
 class _Logger(BuiltIn):
     """Gathers one row a step. It is written once no more can be added to it."""
 
-    def __init__(self, every_steps: int | None) -> None:
+    def __init__(self, every_steps: int | None, optimizer_stats: bool) -> None:
         self._every_steps = optional_integer("every_steps", every_steps)
+        self._has_stats = optimizer_stats
         self._row: dict[str, Any] | None = None
         self._count = 0  # Rows written.
         self._last_step = 0
@@ -29,6 +32,8 @@ class _Logger(BuiltIn):
     def on_run_start(self, state: State) -> None:
         if not state.steps_done:
             self._row, self._count, self._last_step = None, 0, 0
+        if self._has_stats:
+            run_of(state).wants_grad_norm = True
         if is_main():
             self._open()
         self._is_open = True
@@ -37,31 +42,32 @@ class _Logger(BuiltIn):
         self._flush()
 
     def on_batch_end(self, state: State) -> None:
-        values = _evaluated_now(state)
+        values = evaluated_now(state)
         if self._every_steps and state.steps_done % self._every_steps == 0:
-            running = {k: v for k, v in state.metrics.items() if k not in run_of(state).evaluated}
-            values = _cells(running) | numbers(state.output) | values
+            stale = {*run_of(state).evaluated, *run_of(state).epoch_metrics}
+            running = {k: v for k, v in state.metrics.items() if k not in stale}
+            values = cells(running) | numbers(state.output) | values | self._stats(state)
         self._add(state, state.epoch + 1, values)
 
     def on_epoch_end(self, state: State) -> None:
-        values = _cells(
-            {k: v for k, v in state.metrics.items() if k not in run_of(state).evaluated}
-        )
+        values = cells({k: v for k, v in state.metrics.items() if k not in run_of(state).evaluated})
         if self._every_steps:  # A column holds either single steps or means, never both.
             values = {f"epoch_{k}" if k in state.output else k: v for k, v in values.items()}
-        self._add(state, state.epoch, values | _evaluated_now(state))
+        self._add(state, state.epoch, values | evaluated_now(state) | self._stats(state))
 
     def on_run_end(self, state: State) -> None:
-        means = run_of(state).unfinished_means()
-        values = _cells(
-            {name: state.metrics[name] for name in means or () if not self._every_steps}
-        )
-        self._add(state, state.epoch + (means is not None), values | _evaluated_now(state))
+        run = run_of(state)
+        means = run.epoch_means() if run.is_mid_epoch and not self._every_steps else []
+        values = cells({name: state.metrics.get(name) for name in means})
+        self._add(state, state.epoch + run.is_mid_epoch, values | evaluated_now(state))
 
-    def _add(self, state: State, epoch: int, values: dict[str, float]) -> None:
+    def _add(self, state: State, epoch: int, values: dict[str, Any]) -> None:
         if values and state.steps_done > self._last_step:
-            earlier = self._row["values"] if self._row else {}
-            self._row = {"epoch": epoch, "step": state.steps_done, "values": earlier | values}
+            values = (self._row["values"] if self._row else {}) | values | self._stats(state)
+            self._row = {"epoch": epoch, "step": state.steps_done, "values": values}
+
+    def _stats(self, state: State) -> dict[str, float]:
+        return optimizer_stats(state) if self._has_stats else {}
 
     def _flush(self) -> None:
         if self._row is not None:
@@ -94,31 +100,18 @@ class _Logger(BuiltIn):
         raise NotImplementedError
 
 
-def _cells(metrics: Mapping[str, Any]) -> dict[str, float]:
-    """The numbers. A metric with a value for each class gives `name_0`, `name_1` and so on."""
-    by_class = {
-        f"{name}_{index}": item
-        for name, value in metrics.items()
-        if type(value) is list
-        for index, item in enumerate(value)
-    }
-    return numbers(metrics) | {k: v for k, v in numbers(by_class).items() if k not in metrics}
-
-
-def _evaluated_now(state: State) -> dict[str, float]:
-    names = [name for name, step in run_of(state).evaluated.items() if step == state.steps_done]
-    return _cells({name: state.metrics.get(name) for name in names})
-
-
 class CSVLogger(_Logger):
     """Log to a CSV file, with the columns `epoch`, `step` and one for each metric.
 
     With `every_steps` it logs the step's own numbers too, and their means become `epoch_<name>`.
     A name that a spreadsheet would take for a formula or a number is given a leading `'`.
+    `optimizer_stats` adds `lr` and `grad_norm`, as `Log` gives them.
     """
 
-    def __init__(self, path: PathLike, *, every_steps: int | None = None) -> None:
-        super().__init__(every_steps)
+    def __init__(
+        self, path: PathLike, *, every_steps: int | None = None, optimizer_stats: bool = False
+    ) -> None:
+        super().__init__(every_steps, optimizer_stats)
         self.path = Path(path)
         self._header = ["epoch", "step"]
 
@@ -148,11 +141,11 @@ class CSVLogger(_Logger):
         self._header = header
 
     def _write(self, epoch: int, step: int, values: dict[str, float]) -> None:
-        cells = {"epoch": epoch, "step": step, **{_column(k): v for k, v in values.items()}}
-        if new := [name for name in cells if name not in self._header]:
+        row = {"epoch": epoch, "step": step, **{_column(k): v for k, v in values.items()}}
+        if new := [name for name in row if name not in self._header]:
             self._rewrite(self._header + new, self._read()[1:])
         with self.path.open("a", newline="", encoding="utf-8") as file:
-            file.write(_as_csv([[cells.get(name, "") for name in self._header]]))
+            file.write(_as_csv([[row.get(name, "") for name in self._header]]))
 
     def _sync(self) -> None:
         if self.path.exists():
@@ -177,10 +170,15 @@ def _column(name: Any) -> str:
 
 
 class TensorBoard(_Logger):
-    """Log scalars as TensorBoard event files in `folder`. Names are as in `CSVLogger`."""
+    """Log to TensorBoard event files in `folder`. Names and options are as in `CSVLogger`.
 
-    def __init__(self, folder: PathLike, *, every_steps: int | None = None) -> None:
-        super().__init__(every_steps)
+    It also shows the images, batches of images and figures that a `Call` returns.
+    """
+
+    def __init__(
+        self, folder: PathLike, *, every_steps: int | None = None, optimizer_stats: bool = False
+    ) -> None:
+        super().__init__(every_steps, optimizer_stats)
         require("tensorboard", "tensorboard")
         self.folder = Path(folder)
         self._writer: Any = None
@@ -190,9 +188,19 @@ class TensorBoard(_Logger):
 
         self._writer = SummaryWriter(os.fspath(self.folder), purge_step=self._last_step + 1)
 
-    def _write(self, epoch: int, step: int, values: dict[str, float]) -> None:
+    def _add(self, state: State, epoch: int, values: dict[str, Any]) -> None:
+        if is_main():
+            held = self._row["values"] if self._row else {}
+            new = [k for k, step in run_of(state).evaluated.items() if step == state.steps_done]
+            values = values | images_in({k: state.metrics.get(k) for k in new if k not in held})
+        super()._add(state, epoch, values)
+
+    def _write(self, epoch: int, step: int, values: dict[str, Any]) -> None:
         for name, value in values.items():
-            self._writer.add_scalar(str(name), value, step)
+            if isinstance(value, float):
+                self._writer.add_scalar(str(name), value, step)
+            else:
+                self._writer.add_images(str(name), value, step, dataformats="NHWC")
 
     def _sync(self) -> None:
         if self._writer is not None:
