@@ -68,7 +68,8 @@ class Cutter:
                     "ferry.Rows(dataset), with the loader's collate_fn as prepare=."
                 )
             return [Task(source, rows)]
-        cost, measure = None, source.lengths if source.varies else None
+        cost = None
+        measure: Callable[[Index], Array] | None = source.lengths if source.varies else None
         if self._size == "auto":
             sizer, measure, _ = self._calibrator.batching(Block(source))
             cost = sizer.cost if isinstance(sizer, Sizer) else None

@@ -53,8 +53,8 @@ def _as_float(leaf: Any) -> Any:
     return float(leaf) if isinstance(leaf, Tensor) and leaf.numel() == 1 else leaf
 
 
-def read_optimizers(given: object) -> list[Optimizer]:
-    optimizers = list(given) if isinstance(given, list | tuple) else [given]
+def read_optimizers(given: Any) -> list[Optimizer]:
+    optimizers: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
     if not optimizers or not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
         raise TypeError(
             "optimizer must be a torch optimizer, such as torch.optim.AdamW(model.parameters()), "
