@@ -33,7 +33,7 @@ WORST = worst(cross_entropy(LOGITS, TARGETS, reduction="none"), LOGITS.argmax(1)
 
 @pytest.mark.parametrize("outputs", [LOGITS, LOGITS.softmax(1).numpy(), LOGITS.log_softmax(1)])
 def test_the_largest_losses_come_first(outputs):
-    figure = plot.mistakes(IMAGES, outputs, TARGETS, classes=["$a^$", "б", "c"], items=4)
+    figure = plot.mistakes(IMAGES, outputs, TARGETS, classes=["$a^$", "ж", "c"], items=4)
     figure.savefig(io.BytesIO())
     assert shown(figure) == WORST[:4]
     assert figure.get_suptitle() == f"{len(WORST)} mistakes in 30 rows: the worst 4"

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from torchferry._convert.arrays import Array
 from torchferry.plot import _figures
 
 if TYPE_CHECKING:
@@ -13,7 +12,11 @@ if TYPE_CHECKING:
 
 
 def range_test(
-    lrs: Sequence[float], losses: Sequence[float], smooth: Array, mark: float | None, title: str
+    lrs: Sequence[float],
+    losses: Sequence[float],
+    smooth: Sequence[float],
+    mark: float | None,
+    title: str,
 ) -> "Figure":
     figure = _figures.new_figure(6, 4)
     ax = figure.add_subplot(xscale="log", xlabel="learning rate", ylabel="loss")
