@@ -1,4 +1,5 @@
 import random
+import signal
 
 import pytest
 import torch
@@ -82,3 +83,26 @@ def test_stopping_and_going_on_repeats_nothing_and_changes_no_random_number(tmp_
 def test_it_takes_a_function():
     with pytest.raises(TypeError, match="function of"):
         Log("runs/log.txt")
+
+
+@pytest.mark.parametrize("every", [None, 2])
+def test_a_signal_during_an_evaluation_loses_and_repeats_nothing(tmp_path, every):
+    def interrupt(batch):
+        signal.raise_signal(signal.SIGINT)
+        return batch
+
+    def run(folder, log, **options):
+        callbacks = [Log(log, every_steps=1), Metrics({"rows": lambda _, target: len(target)})]
+        options |= {"valid": columns(), "valid_every_steps": every, "callbacks": callbacks}
+        state = train(tmp_path / folder, epochs=2, **options)[1]
+        return state.history, state.evaluations
+
+    parts, whole = Calls(), Calls()
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run("parts", parts, valid_prepare=interrupt)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert run("parts", parts) == run("whole", whole)
+    assert parts == whole

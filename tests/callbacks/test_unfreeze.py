@@ -168,3 +168,17 @@ def test_mistakes_are_named():
         Unfreeze(nn.ReLU(), epoch=1)
     with pytest.raises(ValueError, match="lr must"):
         Unfreeze(model, epoch=1, lr=-1)
+
+
+def test_a_small_checkpoint_leaves_the_module_out_only_until_the_thaw(tmp_path):
+    def run(folder, epochs):
+        ferry.rng.seed(0)
+        model = network()
+        optimizer = torch.optim.Adam(model[1].parameters(), lr=0.1)
+        callbacks = [Checkpoint(folder, trainable_only=True), Unfreeze(model[0], epoch=1)]
+        fit(model, optimizer=optimizer, epochs=epochs, callbacks=callbacks)
+        return model, "0.0.0.weight" in torch.load(max(folder.glob("step-*")))["parts"]["model"]
+
+    models, is_saved = zip(*(run(tmp_path, epochs) for epochs in (1, 2, 3)), strict=True)
+    assert is_saved == (False, True, True)
+    assert_same_weights(models[-1], run(tmp_path / "whole", 3)[0])

@@ -110,6 +110,8 @@ class Evaluate(Periodic):
     their own. `prepare` is the run's, unless another is given.
     """
 
+    _metrics: Mapping[str, Metric] | None = None  # For older pickles.
+
     def __init__(
         self,
         step: UserStep,

@@ -42,6 +42,9 @@ class State:
         self._stopping = False
         self._running: Run | None = None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"evaluations": [], **state})  # Older pickles have none.
+
     def stop(self) -> None:
         """End the run once the current step has finished."""
         self._stopping = True

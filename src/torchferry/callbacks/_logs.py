@@ -21,6 +21,8 @@ from torchferry.callbacks._log_values import cells, evaluated_now, optimizer_sta
 class _Logger(BuiltIn):
     """Gathers one row a step. It is written once no more can be added to it."""
 
+    _has_stats = False  # For older pickles.
+
     def __init__(self, every_steps: int | None, optimizer_stats: bool) -> None:
         self._every_steps = optional_integer("every_steps", every_steps)
         self._has_stats = optimizer_stats

@@ -47,9 +47,14 @@ class Schedule(BuiltIn):
             raise TypeError('Say when to step this scheduler: every="step" or every="epoch".')
         if every not in ("step", "epoch"):
             raise ValueError(f'every must be "step" or "epoch", not {every!r}.')
-        self._every, self._monitor = every, None if monitor is None else Monitor(monitor)
+        self._each_step = every == "step"
+        self._monitor = None if monitor is None else Monitor(monitor)
         if self._builder is None:
             self._adopt(scheduler)
+
+    @property
+    def _every(self) -> str:
+        return "step" if self._each_step else "epoch"
 
     def _adopt(self, scheduler: Any) -> None:
         _schedulers.check_scheduler(scheduler, self._every, self._monitor is not None)
@@ -78,7 +83,7 @@ class Schedule(BuiltIn):
         if self._builder is None:
             return
         run, optimizers = run_of(state), run_of(state).parts.optimizers
-        now, end = state.steps_done if self._every == "step" else state.epoch, self._end(run)
+        now, end = state.steps_done if self._each_step else state.epoch, self._end(run)
         start, old_end = self._span or (now, end)
         end = end if end > now else old_end  # With no step to come, nothing changes.
         if self._loaded is None:
@@ -92,7 +97,7 @@ class Schedule(BuiltIn):
         self._span, self._loaded = (start, end), None
 
     def _end(self, run: Run) -> int:
-        end = run.totals().steps if self._every == "step" else run.totals().epochs
+        end = run.totals().steps if self._each_step else run.totals().epochs
         if end is None:
             raise ValueError(
                 f"Schedule cannot tell how many {self._every}s this run will have, since the "
@@ -116,7 +121,7 @@ class Schedule(BuiltIn):
                 _schedulers.advance(self.scheduler, self._every, count)
 
     def on_batch_end(self, state: State) -> None:
-        if self._every != "step":
+        if not self._each_step:
             return
         if self._monitor is not None:
             self._feed(self._monitor.poll(state))
@@ -124,7 +129,7 @@ class Schedule(BuiltIn):
             self._advance()
 
     def on_epoch_end(self, state: State) -> None:
-        is_due = self._every == "epoch"
+        is_due = not self._each_step
         if self._monitor is not None:
             self._feed(self._monitor.poll(state, is_epoch_end=True, accept_old=is_due))
         elif is_due:
@@ -150,7 +155,11 @@ class Schedule(BuiltIn):
         if self._loaded is not None:
             return dict(self._loaded)
         last_step = self._monitor and self._monitor.last_step
-        state = {"last_step": last_step, "settings": self._first, "count": self._count}
+        state: dict[str, Any] = {
+            "last_step": last_step,
+            "settings": self._first,
+            "count": self._count,
+        }
         if self._builder is not None:
             state |= {"span": self._span, **self._builder.state_dict()}
         return (
