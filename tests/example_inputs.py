@@ -1,4 +1,4 @@
-"""For each example that writes a table: a few input files, one row bad, and a tiny random model."""
+"""Tiny random models for the examples. Those that write a table get files too, one row bad."""
 
 import json
 from pathlib import Path
@@ -57,7 +57,13 @@ def recordings():
     return ["runs/recordings", save(hf.Wav2Vec2ForCTC(config), extractor, tokenizer)]
 
 
+def causal_model():
+    tokenizer = hf.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    return [save(hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=16, n_layer=1, n_head=1)), tokenizer)]
+
+
 WRITERS = {
+    "lora.py": causal_model,
     "label_photos.py": photos,
     "review_sentiment.py": lambda: texts(hf.BertForSequenceClassification, ["BAD", "GOOD"]),
     "find_entities.py": lambda: texts(hf.BertForTokenClassification, ["O", "B-PER", "B-LOC"]),

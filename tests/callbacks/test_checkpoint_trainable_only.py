@@ -17,7 +17,7 @@ from schedulefree import AdamWScheduleFree
 from torch import nn
 
 from torchferry._train import frozen
-from torchferry.callbacks import Checkpoint
+from torchferry.callbacks import Checkpoint, EarlyStopping, Unfreeze
 
 BACKBONE = ["0.0.weight", "0.0.bias", "0.1.weight", "0.1.bias"]
 SAMPLE = Path(__file__).parents[1] / "samples/checkpoint-trainable-only-v1.pt"
@@ -83,6 +83,20 @@ def test_a_second_fit_of_the_same_model_keeps_what_the_first_changed(tmp_path, s
     assert_same_runs(adapt(tmp_path, 12), adapt(tmp_path / "whole", 12, at=at))
 
 
+def test_what_unfreeze_holds_back_is_left_out_until_its_epoch(tmp_path):
+    def run(folder, epochs):
+        torch.manual_seed(0)
+        model, saving = build().requires_grad_(), Checkpoint(folder, trainable_only=True)
+        callbacks = [Unfreeze(model[0], epoch=2), EarlyStopping(patience=9), saving]
+        adapting.fit(model, epochs=epochs, valid=(x, (y + 1) % 3), callbacks=callbacks)
+        return model.state_dict()
+
+    for epochs, names in [(1, BACKBONE), (2, BACKBONE), (3, []), (4, [])]:
+        resumed = run(tmp_path, epochs)
+        assert list(newest(tmp_path)["frozen"]["model"]) == names
+    torch.testing.assert_close(resumed, run(tmp_path / "whole", 4), rtol=0, atol=0)
+
+
 def other_backbone():
     model = build()
     nudge(model)
@@ -114,6 +128,7 @@ def swap_rows(weight):
 
 CHANGES = {
     "one bit": lambda weight: weight.data.view(torch.int16)[50, 3:4].bitwise_xor_(1),
+    "a late row": lambda weight: weight.data[390].zero_(),
     "the last entry": lambda weight: weight.data[-1, -1].add_(1),
     "signs": lambda weight: weight.data.neg_(),
     "rows": swap_rows,
@@ -125,7 +140,7 @@ CHANGES = {
 @pytest.mark.parametrize("offset", [0, 1])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_any_write_to_a_large_weight_is_noticed(change, offset, dtype):
-    weight = torch.randn(10001, dtype=dtype)[offset : offset + 10000].view(100, 100)
+    weight = torch.randn(160001, dtype=dtype)[offset : offset + 160000].view(400, 400)
     module = nn.ParameterList([weight]).requires_grad_(False)
     weights = frozen.FrozenWeights([module])
     weights.watch()

@@ -154,6 +154,26 @@ def test_finetune(run):
     assert found["warm_up"].last_epoch == 20
 
 
+def test_lora_saves_the_best_adapter_and_resumes(run):
+    from peft import AutoPeftModelForCausalLM
+
+    flags = [*write_inputs("lora.py"), "--texts=40", "--max-length=8"]
+    run("lora.py", *flags, "--epochs=1")
+    found = run("lora.py", *flags, "--epochs=2")
+    whole = run("lora.py", *flags, "--epochs=2", "--out=runs/whole")
+    assert found["state"].history == whole["state"].history
+
+    model = AutoPeftModelForCausalLM.from_pretrained("runs/lora/adapter")
+    batch = found["tokenize"](found["valid"])
+    with torch.no_grad():
+        loss = model(**batch).loss.item()
+        with model.disable_adapter():
+            assert loss < model(**batch).loss.item()
+    assert loss == pytest.approx(min(row["valid_loss"] for row in found["state"].history))
+    size = Path(MODEL, "model.safetensors").stat().st_size
+    assert all(path.stat().st_size < size / 20 for path in Path("runs/lora").glob("*.pt"))
+
+
 def test_embeddings_equal_those_of_sentence_transformers(run):
     from sentence_transformers import SentenceTransformer
 

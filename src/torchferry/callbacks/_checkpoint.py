@@ -99,9 +99,9 @@ class Checkpoint(BuiltIn):
             with rng.fork():
                 self._capture(run_of(state))
 
-    def _capture(self, run: Run) -> dict[str, Any] | None:
+    def _capture(self, run: Run) -> dict[str, Any]:
         with leaving_out(run.parts.frozen.fingerprints() if self._trainable_only else None):
-            return run.state_dict()
+            return run.state_dict() or {}
 
     def on_batch_start(self, state: State) -> None:
         # Not sooner, since a finished run may be loaded from a read-only folder.
@@ -155,7 +155,7 @@ class Checkpoint(BuiltIn):
         run.check_weights()
         # Somebody's state_dict may draw random numbers.
         with run.optimizer_modes.evaluating(), rng.fork():
-            content = {**(self._capture(run) or {}), **extra}
+            content = {**self._capture(run), **extra}
             run.strategy.broadcast(lambda: files.write(self.folder / name, content))
 
     def state_dict(self) -> dict[str, Any]:
