@@ -17,8 +17,8 @@ parser.add_argument("train", nargs="?", help="by default, digits are written und
 parser.add_argument("valid", nargs="?", help="held-out images of the same classes")
 parser.add_argument("--model", default="facebook/dinov2-small")
 parser.add_argument("--size", type=int, default=56, help="of the images; photos want 224")
-parser.add_argument("--epochs", type=int, default=4)
-parser.add_argument("--digits", type=int, default=1797, help="how many of them to write")
+parser.add_argument("--epochs", type=int, default=5)
+parser.add_argument("--digits", type=int, default=600, help="how many of them to write")
 args = parser.parse_args()
 
 out = Path("runs/transfer")
@@ -68,7 +68,7 @@ ferry.fit(
     epochs=args.epochs,
     valid=valid,
     callbacks=[
-        Unfreeze(model.base_model, epoch=1, lr=lr / 100),
+        Unfreeze(model.base_model, epoch=2, lr=1e-5),  # Pretrained weights want far less.
         Schedule(
             lambda steps: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps), every="step"
         ),

@@ -29,7 +29,7 @@ def test_transfer_learning(tmp_path, monkeypatch, capsys, one_thread):
     monkeypatch.chdir(tmp_path)
     config = hf.ResNetConfig(embedding_size=32, hidden_sizes=[128], depths=[1], num_labels=3)
     pretrained, processor = hf.ResNetForImageClassification(config), hf.ViTImageProcessorPil()
-    flags = [save(pretrained, processor), "--size=8", "--digits=600", "--epochs=5"]
+    flags = [save(pretrained, processor), "--size=8"]
     monkeypatch.setattr(sys, "argv", [EXAMPLE.name, *flags])
     found = runpy.run_path(str(EXAMPLE), run_name="__main__")
 

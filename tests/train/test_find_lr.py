@@ -114,18 +114,18 @@ def nothing(*arguments, **options):
 search = functools.partial(ferry.find_lr, steps=12)
 
 
-@pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
 @pytest.mark.parametrize("data", [name for name in LOADERS if name != "workers"])
 def test_a_fit_after_it_is_the_fit_without_it(data):
     assert script(search, data) == script(nothing, data)
 
 
+@pytest.mark.filterwarnings("ignore:.*[bB]atch ?[nN]orm")
 @pytest.mark.parametrize("warm", [False, True])
 @pytest.mark.parametrize(
     "options",
     [
         {"accumulate": 2, "clip_norm": 1.0, "autocast": "bfloat16"},
-        {"optimizer": sgd_and_adam},
+        {"optimizer": sgd_and_adam, "micro_batch_size": 2},
         {"optimizer": schedulefree.AdamWScheduleFree},
         {"optimizer": lambda weights: torch.optim.Adam(weights, lr=torch.tensor(0.01))},
         {"optimizer": lambda weights: torch.optim.LBFGS(weights, lr=0.1, max_iter=2)},

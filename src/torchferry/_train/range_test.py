@@ -77,9 +77,11 @@ def judge(
             f"the loss diverged by {lrs[-1]:.2g}, almost at once. Lower start, or look "
             "for NaN in the data."
         )
-    if best < _LEAST_EARLY_STEPS or fall <= max(
-        _STANDARD_ERRORS * _standard_error(loss, weight, early, windows[best], best),
-        _LEAST_FALL * abs(smooth[best]),
+    if (
+        best < _LEAST_EARLY_STEPS
+        or smooth[best] >= loss[0]  # It has only recovered from the first updates.
+        or fall <= _LEAST_FALL * abs(smooth[best])
+        or fall <= _STANDARD_ERRORS * _standard_error(loss, weight, early, windows[best], best)
     ):
         return without_suggestion(
             f"from {lrs[0]:.2g} to {lrs[-1]:.2g}, the loss did not fall by more than its noise. "

@@ -55,7 +55,7 @@ def history(
 
 
 def _rows(history: object) -> list[Mapping[str, Any]]:
-    rows = list(history) if isinstance(history, Iterable) else [history]
+    rows: list[Any] = list(history) if isinstance(history, Iterable) else [history]
     for row in rows:
         if not isinstance(row, Mapping):
             raise TypeError(

@@ -99,7 +99,7 @@ def _is_text(values: Array) -> bool:
 def _names(classes: Classes) -> list[str] | None:
     if classes is None:
         return None
-    if isinstance(classes, Mapping) and classes.keys() == set(range(len(classes))):
+    if isinstance(classes, Mapping) and set(classes) == set(range(len(classes))):
         classes = [classes[number] for number in range(len(classes))]
     is_ordered = isinstance(classes, Iterable) and not isinstance(classes, str | Set | Mapping)
     if not is_ordered or not (names := [str(name) for name in to_numpy(classes)]):
