@@ -114,6 +114,7 @@ def nothing(*arguments, **options):
 search = functools.partial(ferry.find_lr, steps=12)
 
 
+@pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")  # From torchdata.
 @pytest.mark.parametrize("data", [name for name in LOADERS if name != "workers"])
 def test_a_fit_after_it_is_the_fit_without_it(data):
     assert script(search, data) == script(nothing, data)
