@@ -66,6 +66,12 @@ class Progress:
         if not self._silent and time.monotonic() >= self._due:
             self._show()
 
+    def begin(self, label: str) -> None:
+        """Name a long piece of work. A bar shows it at once, as no count will come for a while."""
+        self.label = label
+        if not self._silent and _has_display():
+            self._draw()
+
     def skip(self, count: int) -> None:
         """Count work that an earlier run did, which says nothing of the rate."""
         self.done += count
@@ -74,7 +80,7 @@ class Progress:
     def _show(self) -> None:
         now = time.monotonic()
         elapsed = now - self._start
-        if _in_notebook() or (sys.stderr is not None and sys.stderr.isatty()):
+        if _has_display():
             self._draw()
             self._due = now + _REDRAW_SECONDS
         elif self._forced or elapsed >= _FIRST_LINE_SECONDS:
@@ -135,6 +141,10 @@ def announce(text: str, show: bool | None) -> None:
     """Write one line where progress would be shown."""
     if not _is_silent(show):
         print(_printable(text), file=sys.stderr)
+
+
+def _has_display() -> bool:
+    return _in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
 
 
 def _is_silent(show: bool | None) -> bool:

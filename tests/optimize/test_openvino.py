@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -134,3 +135,78 @@ def test_without_the_extra_the_error_names_it(tmp_path):
         "sys.modules['openvino'] = None\nferry.optimize_for_inference(net, x, backend='openvino')"
     )
     assert "torchferry[openvino]" in run(code, tmp_path).stderr
+
+
+@pytest.mark.parametrize(
+    ("function", "example"),
+    [
+        (lambda ids: ids % 1000, torch.arange(4)),
+        (lambda seconds: seconds // 3600, torch.arange(4)),
+        (lambda pixels: pixels + 200, torch.ones(4, dtype=torch.uint8)),
+        (lambda x: (x.double() - 1e9).float(), torch.ones(4)),
+    ],
+)
+def test_arithmetic_that_float32_would_spoil_stays_in_torch(function, example):
+    with pytest.warns(RuntimeWarning, match="not exact|float64"):
+        assert optimize(Function(function), example).steps == ()
+
+
+def test_a_large_integer_product_runs_in_torch():
+    model = Function(lambda users, items: users * 1000 + items)
+    fast = optimize(model, (torch.arange(4), torch.arange(4)))
+    for scale in (10, 10**5, 10**7):
+        inputs = torch.arange(4) * scale + 1, torch.arange(4) * 2 + 1
+        assert torch.equal(fast(*inputs), model(*inputs))
+    assert fast.steps == ("OpenVINO",)
+
+
+def test_a_wholly_masked_row_gives_what_torch_gives():
+    model = Function(lambda x, mask: nn.functional.scaled_dot_product_attention(x, x, x, mask))
+    x, mask = torch.randn(4, 2, 5, 8), torch.ones(4, 1, 1, 5, dtype=torch.bool)
+    fast = optimize(model, (x, mask))
+    mask[0] = False
+    assert_same(fast, model, x, mask)
+
+
+@pytest.mark.filterwarnings("ignore:The optimized model could not")
+def test_nearest_pixels_are_checked_at_each_size():
+    model = Function(lambda x: nn.functional.interpolate(x, size=(22, 46)))
+    fast = optimize(model, images(2))
+    for size in range(20, 34):
+        assert_same(fast, model, images(2, size=size))
+
+
+def test_an_input_that_the_model_ignores_is_left_out(runs):
+    model = Function(lambda first, ignored, last: first - 2 * last)
+    fast = optimize(model, tuple(torch.randn(3, 4, 2)))
+    runs.clear()
+    assert_same(fast, model, *torch.randn(3, 5, 2))
+    assert len(runs) == 1
+
+
+def test_a_changed_setting_gets_a_new_graph(runs):
+    model = nn.LeakyReLU(0.1)
+    fast = optimize(model, torch.randn(4, 2))
+    fast.negative_slope = model.negative_slope = 0.5
+    runs.clear()
+    for _ in range(3):
+        assert_same(fast, model, torch.randn(4, 2))
+    assert len(runs) == 2
+
+
+def test_calls_during_another_threads_export_are_right():
+    model, usual = nn.Sequential(Net(), nn.Tanh(), nn.Conv2d(4, 2, 1)).eval(), images(2)
+    fast, wanted = optimize(model, usual), model(usual).detach()
+    with ThreadPoolExecutor(1) as pool:
+        exporting = pool.submit(fast, images(2, size=9))
+        while not exporting.done():
+            found = fast(usual)
+            assert type(found) is torch.Tensor and torch.allclose(found, wanted, atol=1e-4)
+    assert exporting.result().shape == (2, 2, 9, 9) and fast.steps == ("OpenVINO",)
+
+
+def test_the_cache_keeps_no_failure(tmp_path):
+    model = nn.Linear(2, 2)
+    with pytest.warns(RuntimeWarning, match="NaN"):
+        assert optimize(model, torch.full((3, 2), torch.nan), cache=tmp_path).steps == ()
+    assert optimize(model, torch.ones(3, 2), cache=tmp_path).steps == ("OpenVINO",)

@@ -171,6 +171,10 @@ def shape_guards(
     return varies, lambda found: bool(shapes.evaluate_guards_expression(code, found))
 
 
+def is_batch_norm(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.modules.batchnorm._BatchNorm)
+
+
 def cpu_has(dtype: torch.dtype) -> bool:
     """Whether oneDNN has kernels for bfloat16 or float16 here. torch's own are far slower."""
     if not torch.backends.mkldnn.is_available():

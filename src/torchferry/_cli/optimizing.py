@@ -40,7 +40,8 @@ def optimized(
 
     def search() -> Steps:
         found.append(optimize_for_inference(model, example, tolerance=tolerance))
-        say(found[0].report)
+        for line in found[0].report.splitlines():
+            say(line)
         return found[0].steps
 
     steps = strategy.broadcast(search) if earlier is None else earlier

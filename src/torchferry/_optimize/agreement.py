@@ -24,6 +24,8 @@ class Disagreement(ValueError):
 
 def check(expected: Any, found: Any, tolerance: Tolerance = None) -> float:
     """Return the largest error of a row, or raise if the outputs do not agree."""
+    if not callable(tolerance) and len(tree.leaves(expected)) != len(tree.leaves(found)):
+        raise Disagreement("The output has another number of values than the original's.")
     if tolerance is None:
         tree.map_with_path(_compare, expected, found)
     elif callable(tolerance):

@@ -65,7 +65,7 @@ def optimize_for_inference(
                 return best
         search = Search(subject, options)
         best = search.run(progress)
-    if kept is not None:
+    if kept is not None and (best.steps or not search.failures):  # The example may be to blame.
         kept.write(best)
     if search.failures:
         dropped = " ".join(

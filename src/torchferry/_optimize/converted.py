@@ -19,7 +19,7 @@ Exports = dict[Hashable, list[Exported]]
 """The graphs of one module for each kind of call, which candidates of any precision share."""
 
 _MOST_GRAPHS = 8
-_exporting = threading.RLock()  # Export changes global settings, and the module, while it runs.
+exporting = threading.RLock()  # Export changes global settings, and the module, while it runs.
 
 
 class Converted:
@@ -48,19 +48,25 @@ class Converted:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = Call(args, kwargs)
-        key = call.kind, tuple([size == 1 for shape in call.shapes for size in shape])
-        for exported in self._checked.get(key, ()):
+        for exported in self._checked.get(self._key(call), ()):
             if exported.accepts(call.shapes):
                 return self._run(exported, call)
-        with _exporting, torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
+        with exporting, torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Export has many, and none is for our caller.
             exported, output = self._first_run(call)
-            self._checked.setdefault(key, []).append(exported)
+            self._checked.setdefault(self._key(call), []).append(exported)
         return output
+
+    def _key(self, call: Call) -> Hashable:
+        """Equal for calls that one check speaks for."""
+        ones = tuple([size == 1 for shape in call.shapes for size in shape])
+        if any(exported.picks_nearest for exported in self._exports.get(call.kind, ())):
+            return call.kind, ones, *(shape[1:] for shape in call.shapes)
+        return call.kind, ones
 
     def _run(self, exported: Exported, call: Call) -> Any:
         if (results := self._graphs[exported](call.tensors)) is None:
-            raise Unsupported("The input has a NaN, an infinity, or an integer out of range.")
+            raise Unsupported("The call meets a NaN, an infinity, or an integer out of range.")
         return exported.output(results)
 
     def _first_run(self, call: Call) -> tuple[Exported, Any]:

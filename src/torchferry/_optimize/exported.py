@@ -75,6 +75,8 @@ class Exported:
                     f"The output holds a {type(leaf).__name__}, which a graph cannot give."
                 )
         self._varies, self._guards_hold = torch_private.shape_guards(self.program)
+        # Which pixel is the nearest is rounded in another way at some sizes.
+        self.picks_nearest = any("nearest" in str(node.target) for node in self.program.graph.nodes)
         self.accepts = functools.lru_cache(4096)(self._accepts)
 
     def _accepts(self, shapes: tuple[torch.Size, ...]) -> bool:

@@ -18,7 +18,7 @@ def report(findings: list[Finding], kept: Steps, seconds: float) -> str:
     """A table of the candidates. `seconds` is the original's time on the example."""
     rows = [("Candidate", "Time", "Error", "Verdict")]
     for steps, time, error, failure in (Finding((), 1.0, 0.0), *findings):
-        verdict = "Kept." if steps == kept else failure or "Another is at least about as fast."
+        verdict = "Kept." if steps == kept else failure or ("No clear gain." if steps else "")
         rows.append(
             (
                 ", ".join(steps) or "the original",
@@ -29,7 +29,7 @@ def report(findings: list[Finding], kept: Steps, seconds: float) -> str:
         )
     widths = [max(len(row[column]) for row in rows) for column in range(3)]
     return "\n".join(
-        f"{name:<{widths[0]}}  {time:>{widths[1]}}  {error:>{widths[2]}}  {verdict}"
+        f"{name:<{widths[0]}}  {time:>{widths[1]}}  {error:>{widths[2]}}  {verdict}".rstrip()
         for name, time, error, verdict in rows
     )
 

@@ -18,7 +18,7 @@ from torchferry._model.copying import frozen_copy
 from torchferry._model.optimized import Optimization
 from torchferry._model.probe import is_measuring
 from torchferry._optimize import agreement
-from torchferry._optimize.converted import Converted, Exports
+from torchferry._optimize.converted import Converted, Exports, exporting
 from torchferry._optimize.exported import Unsupported
 from torchferry._optimize.graph import Traced
 from torchferry._optimize.snapshot import Snapshot
@@ -33,6 +33,7 @@ from torchferry._optimize.steps import (
 )
 
 _CAST_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_MOST_REBUILDS = 2
 _is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
@@ -48,6 +49,7 @@ class Runner:
         self.is_strict, self.exports = False, Exports()
         self._built: tuple[Callable[..., Any], Snapshot] | None = None
         self._thread, self._lock = threading.get_ident(), threading.Lock()
+        self._rebuilds = 0
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.is_strict:
@@ -59,6 +61,7 @@ class Runner:
             fast, snapshot = self._build()
             if snapshot.holds():
                 return self._run(fast, args, kwargs)
+            self._rebuild_if_only_settings_changed()
             reason = None
         except Unsupported:
             reason = None
@@ -71,6 +74,16 @@ class Runner:
         if reason is not None and self._has_graph():
             self._give_up(tuple(step for step in self.steps if step == CHANNELS_LAST), reason)
         return output
+
+    def _rebuild_if_only_settings_changed(self) -> None:
+        """As saving a Hugging Face model changes its configuration."""
+        if OPENVINO not in self.steps or self._rebuilds >= _MOST_REBUILDS:
+            return
+        with exporting:
+            snapshot = self._build()[1]
+            has_hooks = any(torch_private.forward_hooks(torch_private.all_modules(self.module)))
+            if not snapshot.holds() and snapshot.has_same_weights() and not has_hooks:
+                self._built, self.exports, self._rebuilds = None, Exports(), self._rebuilds + 1
 
     def _has_graph(self) -> bool:
         return bool(self.steps) and self.steps != (CHANNELS_LAST,)
@@ -92,6 +105,9 @@ class Runner:
             return self._restore_layout(fast(*args, **kwargs))
 
     def _plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if OPENVINO in self.steps and not torch.compiler.is_dynamo_compiling():
+            with exporting:  # Another thread's export puts fake weights into the module.
+                return self.module(*args, **kwargs)
         if CHANNELS_LAST not in self.steps:
             return self._restore_layout(self.module(*args, **kwargs))
         versions = _versions(args, kwargs)

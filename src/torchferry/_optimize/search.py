@@ -126,8 +126,7 @@ class Search:
         return best
 
     def _try(self, steps: Steps, best: _Candidate, warns: bool) -> _Candidate | None:
-        self._progress.label = ", ".join(steps)
-        self._progress.advance(0)
+        self._progress.begin(", ".join(steps))
         try:
             found = self._checked(steps)
             time = best.time * self._trial.time_ratio(found.call, best.call)

@@ -27,6 +27,9 @@ class Snapshot:
         except (RuntimeError, ValueError):  # A tensor or an array has been replaced.
             return False
 
+    def has_same_weights(self) -> bool:
+        return self._current_marks() == self._marks
+
     def _current_marks(self) -> list[tuple[int, int]]:
         return [(torch_private.version(weight), weight.data_ptr()) for weight in self._weights]
 

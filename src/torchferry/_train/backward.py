@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchferry._base.torch_private import is_batch_norm
 from torchferry._convert.move import detach, move_module
 from torchferry._data.epochs import Batch
 from torchferry._model.hints import annotate
@@ -21,16 +22,6 @@ from torchferry._train.supervised import Supervised
 from torchferry.tree import leaves
 
 Augment = Callable[[Any], Any]
-
-_BATCH_NORMS = (
-    nn.BatchNorm1d,
-    nn.BatchNorm2d,
-    nn.BatchNorm3d,
-    nn.LazyBatchNorm1d,
-    nn.LazyBatchNorm2d,
-    nn.LazyBatchNorm3d,
-    nn.SyncBatchNorm,
-)
 
 
 class Backward:
@@ -114,7 +105,7 @@ class BackwardInPieces(Backward):
             )
         self._epochs, self._has_warned = epochs, False
         layers = (layer for module in supervised.caller.modules for layer in module.modules())
-        self._norms = [layer for layer in layers if isinstance(layer, _BATCH_NORMS)]
+        self._norms = [layer for layer in layers if is_batch_norm(layer)]
 
     def inputs(self, batches: list[Batch]) -> list[Batch]:
         self._check_norms([layer for layer in self._norms if layer.training])
