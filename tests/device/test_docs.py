@@ -23,6 +23,7 @@ SMALL = {
     "score_frame.py": ["--epochs=1"],
     "semi_supervised.py": ["--epochs=2"],
     "train_folder.py": ["--epochs=1", "--digits=50"],
+    "transfer.py": ["--epochs=1", "--digits=50", "--size=14"],
 }
 
 

@@ -177,3 +177,28 @@ def test_a_batch_that_does_not_fit_goes_on_in_pieces(device, during):
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), check_device=False)
     assert sum(sizes) == 64 and max(sizes) <= 4
     torch.accelerator.empty_cache()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("micro_batch_size", [None, 1])
+def test_a_torchvision_detector_trains_and_is_validated(micro_batch_size):
+    detection = pytest.importorskip("torchvision.models.detection")
+    options = {"weights_backbone": None, "num_classes": 2, "min_size": 64, "max_size": 96}
+    model = detection.fasterrcnn_resnet50_fpn(**options)
+    for layer in model.modules():
+        layer.train(not isinstance(layer, nn.BatchNorm2d))
+    truth = {"boxes": torch.tensor([[8.0, 8, 40, 48]]), "labels": torch.tensor([1])}
+    scenes = ferry.Rows([(torch.rand(3, 64, 64 + 8 * row), truth) for row in range(4)])
+    state = ferry.fit(
+        model,
+        scenes,
+        prepare=lambda rows: ([image for image, _ in rows], [target for _, target in rows]),
+        loss="model",
+        optimizer=torch.optim.AdamW(model.parameters(), 1e-6),
+        epochs=1,
+        batch_size=2,
+        micro_batch_size=micro_batch_size,
+        valid=scenes,
+        metrics={"scenes": lambda found, truth: sum("scores" in scene for scene in found)},
+    )
+    assert state.metrics["loss_classifier"] > 0 and state.metrics["valid_scenes"] == 4
