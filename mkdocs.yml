@@ -3,35 +3,45 @@ site_description: Run any PyTorch model over any data, on any device.
 
 nav:
   - Home: index.md
-  - Data:
-      - Moving: moving.md
-      - Batches: batches.md
-      - Tables: tables.md
-      - Images and sound: images-and-sound.md
-      - Devices: devices.md
-  - Inference:
-      - Predicting: predicting.md
-      - Files to a table: files-to-a-table.md
-      - The command: command.md
-      - Large results: large-results.md
-      - Optimizing: optimizing.md
-  - Training:
-      - Training: training.md
-      - Callbacks: callbacks.md
-      - Checkpoints: checkpoints.md
-      - Distributed: distributed.md
-  - Tools:
-      - Typed tensors: typed.md
-      - Plotting: plotting.md
-      - Helpers: helpers.md
-      - Parallel: parallel.md
-      - Array files: array-files.md
+  - Guides:
+      - Score files: guides/score-files.md
+      - Embed text: guides/embed-text.md
+      - Make a model faster: guides/faster-model.md
+      - Train: guides/train.md
+      - Fine-tune: guides/fine-tune.md
+      - Stop and resume: guides/resume.md
+      - Many machines: guides/many-machines.md
+      - Your own loop: guides/own-loop.md
   - Reference:
+      - Data:
+          - Moving: reference/moving.md
+          - Batches: reference/batches.md
+          - Tables: reference/tables.md
+          - Images and sound: reference/images-and-sound.md
+          - Devices: reference/devices.md
+      - Inference:
+          - Predicting: reference/predicting.md
+          - Files to a table: reference/files-to-a-table.md
+          - The command: reference/command.md
+          - Large results: reference/large-results.md
+          - Optimizing: reference/optimizing.md
+      - Training:
+          - Training: reference/training.md
+          - Callbacks: reference/callbacks.md
+          - Checkpoints: reference/checkpoints.md
+          - Distributed: reference/distributed.md
+      - Tools:
+          - Typed tensors: reference/typed.md
+          - Plotting: reference/plotting.md
+          - Helpers: reference/helpers.md
+          - Parallel: reference/parallel.md
+          - Array files: reference/array-files.md
+      - Benchmarks: reference/benchmarks.md
+      - API: reference/api.md
+  - More:
       - Examples: examples.md
       - Migrating: migrating.md
-      - Benchmarks: benchmarks.md
       - Architecture: architecture.md
-      - API: api.md
 
 exclude_docs: "*.py"
 

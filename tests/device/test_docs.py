@@ -1,18 +1,15 @@
 """The README, the doc pages and the examples, with the accelerator as what "auto" means."""
 
 import gc
-import re
 import runpy
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
+from doc_pages import PAGES, ROOT, run_page
 
 pytestmark = pytest.mark.simulated
 
-ROOT = Path(__file__).parents[2]
 SMALL = {
     "detection.py": ["--epochs=1", "--scenes=4"],
     "digits.py": ["--epochs=1", "--timed-rows=100"],
@@ -27,18 +24,9 @@ SMALL = {
 }
 
 
-def code_in(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
-
-
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))) if code_in(page)]
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_runs(page, tmp_path):
-    (tmp_path / "page.py").write_text(code_in(page), encoding="utf-8")
-    run = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
+    run_page(page, tmp_path)
 
 
 @pytest.mark.filterwarnings(r"ignore:1 of \d+ rows failed:RuntimeWarning")

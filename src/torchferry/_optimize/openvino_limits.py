@@ -70,6 +70,9 @@ def add_range_checks(model: Any, ops: Any) -> None:
     def watch(is_outside: Any) -> None:
         model.add_results([ops.result(ops.reduce_logical_or(is_outside, np.array([0])))])
 
+    def is_integer(node: Any) -> bool:
+        return bool(node.get_output_element_type(0).is_integral_number())
+
     from_data = set[str]()
     for node in model.get_ordered_ops():
         kind, sources = node.get_type_name(), node.input_values()
@@ -83,8 +86,7 @@ def add_range_checks(model: Any, ops: Any) -> None:
             watch(ops.logical_or(ops.less(index, np.int64(0)), ops.greater_equal(index, size)))
         elif kind.startswith(_OTHER_INDEXING) and is_from_data[0 if kind == "OneHot" else 1]:
             raise NotImplementedError(f"OpenVINO does not check the indices of {kind}")
-        elif kind in ("Add", "Subtract", "Multiply") and any(is_from_data):
-            if node.get_output_element_type(0).is_integral_number():
-                sizes = [ops.abs(ops.convert(source, np.float32)) for source in sources]
-                bound = flat((ops.multiply if kind == "Multiply" else ops.add)(*sizes), np.float32)
-                watch(ops.greater(bound, np.float32(_EXACT_IN_FLOAT32)))
+        elif kind in ("Add", "Subtract", "Multiply") and any(is_from_data) and is_integer(node):
+            sizes = [ops.abs(ops.convert(source, np.float32)) for source in sources]
+            bound = flat((ops.multiply if kind == "Multiply" else ops.add)(*sizes), np.float32)
+            watch(ops.greater(bound, np.float32(_EXACT_IN_FLOAT32)))

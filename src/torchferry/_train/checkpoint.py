@@ -1,4 +1,4 @@
-"""The envelope of a checkpoint. The format is in docs/checkpoints.md."""
+"""The envelope of a checkpoint. The format is in docs/reference/checkpoints.md."""
 
 import warnings
 from collections.abc import Callable, Mapping

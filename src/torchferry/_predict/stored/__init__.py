@@ -1,4 +1,4 @@
-"""Storage of predictions on disk. The format is described in docs/large-results.md."""
+"""Storage of predictions on disk. The format is in docs/reference/large-results.md."""
 
 from torchferry._predict.stored.reading import load_predictions
 
