@@ -191,3 +191,40 @@ def test_a_scheduler_like_timms_is_told_the_count(tmp_path, every, wanted):
     assert rates_of(schedules, tmp_path, steps=12)[11][0] == wanted
     with pytest.raises(ValueError, match="t_in_epochs"):
         Schedule(ToldTheCount(sgd(), every != "epoch"), every=every)
+
+
+@pytest.mark.parametrize("is_reused", [False, True])
+@pytest.mark.parametrize("make", [lr_scheduler.CosineAnnealingLR, lr_scheduler.PolynomialLR])
+def test_a_second_run_starts_from_the_first_rate_or_one_set_since(make, is_reused):
+    model = nn.Linear(4, 3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    (group,), (shared,) = optimizer.param_groups, sized(make)(optimizer)
+
+    def rates():
+        seen = []
+        hook = model.register_forward_hook(lambda *_: seen.append(group["lr"]))
+        callbacks = [shared] if is_reused else sized(make)(optimizer)
+        fit(model, optimizer=optimizer, batch_size=5, callbacks=callbacks)
+        hook.remove()
+        return seen
+
+    first = rates()
+    assert rates() == first
+    group["lr"] = 0.001
+    assert rates() == pytest.approx([rate / 100 for rate in first])
+
+
+def test_a_peak_that_the_checkpoint_overrides_warns(tmp_path):
+    def peaking(rate):
+        return sized(lambda o, total: lr_scheduler.OneCycleLR(o, rate, total_steps=total))
+
+    rates_of(peaking(0.1), tmp_path, extra=[At(4, lambda state: state.stop())], steps=9)
+    with pytest.warns(RuntimeWarning, match="initial_lr is 0.004 and not 0.04"):
+        rates_of(peaking(1.0), tmp_path, steps=9)
+
+
+def test_a_plateau_like_timms_that_waits_for_a_loss_to_rise_is_refused():
+    scheduler = ToldTheCount(sgd(), True)
+    scheduler.lr_scheduler = lr_scheduler.ReduceLROnPlateau(scheduler.optimizer, mode="max")
+    with pytest.raises(ValueError, match='mode="min"'):
+        Schedule(scheduler, every="epoch", monitor="valid_loss")

@@ -182,3 +182,32 @@ def test_a_small_checkpoint_leaves_the_module_out_only_until_the_thaw(tmp_path):
     models, is_saved = zip(*(run(tmp_path, epochs) for epochs in (1, 2, 3)), strict=True)
     assert is_saved == (False, True, True)
     assert_same_weights(models[-1], run(tmp_path / "whole", 3)[0])
+
+
+def test_one_peak_for_groups_of_different_rates_warns_and_a_list_runs_twice():
+    def run(model, optimizer, peak):
+        schedule = Schedule(lambda total: OneCycleLR(optimizer, peak, total_steps=total))
+        callbacks = [Unfreeze(model[0], epoch=1, lr=0.01), schedule]
+        fit(model, optimizer=optimizer, epochs=4, callbacks=callbacks)
+        return [group["max_lr"] for group in optimizer.param_groups]
+
+    model = network()
+    with pytest.warns(RuntimeWarning, match="a rate for each"):
+        run(model, torch.optim.AdamW(model[1].parameters(), lr=0.1), 0.1)
+    optimizer = torch.optim.AdamW(model[1].parameters(), lr=0.1)
+    assert run(model, optimizer, [0.1, 0.01]) == run(model, optimizer, [0.1, 0.01]) == [0.1, 0.01]
+
+
+def test_muon_is_refused_the_vectors_at_the_start():
+    model = network()
+    optimizers = [torch.optim.Muon([model[1].weight]), torch.optim.AdamW([model[1].bias])]
+    with pytest.raises(ValueError, match="other optimizer first"):
+        fit(model, optimizer=optimizers, callbacks=[Unfreeze(model[0], epoch=2)])
+
+
+def test_freezing_a_tied_head_too_is_named():
+    model = nn.Sequential(nn.Embedding(3, 4), nn.Linear(4, 3, bias=False))
+    model[1].weight = model[0].weight
+    with pytest.raises(ValueError, match="tied"):
+        fit(model, (y, y), callbacks=[Unfreeze(model[0], epoch=1)])
+    assert model[0].weight.requires_grad

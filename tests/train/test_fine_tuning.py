@@ -1,5 +1,6 @@
 """Several optimizers, `augment`, `valid_step`, and models that compute their own loss."""
 
+import numpy as np
 import pytest
 import torch
 from fitting import fit, twins, x, y
@@ -113,6 +114,19 @@ def test_an_augment_that_is_a_module_is_saved(tmp_path):
     for stop in (2, 6):
         found = train(tmp_path / "parts", steps=stop, augment=Fading())
     assert_same_run(found, train(tmp_path / "whole", steps=6, augment=Fading()), exactly=True)
+
+
+def test_the_generator_of_an_augment_is_saved(tmp_path):
+    class Noise:
+        def __init__(self):
+            self.generator = np.random.default_rng(0)
+
+        def __call__(self, batch):
+            return batch[0] + self.generator.random(), batch[1]
+
+    for stop in (2, 6):
+        found = train(tmp_path / "parts", steps=stop, augment=Noise())
+    assert_same_run(found, train(tmp_path / "whole", steps=6, augment=Noise()), exactly=True)
 
 
 def test_an_augment_that_returns_nothing_is_named():

@@ -68,7 +68,7 @@ def test_another_ignored_index():
 def transformer(task):
     import transformers as hf
 
-    if task in ("causal", "adapter"):
+    if task in ("causal", "adapter", "prompt"):
         sizes = {"n_layer": 1, "n_embd": 8, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
         drops = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
         model = hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=9, **sizes, **drops))
@@ -76,6 +76,9 @@ def transformer(task):
             return model
         import peft
 
+        if task == "prompt":
+            prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+            return peft.get_peft_model(model, prompt)
         adapter = {"target_modules": ["c_attn"], "fan_in_fan_out": True, "task_type": "CAUSAL_LM"}
         return peft.get_peft_model(model, peft.LoraConfig(r=2, **adapter))
     if task == "sequence to sequence":
@@ -91,7 +94,7 @@ def transformer(task):
 
 
 @pytest.mark.parametrize(
-    "task", ["causal", "adapter", "sequence to sequence", "decoder of BART", "tokens"]
+    "task", ["causal", "adapter", "prompt", "sequence to sequence", "decoder of BART", "tokens"]
 )
 def test_a_transformers_own_loss(task):
     model, ids = transformer(task), torch.randint(2, 9, (6, 7))

@@ -110,3 +110,27 @@ def test_a_16_bit_model_leaves_other_targets_alone():
     unmoved = ferry.prepare_batch(0, ferry.Field(1, move=False))
     ferry.evaluate(model, (x, dates), metrics=metrics, prepare=unmoved)
     assert [target.dtype for target in seen] == [torch.int64, dates.dtype]
+
+
+LISTS = {
+    "numbers": lambda rows: rows.tolist(),
+    "tags": lambda rows: [["O", f"B-{row}"] for row in rows.tolist()],
+    "tensors of one length": lambda rows: [row.repeat(2) for row in rows],
+    "tensors of many": lambda rows: [row.repeat(row % 3 + 1) for row in rows],
+    "nested": lambda rows: {"words": [[str(row)] * (row % 3) for row in rows.tolist()]},
+    "heads": lambda rows: [rows, rows + 1, rows + 2],
+}
+
+
+@pytest.mark.parametrize("size", [1, 3, 5, 20])
+@pytest.mark.parametrize("kind", LISTS)
+def test_a_metric_gets_lists_as_one_batch_of_all_rows_would_give_them(kind, size):
+    make, rows, seen = LISTS[kind], torch.arange(20), []
+    ferry.evaluate(
+        nn.Identity(),
+        (rows, rows),
+        step=lambda batch: {"output": make(batch[0]), "target": make(batch[1])},
+        metrics={"seen": lambda output, target: seen.extend([output, target]) or 0},
+        batch_size=size,
+    )
+    assert repr(seen) == repr([make(rows)] * 2)

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 import torchferry as ferry
 from torchferry._train.micro_batches import _cheapest_bounds
-from torchferry.callbacks import Checkpoint
+from torchferry.callbacks import Checkpoint, Metrics
 
 
 def ragged():
@@ -209,7 +209,7 @@ def test_a_batch_whose_fields_do_not_line_up_is_never_cut():
     batches = [((x, torch.eye(4)), y)]
     options = {"call": lambda model, inputs: model(inputs[0] @ inputs[1])}
     model, twin = twins()
-    with pytest.raises(ValueError, match="cannot cut a batch of 20 rows"):
+    with pytest.raises(ValueError, match="cannot cut this batch"):
         fit(model, iter(batches), micro_batch_size=4, **options)
     fit(model, iter(batches), micro_batch_size="auto", **options)
     fit(twin, iter(batches), **options)
@@ -220,3 +220,18 @@ def test_a_batch_whose_fields_do_not_line_up_is_never_cut():
 def test_a_bad_size_is_refused(size):
     with pytest.raises((TypeError, ValueError), match="micro_batch_size"):
         fit(nn.Linear(4, 3), micro_batch_size=size)
+
+
+def test_a_batch_that_prepare_turns_time_first_is_not_cut_along_time():
+    def time_first(batch):
+        return tuple(field.transpose(0, 1) for field in batch)
+
+    loader = DataLoader([(torch.ones(12, 4), torch.ones(12, 3))] * 8, 8)
+    with pytest.raises(ValueError, match="cannot cut this batch"):
+        fit(nn.Linear(4, 3), loader, prepare=time_first, loss=nn.MSELoss(), micro_batch_size=4)
+
+
+def test_training_metrics_get_the_rows_of_pieces_without_weight():
+    loss, count = nn.CrossEntropyLoss(torch.eye(3)[0]), Metrics({"rows": lambda _, t: len(t)})
+    state = fit(nn.Linear(4, 3), loss=loss, micro_batch_size=1, callbacks=[count])
+    assert state.metrics["rows"] == len(y)

@@ -73,3 +73,17 @@ def set_state(generator: Any, state: Any) -> None:
         generator.setstate(state)
     else:
         generator.set_state(state)
+
+
+class Generators:
+    """The generators in an object's attributes, as a part that a checkpoint can save."""
+
+    def __init__(self, owner: object) -> None:
+        self.found = find_generators(owner)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"states": [get_state(generator) for generator in self.found]}
+
+    def load_state_dict(self, state: Any) -> None:
+        for generator, saved in zip(self.found, state["states"], strict=True):
+            set_state(generator, saved)

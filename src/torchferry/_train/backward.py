@@ -68,7 +68,7 @@ class Backward:
     ) -> Losses:
         def compute() -> Losses:
             output, target, losses = self._supervised(batch.inputs)
-            if self.outputs is not None and factor:
+            if self.outputs is not None and batch.rows:
                 self.outputs.append(detach((output, target)))
             return losses if factor else _zero_losses(output, losses)
 
@@ -127,7 +127,7 @@ class BackwardInPieces(Backward):
     def _attempt(self, pieces: list[Batch], shares: Shares) -> Losses | None:
         means: Losses = {}
         for piece, weight in zip(pieces, shares.weights, strict=True):
-            if not weight:
+            if not piece.rows:
                 continue
             try:
                 factor = weight * self.strategy.world_size / shares.total
@@ -136,7 +136,7 @@ class BackwardInPieces(Backward):
                 if not self._epochs.halve(piece, error):
                     raise
                 return None
-            _add(means, losses, weight / sum(shares.weights))
+            _add(means, losses, weight / (sum(shares.weights) or 1))
         return means
 
     def _check_norms(self, training: Sequence[nn.Module]) -> None:

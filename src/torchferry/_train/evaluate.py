@@ -189,7 +189,7 @@ class Scoring:
         if self._backoff is None or batch.chunk.rows is None:
             run.weight = self.weight_of(batch.prepared, batch.inputs, batch.rows)
             output, target, losses = self.forward(batch.inputs)
-            self.tracked.update(output, target)
+            self.tracked.update(output, target, batch.rows)
             return losses
         whole = Task(batch.chunk.data, batch.chunk.rows, batch.chunk.start or 0)
 
@@ -203,8 +203,8 @@ class Scoring:
 
         means, run.weight = Means(), 0
         for piece, (weight, (output, target, losses)) in self._backoff.run(compute, whole):
-            is_planned = batch.chunk.start is not None
-            self.tracked.update(output, target, positions(piece.places) if is_planned else None)
+            places = None if batch.chunk.start is None else positions(piece.places)
+            self.tracked.update(output, target, count(piece.rows), places)
             run.weight += weight
             if piece is whole:
                 return losses
@@ -218,16 +218,11 @@ def _in_32_bits(leaf: Any) -> Marked:
 
 def _custom(step: UserStep, scoring: Scoring) -> Step:
     def run(batches: list[Batch], state: State) -> Any:
-        (batch,), tracked = batches, scoring.tracked
+        (batch,) = batches
         run_of(state).weight = scoring.weight_of(batch.prepared, batch.inputs, batch.rows)
         with scoring.supervised.caller.precision():
             results = step(state.device_batch)
-        if not tracked.named:
-            return results
-        if not isinstance(results, Mapping) or not results.keys() >= {"output", "target"}:
-            raise ValueError('With metrics=, step must return a dict with "output" and "target".')
-        tracked.update(results["output"], results["target"])
-        return {key: value for key, value in results.items() if key not in ("output", "target")}
+        return scoring.tracked.update_from(results, batch.rows)
 
     return run
 

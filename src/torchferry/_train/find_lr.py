@@ -18,7 +18,7 @@ from torchferry._data.source import Stateful
 from torchferry._model.caller import Call, read_model
 from torchferry._model.discovery import find_modules
 from torchferry._train.backward import Augment
-from torchferry._train.fit import _DEFAULT_SIZE, fit
+from torchferry._train.fit import DEFAULT_SIZE, fit
 from torchferry._train.loss_weight import Weigh
 from torchferry._train.micro_batches import MicroBatchSize
 from torchferry._train.optimizer import read_optimizers
@@ -38,7 +38,7 @@ def find_lr(
     start: float = 1e-7,
     end: float = 10.0,
     steps: int = 100,
-    batch_size: int = _DEFAULT_SIZE,
+    batch_size: int = DEFAULT_SIZE,
     shuffle: bool = True,
     device: Device = "auto",
     prepare: Prepare | None = None,
@@ -157,8 +157,5 @@ def _ratios(groups: list[dict[str, Any]]) -> list[float]:
     """Each group's learning rate over the largest."""
     if any(group.get("lr") is None for group in groups):
         raise ValueError("The optimizer has a group with no learning rate to vary. Give it lr=.")
-    for key in ("lr", "initial_lr"):  # A warm-up schedule has set every rate to zero.
-        lrs = [float(group.get(key, 0)) for group in groups]
-        if max(lrs) > 0:
-            return [lr / max(lrs) for lr in lrs]
-    return [1.0] * len(groups)
+    lrs = [float(group.get("initial_lr", group["lr"])) for group in groups]  # Before any schedule.
+    return [lr / max(lrs) if any(lrs) else 1.0 for lr in lrs]

@@ -5,7 +5,6 @@ from contextlib import closing
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim import LBFGS, Optimizer
 
 from torchferry._base.options import check_callable, check_integer
@@ -14,6 +13,7 @@ from torchferry._batch.fields import Prepare, columns_used
 from torchferry._convert.devices import Device, as_device
 from torchferry._data.batches import batched
 from torchferry._data.epochs import Epochs
+from torchferry._data.generators import Generators
 from torchferry._data.open import open_loader
 from torchferry._data.pipeline import InputPipeline
 from torchferry._data.source import Reading, Shard, Stateful
@@ -44,7 +44,7 @@ class _Default(int):
     """A default that can be told from the same number given."""
 
 
-_DEFAULT_SIZE = _Default(64)
+DEFAULT_SIZE = _Default(64)
 
 
 def fit(
@@ -57,7 +57,7 @@ def fit(
     steps: int | None = None,
     valid: Any = None,
     metrics: Mapping[str, Metric] | None = None,
-    batch_size: int = _DEFAULT_SIZE,
+    batch_size: int = DEFAULT_SIZE,
     shuffle: bool = True,
     device: Device = "auto",
     prepare: Prepare | None = None,
@@ -120,7 +120,7 @@ def fit(
     if valid is None and (metrics or valid_prepare or valid_every_steps or valid_step):
         raise ValueError("metrics and valid_* are about validation data, so they need valid=.")
     optimizers, piece_size = read_optimizers(optimizer), read_micro_batch_size(micro_batch_size)
-    given_size = None if batch_size is _DEFAULT_SIZE else batch_size
+    given_size = None if batch_size is DEFAULT_SIZE else batch_size
     batch_size = check_integer("batch_size", batch_size)
     accumulate = check_integer("accumulate", accumulate)
     callbacks, strategy = check_callbacks(callbacks), choose_strategy()
@@ -197,12 +197,14 @@ def _named_parts(
         return {f"{name}_{number}" if number else name: p for number, p in enumerate(parts)}
 
     heads = [m for m in find_modules(loss) if m.state_dict() and m not in caller.modules]
-    augmenters = [augment] if isinstance(augment, nn.Module) and augment.state_dict() else []
+    augmenters: list[Any] = [augment] if getattr(augment, "state_dict", dict)() else []
+    generators = Generators(augment)
     return {
         **numbered("model", caller.modules),
         **numbered("optimizer", optimizers),
         **numbered("loss", heads),
         **numbered("augment", augmenters),
+        **numbered("augment_generators", [generators] if generators.found else []),
         **numbered("scaler", [scaler] if scaler else []),
     }
 

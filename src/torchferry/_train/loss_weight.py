@@ -25,6 +25,7 @@ Weight = float | Tensor
 """It is a tensor only for targets that were on the device already, to spare a wait."""
 
 _IGNORED = -100
+_PROMPTS = ("PROMPT_TUNING", "P_TUNING", "MULTITASK_PROMPT_TUNING")
 _on_host = Placer(None)
 
 
@@ -220,7 +221,11 @@ def _of_transformer(model: object) -> _Labels | None:
     if transformers is None or not isinstance(model, nn.Module):
         return None
     inner: Any = unwrap(model)
+    has_prompt = False
     if type(inner).__module__.startswith("peft."):
+        # A learnt prompt stands before the row, whose first label is then predicted too.
+        adapter = getattr(inner, "active_peft_config", None)
+        has_prompt = getattr(adapter, "peft_type", None) in _PROMPTS
         inner = next(m for m in inner.modules() if isinstance(m, transformers.PreTrainedModel))
     if not isinstance(inner, transformers.PreTrainedModel):
         return None
@@ -230,7 +235,8 @@ def _of_transformer(model: object) -> _Labels | None:
     # The decoders that were cut from a model such as BART expect labels that are shifted already.
     has_encoder = getattr(config, "is_encoder_decoder", False) or hasattr(config, "encoder_layers")
     is_causal = inner.can_generate() and not (has_encoder or hasattr(config, "decoder_layers"))
-    return _Labels(getattr(config, "semantic_loss_ignore_index", _IGNORED), is_shifted=is_causal)
+    ignored = getattr(config, "semantic_loss_ignore_index", _IGNORED)
+    return _Labels(ignored, is_shifted=is_causal and not has_prompt)
 
 
 class _Rows(_Labels):

@@ -9,15 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchferry._batch.collate import concat
-from torchferry._batch.index import take
 from torchferry._batch.placing import copied
-from torchferry._batch.ragged import Ragged
-from torchferry._batch.rows import is_joined_list, rows_in
 from torchferry._convert.arrays import Array
 from torchferry._convert.move import detach, to_device
 from torchferry._strategy import Strategy
 from torchferry._train.broadcast import call_watching, may_broadcast
+from torchferry._train.kept_rows import Kept, joined
 from torchferry._train.state import State
 from torchferry.tree._walk import apply
 
@@ -61,7 +58,7 @@ class Metrics:
         self.objects = list({id(m): m for m in self.named.values() if is_stateful(m)}.values())
         self._keeps_rows = not all(map(is_stateful, self.named.values()))
         self._strategy = strategy
-        self.kept: list[tuple[Array | None, Any]] = []
+        self.kept: list[Kept] = []
 
     def on_run_start(self, state: State) -> None:
         self.reset()
@@ -71,8 +68,9 @@ class Metrics:
         for metric in self.objects:
             metric.reset()
 
-    def update(self, output: Any, target: Any, places: Array | None = None) -> None:
-        """`places` are where the rows were before they were sorted by length."""
+    def update(
+        self, output: Any, target: Any, rows: int | None = None, places: Array | None = None
+    ) -> None:
         if not self.named:
             return
         output, target = apply(_widened, (output, target))
@@ -82,13 +80,13 @@ class Metrics:
         for metric in self.objects:
             metric.update(output, target)
         if self._keeps_rows:
-            self.kept.append((places, copied(detach((output, target), cpu=True))))
+            self.kept.append(Kept(*copied(detach((output, target), cpu=True)), rows, places))
 
-    def update_from(self, results: Any) -> Any:
+    def update_from(self, results: Any, rows: int) -> Any:
         """Take "output" and "target" out of what a user's step returned, if there are metrics."""
         if not self.named:
             return results
-        self.update(*output_and_target(results))
+        self.update(*output_and_target(results), rows)
         return {key: value for key, value in results.items() if key not in ("output", "target")}
 
     def on_epoch_end(self, state: State) -> None:
@@ -119,21 +117,8 @@ class Metrics:
                 values[full_name] = plain
         return values
 
-    def _all_rows(self) -> Any:
-        batches = [batch for shard in self._strategy.all_gather(self.kept) for batch in shard]
-        rows = concat([batch for _, batch in batches], ragged=True)
-        if batches[0][0] is None:
-            return rows
-        order = np.argsort(np.concatenate([places for places, _ in batches]))
-        if (np.diff(order) > 0).all():
-            return rows
-
-        def unsort(leaf: Any) -> Any:
-            if rows_in(leaf) != len(order):
-                return leaf
-            return leaf[order] if isinstance(leaf, Ragged) else take(leaf, order)
-
-        return apply(unsort, rows, is_joined_list)
+    def _all_rows(self) -> tuple[Any, Any]:
+        return joined([batch for shard in self._strategy.all_gather(self.kept) for batch in shard])
 
     def _gather(self, tensor: Tensor, group: object = None) -> list[Tensor]:
         parts = self._strategy.all_gather(tensor)

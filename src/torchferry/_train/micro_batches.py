@@ -9,8 +9,8 @@ import numpy as np
 from torchferry._base.options import check_integer
 from torchferry._base.torch_private import all_tensors
 from torchferry._batch.index import Index, count, part, positions
-from torchferry._batch.placing import copied
-from torchferry._batch.rows import as_fields, is_leaf
+from torchferry._batch.placing import copied, unmarked
+from torchferry._batch.rows import as_fields, count_rows, is_leaf
 from torchferry._convert.arrays import Array
 from torchferry._convert.devices import is_accelerator
 from torchferry._convert.values import is_text
@@ -63,9 +63,9 @@ class Cutter:
         if not source.can_split():
             if self._size != "auto" and self._size < count(rows):
                 raise ValueError(
-                    f"micro_batch_size cannot cut a batch of {count(rows)} rows, since not all of "
-                    "its fields have those rows along their first axis. Pass the dataset as "
-                    "ferry.Rows(dataset), with the loader's collate_fn as prepare=."
+                    "micro_batch_size cannot cut this batch, since not all of its fields have its "
+                    "rows along their first axis. Pass the dataset as ferry.Rows(dataset), with "
+                    "the loader's collate_fn as prepare=."
                 )
             return [Task(source, rows)]
         cost = None
@@ -177,7 +177,10 @@ class EpochsInPieces(Epochs):
         texts = [leaf for leaf in _spec.split(batch, is_leaf)[0] if is_text(leaf)]
         source: LoaderBatch
         if not texts or not (source := _TextBatch(batch, texts)).can_split():
-            source = LoaderBatch(batch if prepare is None else prepare(batch), has_label=False)
+            rows = count_rows(batch)
+            batch = batch if prepare is None else prepare(batch)
+            kind = LoaderBatch if rows in (None, count_rows(unmarked(batch))) else _ReshapedBatch
+            source = kind(batch, has_label=False)
         return source, slice(0, len(source))
 
     def _piece(self, task: Task) -> Batch:
@@ -203,6 +206,13 @@ class EpochsInPieces(Epochs):
         super().load_state_dict(state)
         if "pieces" in state:
             self._cutter.load_state_dict(state["pieces"])
+
+
+class _ReshapedBatch(LoaderBatch):
+    """A loader's batch whose first axis `prepare` has changed, as it does to put time first."""
+
+    def can_split(self) -> bool:
+        return False
 
 
 class _TextBatch(LoaderBatch):

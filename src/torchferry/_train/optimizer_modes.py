@@ -40,14 +40,14 @@ class OptimizerModes:
             self.finish()
 
     def begin(self) -> None:
-        is_untouched = self.set_aside and self._left_at == digest(self._weights())
+        is_untouched = self.set_aside and self._left_at == digest(self.weights())
         self.train(self.set_aside if is_untouched else ())
         self.set_aside, self._is_evaluating = [], False
 
     def finish(self) -> None:
         if self.optimizers and not self._is_evaluating:
             self._eval()
-            self._left_at = digest(self._weights())
+            self._left_at = digest(self.weights())
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -64,7 +64,7 @@ class OptimizerModes:
 
     def _eval(self) -> None:
         """Nothing is set aside if a callback has chosen eval mode already."""
-        before = [weight.detach().clone() for weight in self._weights()]
+        before = [weight.detach().clone() for weight in self.weights()]
         self._is_evaluating = True
         if not self._moves("eval", before):
             was_in_eval = self._moves("train", before)
@@ -77,12 +77,13 @@ class OptimizerModes:
     def _moves(self, mode: str, before: Sequence[Tensor]) -> bool:
         for optimizer in self.optimizers:
             getattr(optimizer, mode)()
-        return not all(map(torch.equal, self._weights(), before))
+        return not all(map(torch.equal, self.weights(), before))
 
     def _put(self, values: Sequence[Tensor]) -> None:
-        for weight, value in zip(self._weights() if values else (), values, strict=False):
+        for weight, value in zip(self.weights() if values else (), values, strict=False):
             weight.detach().copy_(value)
 
-    def _weights(self) -> list[Tensor]:
+    def weights(self) -> list[Tensor]:
+        """In the order in which they are set aside."""
         groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
         return [w for group in groups for w in group["params"] if not nn.parameter.is_lazy(w)]

@@ -139,14 +139,11 @@ class Parts:
             state["parts"][name], state["frozen"][name] = split_state(unwrap(module), fingerprints)
         state["training_weights"] = [
             None if id(weight) in fingerprints and torch.equal(weight, value) else value
-            for weight, value in zip(self._switched(), state["training_weights"], strict=False)
+            for weight, value in zip(
+                self.optimizer_modes.weights(), state["training_weights"], strict=False
+            )
         ]
         return state
-
-    def _switched(self) -> list[Tensor]:
-        """The weights of optimizers with modes, in the order in which they are set aside."""
-        groups = [group for each in self.optimizer_modes.optimizers for group in each.param_groups]
-        return [w for group in groups for w in group["params"] if not nn.parameter.is_lazy(w)]
 
     def own_state(self) -> dict[str, Any]:
         named = self._named.items()
@@ -184,7 +181,9 @@ class Parts:
         with torch.no_grad():
             for weight, value in zip(self.free_weights(), common["loose"], strict=True):
                 weight.copy_(value)
-        pairs = zip(self._switched(), common.get("training_weights", ()), strict=False)
+        pairs = zip(
+            self.optimizer_modes.weights(), common.get("training_weights", ()), strict=False
+        )
         self.optimizer_modes.train([w.detach() if value is None else value for w, value in pairs])
         warn_overridden(script, common.get("settings", {}), self._settings())
         self._first_settings = common.get("settings", self._first_settings)

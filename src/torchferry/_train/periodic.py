@@ -137,7 +137,7 @@ class Evaluate(Periodic):
         tracked = Metrics(self._metrics, device, run.strategy)
 
         def step(batches: object, own: State) -> Any:
-            return tracked.update_from(self._step(own.device_batch))
+            return tracked.update_from(self._step(own.device_batch), run_of(own).rows)
 
         with run.observing(self._step):
             results = run.evaluate(step, self._loader, pipeline, [tracked, *self._callbacks])

@@ -7,6 +7,7 @@ from typing import Any
 
 from torchferry._strategy import ALONE
 from torchferry._train.hooks import BuiltIn, Priority
+from torchferry._train.kept_rows import Kept
 from torchferry._train.means import numbers
 from torchferry._train.metrics import Metric, is_stateful
 from torchferry._train.metrics import Metrics as Tracked
@@ -84,7 +85,7 @@ class Metrics(BuiltIn):
         named = self._tracked.named.items()
         objects = {name: metric_state(metric) for name, metric in named if is_stateful(metric)}
         kinds = {name: type(metric).__name__ for name, metric in named}
-        rows = [pair for _, pair in self._tracked.kept]
+        rows = [(batch.output, batch.target) for batch in self._tracked.kept]
         return {"updates": self._updates, "kinds": kinds, "objects": objects, "rows": rows}
 
     def _load_own_state(self, states: list[dict[str, Any]]) -> None:
@@ -101,6 +102,6 @@ class Metrics(BuiltIn):
             )
             return
         self._updates = sum(state["updates"] for state in states)
-        self._tracked.kept = [(None, pair) for state in states for pair in state["rows"]]
+        self._tracked.kept = [Kept(*pair) for state in states for pair in state["rows"]]
         for name, saved in states[0]["objects"].items():
             load_metric_state(named[name], saved)

@@ -11,7 +11,7 @@ from torchferry._train.settings import Settings, settings_of, warn_overridden
 from torchferry._train.state import Run, State, run_of
 from torchferry.callbacks import _schedulers
 from torchferry.callbacks._monitor import Monitor
-from torchferry.callbacks._schedule_builder import Builder, keeping_groups, number_of
+from torchferry.callbacks._schedule_builder import Builder, keeping_groups, number_of, rewind
 
 
 class Schedule(BuiltIn):
@@ -57,7 +57,7 @@ class Schedule(BuiltIn):
         return "step" if self._each_step else "epoch"
 
     def _adopt(self, scheduler: Any) -> None:
-        _schedulers.check_scheduler(scheduler, self._every, self._monitor is not None)
+        _schedulers.check_scheduler(scheduler, self._every, self._monitor and self._monitor.name)
         self.scheduler = scheduler
         self._script = self._first = self._settings()
 
@@ -71,7 +71,9 @@ class Schedule(BuiltIn):
             self._loaded = self.state_dict() if self._span else None
             return
         self._count, self._span, self._loaded = 0, None, None
-        self._builder.number = number_of(self.scheduler, run_of(state).parts.optimizers)
+        self._builder.number = None
+        for optimizer in run_of(state).parts.optimizers:
+            rewind(optimizer)
         if self._monitor is not None:
             self._monitor.last_step = None
 
@@ -94,6 +96,7 @@ class Schedule(BuiltIn):
             self._load_scheduler(self._loaded)
         else:
             self._replay(self._builder, end - start, run)
+        self._builder.note_rates()
         self._span, self._loaded = (start, end), None
 
     def _end(self, run: Run) -> int:
@@ -150,6 +153,8 @@ class Schedule(BuiltIn):
             return
         self._count += 1
         _schedulers.advance(self.scheduler, self._every, self._count, *metric)
+        if self._builder is not None:
+            self._builder.note_rates()
 
     def state_dict(self) -> dict[str, Any]:
         if self._loaded is not None:

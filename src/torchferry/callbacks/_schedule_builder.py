@@ -1,19 +1,27 @@
 """`Builder`: builds a scheduler from a function, on every resume as it did the first time."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchferry._train.settings import Settings, learning_rates, warn_overridden
 from torchferry.callbacks._schedulers import is_scheduler
 
 _RATES = ("lr", "initial_lr")
+# For each optimizer, the rates from which a built scheduler started, and those that it set last.
+_found: WeakKeyDictionary[Optimizer, list[dict[str, float]]] = WeakKeyDictionary()
+_left: WeakKeyDictionary[Optimizer, list[float]] = WeakKeyDictionary()
 
 
 class Builder:
     """Schedulers start from their optimizer's rates and then change them, so it keeps the first."""
+
+    _optimizer: Optimizer
 
     def __init__(self, make: Callable[[int], Any]) -> None:
         self._make = make
@@ -39,14 +47,40 @@ class Builder:
                 f"The {type(scheduler).__name__} of Schedule is not on one of this run's "
                 "optimizers. Build it on the one that trains, and in a Recipe put that in parts=."
             )
-        self._rates = before[self.number]
+        self._rates, self._optimizer = before[self.number], optimizers[self.number]
+        _found.setdefault(self._optimizer, self._rates)
+        _check_ratios(self._rates, self._optimizer, scheduler)
         return scheduler
+
+    def note_rates(self) -> None:
+        """Call this whenever the scheduler has set them."""
+        _left[self._optimizer] = learning_rates([self._optimizer])
 
     def state_dict(self) -> dict[str, Any]:
         return {"optimizer": self.number, "rates": self._rates}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.number, self._rates = state["optimizer"], state["rates"]
+
+
+def rewind(optimizer: Optimizer) -> None:
+    """Take back what an earlier run's schedule did to the rates, but keep any set since then."""
+    rates = zip(_found.pop(optimizer, ()), _left.pop(optimizer, ()), strict=False)
+    for group, (found, left) in zip(optimizer.param_groups, rates, strict=False):
+        group.pop("initial_lr", None)
+        if float(group["lr"]) == left:
+            _update(group, found)
+
+
+def _check_ratios(before: list[dict[str, float]], optimizer: Optimizer, scheduler: object) -> None:
+    rates = [group.get("initial_lr", group.get("lr")) for group in before]
+    if len(set(rates)) > 1 and len(set(_initial_rates(optimizer.param_groups).values())) == 1:
+        warnings.warn(
+            f"The optimizer's groups have the rates {rates}, but {type(scheduler).__name__} gives "
+            "them all the same one. Give it a list with a rate for each, as in max_lr=[...].",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 def number_of(scheduler: object, optimizers: Sequence[Optimizer]) -> int | None:
@@ -60,11 +94,21 @@ def keeping_groups(optimizers: Sequence[Optimizer]) -> Iterator[None]:
     """Put back the rates, momenta and other settings of all groups."""
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     saved = [group | _rates_of(group, ["lr"]) for group in groups]
+    loaded = _initial_rates(groups)
     try:
         yield
+        warn_overridden(_initial_rates(groups), loaded, loaded)
     finally:
         for group, settings in zip(groups, saved, strict=True):
             _update(group, settings)
+
+
+def _initial_rates(groups: Sequence[Mapping[str, Any]]) -> Settings:
+    return {
+        f"param_groups[{number}].initial_lr": float(group["initial_lr"])
+        for number, group in enumerate(groups)
+        if "initial_lr" in group
+    }
 
 
 def _rates_of(group: Mapping[str, Any], keys: Sequence[str] = _RATES) -> dict[str, float]:

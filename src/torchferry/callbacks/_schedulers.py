@@ -10,13 +10,18 @@ def is_scheduler(value: object) -> bool:
     return hasattr(value, "step") and hasattr(value, "state_dict") and not isinstance(value, type)
 
 
-def check_scheduler(scheduler: Any, every: str, has_monitor: bool) -> None:
+def check_scheduler(scheduler: Any, every: str, monitor: str | None) -> None:
     name, library = type(scheduler).__name__, type(scheduler).__module__.partition(".")[0]
     is_plateau = isinstance(scheduler, ReduceLROnPlateau) or _inner_plateau(scheduler) is not None
-    if is_plateau and not has_monitor:
+    if is_plateau and not monitor:
         raise ValueError('A plateau scheduler needs a metric, as in monitor="valid_loss".')
-    if has_monitor and not is_plateau and library in ("torch", "timm"):
+    if monitor and not is_plateau and library in ("torch", "timm"):
         raise ValueError(f"{name} takes no metric. Drop monitor=.")
+    if (inner := _inner_plateau(scheduler)) is not None:
+        if inner.mode == "max" and monitor and monitor.endswith("loss"):
+            raise ValueError(f'This {name} waits for {monitor} to rise. Build it with mode="min".')
+        if every == "step":
+            raise ValueError(f'{name} counts in epochs only. Use every="epoch".')
     if _is_told_the_count(scheduler) and hasattr(scheduler, "t_in_epochs"):
         unit = "epoch" if scheduler.t_in_epochs else "step"
         if every != unit:

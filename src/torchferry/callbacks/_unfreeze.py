@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import LBFGS, Optimizer
+from torch.optim import LBFGS, Muon, Optimizer
 
 from torchferry._base.options import check_integer
 from torchferry._model.modes import restore_modes, set_mode
@@ -52,6 +52,14 @@ class Unfreeze(BuiltIn):
         run = run_of(state)
         if self._is_frozen is None:
             self._set_frozen(run, True)
+            if state.epoch < self._epoch and not any(
+                w.requires_grad for w in run.parts.optimized()
+            ):
+                self._set_frozen(run, False)
+                raise ValueError(
+                    "Unfreeze leaves no weight to train in the first epoch. Is the head tied to a "
+                    f"weight of this {type(self._module).__name__}? Then freeze a part without it."
+                )
         if run.is_mid_epoch:
             self.on_epoch_start(state)
 
@@ -81,9 +89,8 @@ class Unfreeze(BuiltIn):
 
     def _check_is_trained(self, run: Run) -> None:
         weights = self._own_weights(run)
-        if not run.parts.optimizers or not set(map(id, weights)) <= set(
-            map(id, run.parts.weights())
-        ):
+        held = set(map(id, run.parts.weights()))
+        if not run.parts.optimizers or not held.issuperset(map(id, weights)):
             raise ValueError(
                 f"The {type(self._module).__name__} of Unfreeze is not part of this run. Pass a "
                 "submodule of the model. In a Recipe, put the model and optimizer in parts=."
@@ -108,7 +115,7 @@ class Unfreeze(BuiltIn):
             )
         if not missing:
             return
-        _check_takes_a_group(optimizer, run)
+        _check_takes_a_group(optimizer, missing, run)
         group: dict[str, Any] = {"params": missing}
         if "param_names" in optimizer.param_groups[0]:
             names = {id(w): name for m in run.parts.modules for name, w in m.named_parameters()}
@@ -120,9 +127,8 @@ class Unfreeze(BuiltIn):
         """Whether the weights joined in an earlier run, or the script gave them the same rate."""
         own = set(map(id, self._own_weights(run)))
         groups = [group for optimizer in run.parts.optimizers for group in optimizer.param_groups]
-        rates = {
-            float(g.get("initial_lr", g["lr"])) for g in groups if own & set(map(id, g["params"]))
-        }
+        groups = [group for group in groups if not own.isdisjoint(map(id, group["params"]))]
+        rates = {float(g.get("max_lr", g.get("initial_lr", g["lr"]))) for g in groups}
         if rates == {self._lr}:
             self._joined = run.parts.optimizers[0]
         return self._joined is run.parts.optimizers[0]
@@ -156,7 +162,12 @@ def _trainable_weights(module: nn.Module) -> list[Tensor]:
     return [w for w in module.parameters() if w.is_floating_point() or w.is_complex()]
 
 
-def _check_takes_a_group(optimizer: Optimizer, run: Run) -> None:
+def _check_takes_a_group(optimizer: Optimizer, weights: list[Tensor], run: Run) -> None:
+    if isinstance(optimizer, Muon) and any(weight.ndim != 2 for weight in weights):
+        raise ValueError(
+            "Unfreeze adds its module to the first optimizer, but Muon takes matrices only. Put "
+            "the other optimizer first, or build the optimizers with the module's weights."
+        )
     if isinstance(optimizer, LBFGS):
         raise ValueError("LBFGS has one group only. Build it with the module of Unfreeze too.")
     # A scheduler marks the groups that it knows, unless it is one for plateaus.
