@@ -445,7 +445,7 @@ def check_tables(folder):
     large = pa.table({"id": np.arange(800_000), "n": np.arange(800_000)})
     if dist.is_main():
         pa.csv.write_csv(small, folder / "small.csv")
-        pq.write_table(large, folder / "large.parquet", row_group_size=50_000)
+        pq.write_table(large, folder / "large.parquet", row_group_size=40_000)
     dist.barrier()
     lazy = [ferry.read.table(folder / name) for name in ("small.csv", "large.parquet")]
     run = functools.partial(ferry.predict_table, model, inputs="n", distributed=True)
@@ -462,7 +462,7 @@ def check_tables(folder):
             )
             assert sum(seen) <= 0.6 * len(table) + 10
             dist.barrier()
-    with pytest.raises(ValueError, match="seven"):
+    with pytest.raises(ValueError, match="seven"):  # No rank is past the limit on its own.
         run(lazy[1], out=folder / "table.parquet", max_errors=7)
 
     texts = pa.table({"text": ["a", None, "ccc", "dd", None, "e"]})

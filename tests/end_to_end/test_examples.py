@@ -151,7 +151,7 @@ def test_finetune(run):
     f1 = f1_score(found["valid_labels"], guesses)
     assert found["state"].metrics["valid_f1"] == pytest.approx(f1)
     assert f1 > f1_score(found["valid_labels"], torch.ones_like(guesses)) + 0.1
-    assert found["warm_up"].last_epoch == 20
+    assert found["optimizer"].param_groups[0]["lr"] == 0  # The schedule has run to its end.
 
 
 def test_lora_saves_the_best_adapter_and_resumes(run):
