@@ -61,6 +61,6 @@ state = ferry.fit(
     clip_norm=1.0,
     valid={"text": valid_texts, "labels": valid_labels},
     metrics={"f1": lambda logits, labels: f1_score(labels, logits.argmax(1))},
-    callbacks=[ferry.callbacks.Schedule(warm_up, every="step")],
+    callbacks=[ferry.callbacks.Schedule(warm_up)],
 )
 print(f"F1 on {len(valid_texts)} held-out paragraphs: {state.metrics['valid_f1']:.3f}")

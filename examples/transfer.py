@@ -69,9 +69,7 @@ ferry.fit(
     valid=valid,
     callbacks=[
         Unfreeze(model.base_model, epoch=2, lr=1e-5),  # Pretrained weights want far less.
-        Schedule(
-            lambda steps: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps), every="step"
-        ),
+        Schedule(lambda steps: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)),
     ],
 )
 

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
+from torchferry._base.messages import printable
+
 if TYPE_CHECKING:
     from tqdm import tqdm
 
@@ -97,7 +99,7 @@ class Progress:
                 outer[-1]._draw()  # tqdm stacks bars in the order in which they open.
             self._bar = self._open_bar(leave=not outer)
         self._bar.n, self._bar.initial, self._bar.total = self.done, self._initial, self.total
-        self._bar.set_description_str(_printable(self.label), refresh=False)
+        self._bar.set_description_str(printable(self.label), refresh=False)
         self._bar.set_postfix_str(self._postfix())
 
     def _open_bar(self, *, leave: bool) -> "tqdm[NoReturn]":
@@ -127,11 +129,11 @@ class Progress:
             bar_format=counts + ", {rate_fmt}{postfix}]",
             postfix=self._postfix(),
         )
-        print(f"{_printable(self.label)}: {line}" if self.label else line, file=sys.stderr)
+        print(f"{printable(self.label)}: {line}" if self.label else line, file=sys.stderr)
         self._logged = self.done
 
     def _postfix(self) -> str:
-        return _printable(", ".join(f"{key}={value:.4g}" for key, value in self.details().items()))
+        return printable(", ".join(f"{key}={value:.4g}" for key, value in self.details().items()))
 
 
 _active: list[Progress] = []
@@ -140,7 +142,7 @@ _active: list[Progress] = []
 def announce(text: str, show: bool | None) -> None:
     """Write one line where progress would be shown."""
     if not _is_silent(show):
-        print(_printable(text), file=sys.stderr)
+        print(printable(text), file=sys.stderr)
 
 
 def _has_display() -> bool:
@@ -149,11 +151,6 @@ def _has_display() -> bool:
 
 def _is_silent(show: bool | None) -> bool:
     return show is False or os.environ.get("RANK", "0") != "0"
-
-
-def _printable(text: str) -> str:
-    """Spell out control characters, which could forge a log line or steer the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def _in_notebook() -> bool:

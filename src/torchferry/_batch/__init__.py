@@ -1,1 +1,1 @@
-"""Batches: reading rows from columns, joining and splitting them, and loaders."""
+"""Batches: what a row is, and how rows are picked, joined, split and placed."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset
 
+from torchferry._base.messages import add_note
 from torchferry._base.options import check_callable, check_integer
 from torchferry._convert import frames
 
@@ -86,6 +87,5 @@ class Rows(Dataset[Any]):
         try:
             return value if fn is None else fn(value)
         except Exception as error:
-            note = f"This came from loading row {row}: {item!r:.200}"
-            vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
+            add_note(error, f"This came from loading row {row}: {item!r:.200}")
             raise

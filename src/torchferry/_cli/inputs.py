@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from torchferry import read
 from torchferry.read._audio import Audio
-from torchferry.read._files import _walk
+from torchferry.read._files import walk
 from torchferry.read._images import Images
 
 _FLAGS = {
@@ -55,7 +55,7 @@ def _kind_of(path: str, given: dict[str, Any]) -> str:
         if given.keys() & set(flags) - {"workers"}:
             return kind
     if os.path.isdir(path):
-        files = _walk(path)
+        files = walk(path)
     else:
         files = iter([path]) if os.path.exists(path) else glob.iglob(path, recursive=True)
     found = {os.path.splitext(file)[1].lower() for file in files}

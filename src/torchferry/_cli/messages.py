@@ -6,7 +6,8 @@ import shlex
 import sys
 import traceback
 
-from torchferry._progress import _printable, announce
+from torchferry._base.messages import printable
+from torchferry._progress import announce
 
 _OPTIONS = "max_errors|keep|separator|decimal|skip_rows|encoding|size|sample_rate|device|batch_size"
 _OPTIONS += "|workers|inputs"
@@ -47,7 +48,7 @@ def show_error(error: Exception) -> None:
         parts = [f"{text}.", *notes, "--traceback shows where."]
     rank = os.environ.get("RANK", "0")
     where = "" if rank == "0" else f" on rank {rank}"
-    print(f"torchferry: error{where}: {_printable(_one_line(' '.join(parts)))}", file=sys.stderr)
+    print(f"torchferry: error{where}: {printable(_one_line(' '.join(parts)))}", file=sys.stderr)
 
 
 def in_flags(text: str) -> str:

@@ -6,6 +6,7 @@ from argparse import Namespace
 from typing import Any, Literal
 
 from torchferry._base.extras import require
+from torchferry._base.messages import counted
 from torchferry._cli.messages import say
 from torchferry._cli.models import load_model
 from torchferry._model.adapters import foreign_model
@@ -65,8 +66,8 @@ def predict(args: Namespace) -> None:
     rate = computed / (time.monotonic() - start)
     resumed = f" ({computed:,} in this run)" if resume else ""
     say(
-        f"Wrote {out}: {_counted(outcome.rows, 'row')}{resumed}, "
-        f"{_counted(outcome.errors, 'error')}, {rate:,.{0 if rate >= 100 else 2}f} rows/s."
+        f"Wrote {out}: {counted(outcome.rows, 'row')}{resumed}, "
+        f"{counted(outcome.errors, 'error')}, {rate:,.{0 if rate >= 100 else 2}f} rows/s."
     )
 
 
@@ -89,7 +90,3 @@ def _state_of(out: str) -> tuple[Literal["new", "unfinished", "finished"], dict[
         finally:
             place.release()
     return "finished" if place.out.is_file() else "new", {}
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,5 +1,6 @@
 """Predicates for lists that are one column of values, and a map with per-leaf options."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -37,6 +38,11 @@ def is_text(data: object) -> bool:
     if type(data) is not list and type(data) is not tuple:
         return False
     return len(data) > 0 and all(isinstance(row, str) for row in data)
+
+
+def is_missing(value: object) -> bool:
+    """Whether this is `None`, or the NaN that pandas puts in its place."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def is_records(data: object) -> bool:

@@ -17,7 +17,7 @@ from torchferry._convert import arrays, exact, frames, subclasses
 from torchferry._convert.arrays import Array
 from torchferry._convert.dtypes import TORCH_DTYPES
 from torchferry._convert.frames import Frame, Series, Table
-from torchferry._convert.values import NUMBERS, is_text, is_values
+from torchferry._convert.values import NUMBERS, is_missing, is_text, is_values
 from torchferry.tree._paths import LeafError
 
 _T = TypeVar("_T", Frame, Series)
@@ -152,21 +152,17 @@ def _sequence(items: Sequence[Any], *, keep_missing: bool, is_exact: bool) -> Re
         return _text(len(items), lambda index: take(items, index))
     if isinstance(items, range) or is_values(items):
         return _array((arrays.exact_numbers if is_exact else arrays.from_numbers)(items))
-    present = [item for item in items if not _is_missing(item)]
+    present = [item for item in items if not is_missing(item)]
     if len(present) < len(items) and is_values(present):
         if not keep_missing or (present and not is_text(present)):
             raise LeafError(ValueError, "has missing values. Fill them in or drop those rows.")
-        texts = [None if _is_missing(item) else item for item in items]
+        texts = [None if is_missing(item) else item for item in items]
         return Reader(
             len(texts),
             lambda index: take(texts, index),
             lambda index: np.array([len(text or "") for text in take(texts, index)], np.int64),
         )
     return Reader(len(items), lambda index: take(items, index))  # Paths or images, for `prepare`.
-
-
-def _is_missing(item: object) -> bool:
-    return item is None or (isinstance(item, float) and np.isnan(item))
 
 
 def _text(rows: int, fetch: Callable[[Index], list[Any]]) -> Reader:

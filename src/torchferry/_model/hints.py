@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+from torchferry._base.messages import add_note
+
 _HINTS = {
     "Expected more than 1 value per channel when training": (
         "Batch norm cannot train on a batch of one row. If that is the last batch, pass "
@@ -42,9 +44,7 @@ def _may_be_rows(inputs: object) -> bool:
 
 def annotate(error: Exception, inputs: object = None) -> None:
     """Add a note to the error, if there is one for it. Python shows notes from 3.11 on."""
-    message, notes = str(error), getattr(error, "__notes__", [])
-    new = [hint for text, hint in _HINTS.items() if text in message and hint not in notes]
-    if _may_be_rows(inputs) and _ROWS_HINT not in notes:
-        new.append(_ROWS_HINT)
-    if new:
-        vars(error)["__notes__"] = [*notes, *new]
+    hints = [hint for text, hint in _HINTS.items() if text in str(error)]
+    for hint in [*hints, _ROWS_HINT] if _may_be_rows(inputs) else hints:
+        if hint not in getattr(error, "__notes__", ()):
+            add_note(error, hint)

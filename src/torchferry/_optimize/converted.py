@@ -35,12 +35,8 @@ class Converted:
         agree: Callable[[Any, Any], object],
         exports: Exports,
     ) -> None:
-        self._module, self._precision, self._agree, self._exports = (
-            module,
-            precision,
-            agree,
-            exports,
-        )
+        self._module, self._precision = module, precision
+        self._agree, self._exports = agree, exports
         self._graphs: dict[Exported, OpenVinoGraph] = {}
         self._checked: dict[Hashable, list[Exported]] = {}
         if any(torch_private.forward_hooks(torch_private.all_modules(module))):

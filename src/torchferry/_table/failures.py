@@ -3,6 +3,7 @@
 import numbers
 import warnings
 
+from torchferry._base.messages import add_note
 from torchferry._strategy import Strategy
 
 _HOPELESS_ROWS = 1000
@@ -70,8 +71,7 @@ class Failures:
     def _first_error(self, reason: str) -> Exception:
         assert self._first is not None
         place, error = self._first
-        note = f"{reason}. This is the error of row {place}."
-        vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
+        add_note(error, f"{reason}. This is the error of row {place}.")
         error.__suppress_context__ = True
         return error
 

@@ -1,6 +1,5 @@
 """`TableFileSink`, which logs a result table as it comes, so that a run can be resumed."""
 
-import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
@@ -15,7 +14,7 @@ from torchferry._data.blocks import Block
 from torchferry._predict.engine import Prediction
 from torchferry._predict.sinks.ledger import Ledger
 from torchferry._predict.spec import OutputSpec
-from torchferry._predict.stored.journal import Journal
+from torchferry._predict.stored.journal import Journal, new_writer
 from torchferry._predict.stored.workspace import Workspace
 from torchferry._table.data import TableData
 from torchferry._table.failures import Failures
@@ -68,7 +67,7 @@ class TableFileSink(TableSink):
         self._ledger.take_fingerprints()
         tree = {"kind": "table", "data": self._data.identity(), "settings": self._settings}
         self._ledger.begin(tree, "the data, the columns in use or the options differ")
-        scratch, writer = self._place.scratch, int.from_bytes(os.urandom(6), "big")
+        scratch, writer = self._place.scratch, new_writer()
         if self._ledger.done:
             self._has_results = True
             self._schema = unified(part.schema for part in stored_parts(scratch))

@@ -11,6 +11,7 @@ import pyarrow as pa
 from torchferry._batch.digest import digest
 from torchferry._batch.samples import Rows
 from torchferry._convert import frames
+from torchferry._convert.values import is_missing
 from torchferry._data.hugging_face import arrow_table_of
 from torchferry._table.columns import Inputs, existing, missing_text, names_in
 from torchferry._table.data import FrameData, OtherData, TableData
@@ -45,9 +46,9 @@ def open_table(data: Any, inputs: Inputs, keep: Any, is_prepared: bool, ranks: i
         frame = frames.wrap(data).alias("data").to_frame().to_native()
         return FrameData(frame, "data", keep, is_prepared)
     if type(data) is list and _is_text_with_gaps(data):
-        is_missing = np.array([not isinstance(text, str) for text in data])
+        gaps = np.array([not isinstance(text, str) for text in data])
         texts = [text if isinstance(text, str) else "" for text in data]
-        return OtherData(texts, keep, missing={missing_text("data"): is_missing})
+        return OtherData(texts, keep, missing={missing_text("data"): gaps})
     return OtherData(data, keep)
 
 
@@ -58,11 +59,8 @@ def _as_names(names: Any) -> Any:
 
 
 def _is_text_with_gaps(values: list[Any]) -> bool:
-    """A gap is `None`, or the NaN that pandas puts in a list."""
     others = [value for value in values if not isinstance(value, str)]
-    return 0 < len(others) < len(values) and all(
-        value is None or (isinstance(value, float) and value != value) for value in others
-    )
+    return 0 < len(others) < len(values) and all(map(is_missing, others))
 
 
 def _of_files(files: Files, keep: Any) -> TableData:

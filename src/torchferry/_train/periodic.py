@@ -33,9 +33,8 @@ class Periodic(BuiltIn):
         self._undo: dict[str, Any] | None = None
 
     def on_run_start(self, state: State) -> None:
-        if (
-            not state.steps_done and not run_of(state).evaluated
-        ):  # This callback may have served before.
+        # This callback may have served before.
+        if not state.steps_done and not run_of(state).evaluated:
             self._last, self._names, self._undo = None, [], None
 
     def on_batch_start(self, state: State) -> None:

@@ -100,7 +100,7 @@ class _Saver:
         if id(tensor) in self._trained or not isinstance(tensor, nn.Parameter):
             self._undo.callback(_put_values, tensor, tensor.detach().to("cpu", copy=True))
         elif self._checks_frozen and type(tensor) is nn.Parameter and tensor.itemsize > 1:
-            self._undo.callback(_check_unchanged, tensor, _checksum(tensor))
+            self._undo.callback(_check_unchanged, tensor, _sum_of(tensor))
 
 
 def _put_values(tensor: Tensor, saved: Tensor) -> None:
@@ -111,12 +111,12 @@ def _put_values(tensor: Tensor, saved: Tensor) -> None:
         tensor.detach().copy_(saved)  # Only if need be: an expanded tensor cannot be written to.
 
 
-def _checksum(weight: Tensor) -> str:
+def _sum_of(weight: Tensor) -> str:
     return repr(weight.detach().sum().item())  # As text, NaN equals itself.
 
 
 def _check_unchanged(weight: Tensor, checksum: str) -> None:
-    if _checksum(weight) != checksum:
+    if _sum_of(weight) != checksum:
         warnings.warn(
             "The model itself changes a weight that no optimizer trains, as a momentum encoder "
             "does. Such weights are not copied, and so were not put back. Build the model again.",

@@ -80,9 +80,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(obj) in self.ipc_reducers and not home.startswith(
             ("builtins", "functools", "torch")
         ):
-            return self.ipc_reducers[type(obj)](
-                obj
-            )  # A copy of a pipe or a shared value is no use.
+            # A copy of a pipe or a shared value is no use.
+            return self.ipc_reducers[type(obj)](obj)
         if _is_narrow_view(obj):  # It would carry the whole tensor that it was cut from.
             copy = obj.detach().clone().requires_grad_(obj.requires_grad)
             vars(copy).update(vars(obj))

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from torchferry import rng
+from torchferry._base.messages import counted
 from torchferry._base.options import check_integer
 from torchferry._batch.samples import Rows
 from torchferry._convert.arrays import Array
 from torchferry.plot import _figures, _predictions
 from torchferry.plot._images import image, pictures_in
-from torchferry.plot._predictions import Classes, counted
+from torchferry.plot._predictions import Classes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

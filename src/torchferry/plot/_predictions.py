@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchferry._base.messages import counted
 from torchferry._convert.arrays import Array
 from torchferry._convert.tensors import to_numpy
 
@@ -27,10 +28,6 @@ class Predictions(NamedTuple):
     def summary(self) -> str:
         ignored = self.total - len(self.rows)
         return counted(len(self.rows), "row") + (f"\n{ignored:,} more ignored" if ignored else "")
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def read(outputs: Any, targets: Any, classes: Classes) -> Predictions:

@@ -9,6 +9,7 @@ from typing import Any
 from torchferry._base.options import check_callable
 from torchferry._batch.samples import Rows
 from torchferry._convert import frames
+from torchferry._convert.values import is_missing
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | None]
 Labels = bool | Iterable[str]
@@ -63,7 +64,7 @@ class Files(Rows):
 
     def _find(self, place: str) -> list[str]:
         if self._root is not None:
-            found: Iterable[str] = _walk(place)
+            found: Iterable[str] = walk(place)
         elif os.path.exists(place):
             return [place]
         elif glob.escape(place) != place:
@@ -105,12 +106,12 @@ class Files(Rows):
         return classes
 
 
-def _walk(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+def walk(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
     """Every file that is not hidden. Links are followed, unless they lead in a circle."""
     if (real := os.path.realpath(folder)) not in above:
         for entry in list(os.scandir(folder)):
             if not entry.name.startswith("."):
-                yield from _walk(entry.path, (*above, real)) if entry.is_dir() else [entry.path]
+                yield from walk(entry.path, (*above, real)) if entry.is_dir() else [entry.path]
 
 
 def _column(paths: Any) -> list[str | None]:
@@ -129,9 +130,7 @@ def _column(paths: Any) -> list[str | None]:
     for row, path in enumerate(paths):
         if isinstance(path, str | os.PathLike):
             column.append(str(os.fsdecode(path)))
-        elif path is None or (
-            isinstance(path, float) and path != path
-        ):  # pandas' tolist gives NaN.
+        elif is_missing(path):
             column.append(None)
         else:
             raise TypeError(f"paths[{row}] must be a path or None, not {path!r:.200}.")

@@ -268,9 +268,8 @@ class Table:
         declared = {plain(name): kind for name, kind in self._types.items()}
         unknown = [n for n in names if plain(n) not in declared and n not in self._inferred]
         if unknown:
-            self._inferred |= (self._sampled_types if self._is_text else self._stored_types)(
-                unknown
-            )
+            types_of = self._sampled_types if self._is_text else self._stored_types
+            self._inferred |= types_of(unknown)
         return [
             Column(name, self._types.get(name, declared[plain(name)]), True)
             if plain(name) in declared

@@ -15,6 +15,7 @@ from torchferry._batch.rows import split_labels
 from torchferry._batch.samples import Rows
 from torchferry._convert.arrays import Array
 from torchferry._convert.devices import CPU
+from torchferry._convert.values import is_missing
 from torchferry._data.blocks import Block
 from torchferry._data.dataset import DatasetSource
 from torchferry._data.open import open_source
@@ -127,9 +128,7 @@ class Adapter(Caller):
         for row in rows:
             # A dict may leave out what is optional.
             needed = raw.fields_of(row) if self.foreign.takes_pairs or type(row) is tuple else [row]
-            if any(
-                value is None or (isinstance(value, float) and value != value) for value in needed
-            ):
+            if any(map(is_missing, needed)):
                 raise ValueError(
                     'A row has a missing value. Fill missing text with "", or drop those rows.'
                 )

@@ -1,6 +1,5 @@
 """`DiskSink`: the result in `.npy` files, written so that a killed run can be continued."""
 
-import os
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
@@ -14,7 +13,7 @@ from torchferry._predict.sinks.ledger import Ledger
 from torchferry._predict.sinks.sink import Sink
 from torchferry._predict.spec import OutputSpec
 from torchferry._predict.stored import schema
-from torchferry._predict.stored.journal import Journal, read_journals
+from torchferry._predict.stored.journal import Journal, new_writer, read_journals
 from torchferry._predict.stored.npy import MAX_OPEN, NpyFile, RawFile
 from torchferry._predict.stored.ragged_file import RaggedFile
 from torchferry._predict.stored.reading import mapped, read_leaves
@@ -86,7 +85,7 @@ class DiskSink(Sink):
 
     def _open_files(self) -> Journal:
         self._ledger.begin(self._tree)
-        writer = int.from_bytes(os.urandom(6), "big")
+        writer = new_writer()
         handles = []
         nodes = schema.stored_nodes(self._tree)
         keep, shared = len(nodes) <= MAX_OPEN, self._strategy.world_size > 1

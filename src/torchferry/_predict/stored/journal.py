@@ -1,6 +1,7 @@
 """The journal that records which rows are durably on disk, for resuming."""
 
 import json
+import os
 import time
 import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +16,11 @@ from torchferry._predict.stored.npy import RawFile, open_raw, runs, write_at
 _COMMIT_SECONDS = 1.0
 
 Ranges = list[tuple[int, int]]
+
+
+def new_writer() -> int:
+    """A number for one process's files, which no other rank or run has."""
+    return int.from_bytes(os.urandom(6), "big")
 
 
 class Journal:
