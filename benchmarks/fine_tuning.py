@@ -16,6 +16,7 @@ from transformers import (
     Trainer,
     TrainingArguments,
 )
+from transformers.trainer_pt_utils import get_length_grouped_indices
 
 import torchferry as ferry
 
@@ -58,7 +59,11 @@ def main():
 
     tokens = datasets.Dataset.from_dict({**tokenizer(texts, truncation=True), "labels": labels})
 
-    def trainer(sampling):
+    # Left to itself, Trainer does not group so few rows. This is how it groups a large dataset.
+    lengths = [len(ids) for ids in tokens["input_ids"]]
+    grouped = tokens.select(get_length_grouped_indices(lengths, BATCH, mega_batch_mult=50))
+
+    def trainer(rows):
         model = copy.deepcopy(pretrained)
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
             arguments = TrainingArguments(
@@ -67,14 +72,14 @@ def main():
                 num_train_epochs=1,
                 learning_rate=RATE,
                 lr_scheduler_type="constant",
-                train_sampling_strategy=sampling,
+                train_sampling_strategy="sequential",
                 save_strategy="no",
                 report_to="none",
                 disable_tqdm=True,
                 use_cpu=True,
             )
-            Trainer(model, arguments, DataCollatorWithPadding(tokenizer), tokens).train()
-        return model if sampling == "sequential" else None
+            Trainer(model, arguments, DataCollatorWithPadding(tokenizer), rows).train()
+        return model if rows is tokens else None
 
     def agree(model, other):
         """Adam makes a whole step of a gradient that is only rounding, so norms are compared."""
@@ -88,8 +93,8 @@ def main():
     rivals = {
         OURS: ours,
         "padded hand loop": padded_loop,
-        "Trainer": lambda: trainer("sequential"),
-        GROUPED: lambda: trainer("group_by_length"),
+        "Trainer": lambda: trainer(tokens),
+        GROUPED: lambda: trainer(grouped),
     }
     times = race(rivals, agree=agree, rounds=3)
     title = f"Fine-tuning MiniLM on {len(texts)} paragraphs, in batches of {BATCH}"

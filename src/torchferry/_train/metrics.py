@@ -80,7 +80,8 @@ class Metrics:
         for metric in self.objects:
             metric.update(output, target)
         if self._keeps_rows:
-            self.kept.append(Kept(*copied(detach((output, target), cpu=True)), rows, places))
+            output, target = copied(detach((output, target), cpu=True))
+            self.kept.append(Kept(output, target, rows, places))
 
     def update_from(self, results: Any, rows: int) -> Any:
         """Take "output" and "target" out of what a user's step returned, if there are metrics."""

@@ -57,7 +57,8 @@ class Schedule(BuiltIn):
         return "step" if self._each_step else "epoch"
 
     def _adopt(self, scheduler: Any) -> None:
-        _schedulers.check_scheduler(scheduler, self._every, self._monitor and self._monitor.name)
+        monitor = None if self._monitor is None else self._monitor.name
+        _schedulers.check_scheduler(scheduler, self._every, monitor)
         self.scheduler = scheduler
         self._script = self._first = self._settings()
 
