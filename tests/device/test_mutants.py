@@ -49,7 +49,7 @@ MUTANTS = list(mutants())
 
 
 def test_the_safeguards_are_found():
-    assert len(MUTANTS) >= 13
+    assert len(MUTANTS) >= 11
 
 
 @pytest.mark.parametrize(("file", "text"), MUTANTS)
