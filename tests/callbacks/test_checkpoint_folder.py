@@ -1,4 +1,6 @@
+import cProfile
 import errno
+import pstats
 import tempfile
 from pathlib import Path
 
@@ -8,6 +10,7 @@ import torch
 from jobs import At, be_refused, train
 from resuming import crash
 
+import torchferry as ferry
 from torchferry.callbacks import Checkpoint
 
 
@@ -34,10 +37,36 @@ def test_a_read_only_folder_loads_but_is_refused_before_a_step(tmp_path, monkeyp
         train(tmp_path, epochs=2, callbacks=[At(6, crash)])
 
 
+@pytest.mark.parametrize("log", ["history", "evaluations"])
 @pytest.mark.parametrize("value", [[[0.5, 2**70], (None, "é", True)], {1}, b"", Path("a")])
-def test_whatever_a_history_holds_is_stored_and_resumed(tmp_path, value):
-    note = At(6, lambda state: state.history[0].update(note=value, again=value))
-    _, state = train(tmp_path, epochs=2, callbacks=[note])
-    stored = torch.load(tmp_path / "step-000000010.pt", weights_only=True)["history"]
-    assert stored == state.history or not isinstance(value, list)
-    assert train(tmp_path, epochs=2)[1].history == state.history
+def test_whatever_a_log_holds_is_stored_and_resumed(tmp_path, log, value):
+    note = At(6, lambda state: getattr(state, log)[0].update(note=value, again=value))
+    options = {"epochs": 2, "valid": jobs.columns()}
+    _, state = train(tmp_path, callbacks=[note], **options)
+    stored = torch.load(tmp_path / "step-000000010.pt", weights_only=True)[log]
+    assert stored == getattr(state, log) or not isinstance(value, list)
+    _, resumed = train(tmp_path, **options)
+    assert (resumed.history, resumed.evaluations) == (state.history, state.evaluations)
+
+
+def test_a_late_save_makes_no_python_call_for_each_past_number(tmp_path):
+    calls = []
+
+    class Counted(Checkpoint):
+        def on_epoch_end(self, state):
+            with cProfile.Profile() as profile:
+                super().on_epoch_end(state)
+            calls.append(pstats.Stats(profile).total_calls)
+
+    model = jobs.network(8)
+    ferry.fit(
+        model,
+        jobs.columns(),
+        valid=jobs.columns(),
+        loss=torch.nn.functional.cross_entropy,
+        optimizer=torch.optim.SGD(model.parameters(), 0.01),
+        metrics={"confusion": lambda output, target: torch.rand(20, 20)},
+        epochs=12,
+        callbacks=[Counted(tmp_path)],
+    )
+    assert calls[-1] - calls[5] < 20 * 20

@@ -6,6 +6,7 @@ from typing import Any
 
 from torchferry._convert.move import to_cpu
 from torchferry._strategy import Strategy
+from torchferry._train.saving import LOGS
 from torchferry._train.storable import encode
 
 FORMAT, VERSION = "torchferry checkpoint", 1
@@ -19,8 +20,8 @@ def assemble(
     ranks = strategy.gather_object(to_cpu({key: encode(value, key) for key, value in own.items()}))
     if strategy.rank:
         return None
-    # The history is left to `saving.save`, which has a faster way.
-    encoded = {k: v if k == "history" else encode(v, k) for k, v in common().items()}
+    # The logs are left to `saving.save`, which has a faster way.
+    encoded = {k: v if k in LOGS else encode(v, k) for k, v in common().items()}
     name = TRAINABLE_ONLY_FORMAT if "frozen" in encoded else FORMAT
     return {"format": name, "version": VERSION, **encoded, "ranks": ranks}
 

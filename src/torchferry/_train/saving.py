@@ -1,4 +1,4 @@
-"""`torch.save` for a checkpoint, whose history may hold a great many numbers."""
+"""`torch.save` for a checkpoint, whose logs may hold a great many numbers."""
 
 import io
 import pickle
@@ -9,17 +9,19 @@ import torch
 
 from torchferry._train.storable import encode
 
+LOGS = ("history", "evaluations")  # The entries that grow with the run. They arrive unencoded.
 _PROTOCOL = 2  # The one that `torch.load(weights_only=True)` reads.
 
 
 def save(checkpoint: dict[str, Any], file: IO[bytes]) -> None:
-    """torch calls into Python for each number that it pickles, so a history goes around it."""
-    rest = dict(checkpoint)
-    history = rest.pop("history", [])
-    try:
-        entry = _opcodes("history") + _opcodes(history) + pickle.SETITEM
-    except TypeError:  # A callback has put more than plain values there.
-        return torch.save({**rest, "history": encode(history, "history")}, file)
+    """torch calls into Python for each number that it pickles, so the logs go around it."""
+    rest, entries = dict(checkpoint), b""
+    for name in LOGS:
+        log = rest.pop(name, [])
+        try:
+            entries += _opcodes(name) + _opcodes(log) + pickle.SETITEM
+        except TypeError:  # A callback has put more than plain values there.
+            rest[name] = encode(log, name)
 
     class Pickler(pickle.Pickler):
         def __init__(self, buffer: IO[bytes], protocol: int) -> None:
@@ -29,7 +31,7 @@ def save(checkpoint: dict[str, Any], file: IO[bytes]) -> None:
         def dump(self, value: object) -> None:
             super().dump(value)
             self._buffer.seek(-len(pickle.STOP), io.SEEK_END)
-            self._buffer.write(entry + pickle.STOP)
+            self._buffer.write(entries + pickle.STOP)
 
     module = SimpleNamespace(__name__="pickle", Pickler=Pickler)
     torch.save(rest, file, pickle_module=module, pickle_protocol=_PROTOCOL)
