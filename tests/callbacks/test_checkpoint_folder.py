@@ -70,3 +70,11 @@ def test_a_late_save_makes_no_python_call_for_each_past_number(tmp_path):
         callbacks=[Counted(tmp_path)],
     )
     assert calls[-1] - calls[5] < 20 * 20
+
+
+def test_a_warning_that_is_raised_is_not_taken_for_damage(tmp_path):
+    train(tmp_path, epochs=2)
+    newest = tmp_path / "step-000000010.pt"
+    torch.save(torch.load(newest), newest, pickle_protocol=3)
+    with pytest.raises(UserWarning, match="pickle protocol 3"):
+        train(tmp_path, epochs=3)

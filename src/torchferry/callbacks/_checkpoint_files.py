@@ -44,8 +44,9 @@ def read(path: Path) -> dict[str, Any] | None:
                 if archive.testzip() is not None:  # torch itself checks no checksum.
                     return None
             file.seek(0)
-            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
-        except MemoryError:
+            with torch.sparse.check_sparse_tensor_invariants():  # Or torch 2.11 warns.
+                checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+        except (MemoryError, Warning):  # A filter can turn a warning into an error.
             raise
         except Exception:  # Damage shows as errors of many kinds.
             return None
