@@ -161,6 +161,7 @@ def test_a_weight_is_hashed_once(tmp_path, monkeypatch):
     assert sizes.count(model[0][0].weight.nbytes) == 1
 
 
+@pytest.mark.filterwarnings("ignore:Validating sparse tensor invariants")  # From torch 2.14 on.
 def test_sparse_lazy_and_unoptimized_weights_are_saved(tmp_path):
     def run(folder, steps):
         torch.manual_seed(0)
