@@ -4,6 +4,7 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
@@ -42,6 +43,7 @@ def test_an_optimized_module():
     assert fast.steps[:2] == ("channels-last", "folded batch norm")
 
 
+@pytest.mark.filterwarnings("ignore:Pickle.*itertools")  # Python 3.12 deprecates what it holds.
 def test_loaders_go_on_where_they_were():
     assert [batch.tolist() for batch in load("batches")] == [[2, 1, 4, 0], [5, 3]]
     numbers = load("cycle")

@@ -51,7 +51,7 @@ SAME = {
     "padded title": "Reviews,,\nExported,today,\n,,\n" + CLEAN,
     "comments": "# one, two, three\n# four\n" + CLEAN,
     "hint for Excel": "sep=;\n" + separated(";"),
-    "trailing separators": separated(",", lineterminator=",\n"),
+    "trailing separators": separated(",", lineterminator="#\n").replace("#", ","),
     "spaces after commas": 'id, price, text\n1, 2.5, "Zoë, ""hi"""\n2, -3, NA\n3, , "two\nlines"',
     "gzip": gzip.compress(CLEAN.encode()),
 }
