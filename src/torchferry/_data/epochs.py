@@ -11,7 +11,7 @@ from torchferry._batch.rows import count_rows
 from torchferry._data.iterable import check_is_batch, rows_of_batch, warn_if_rows_are_dropped
 from torchferry._data.pipeline import InputPipeline, Loaded
 from torchferry._data.resume import ResumableIterator
-from torchferry._data.source import Chunk, Shard, StreamSource, Task
+from torchferry._data.source import BatchRef, Chunk, Shard, StreamSource
 
 _PREFETCH = 2
 
@@ -29,7 +29,7 @@ class Batch(NamedTuple):
     rows: int
     total: int | None
     pieces: Sequence["Batch"] = ()  # Its micro-batches, if it has been cut.
-    task: Task | None = None  # How to read a micro-batch again.
+    task: BatchRef | None = None  # How to read a micro-batch again.
 
 
 class Epochs:

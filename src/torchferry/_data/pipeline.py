@@ -11,7 +11,7 @@ from torchferry._batch.placing import Place, copied
 from torchferry._batch.rows import as_fields
 from torchferry._convert.move import move_and_cast
 from torchferry._data.ordered_map import lookahead, ordered_map
-from torchferry._data.source import Chunk, Task, Traits
+from torchferry._data.source import BatchRef, Chunk, Traits
 from torchferry._data.streams import Context, copy_streams, thread_context
 
 _OnHost = tuple[Chunk, Any, Any]
@@ -46,25 +46,25 @@ class InputPipeline:
         self.streams = copy_streams(device)
         self._pins = self.streams is not None
 
-    def read(self, task: Task) -> Any:
+    def read(self, task: BatchRef) -> Any:
         """The rows of a task, on the host."""
         is_final = self.prepare is None or task.source.is_prepared
         return task.source.take(task.rows, self._pins and is_final)
 
-    def send(self, task: Task, batch: Any) -> Any:
+    def send(self, task: BatchRef, batch: Any) -> Any:
         """What `read` gave, prepared and on the device."""
         return self._upload(self._prepared(task, batch))()
 
-    def load(self, task: Task) -> Any:
+    def load(self, task: BatchRef) -> Any:
         return self.send(task, self.read(task))
 
-    def stages(self, task: Task) -> Loaded:
+    def stages(self, task: BatchRef) -> Loaded:
         """`load`, with what it was on the way."""
         raw = self.read(task)
         prepared = self._prepared(task, raw)
         return Loaded(Chunk(task.source, task.rows), raw, prepared, self._upload(prepared)())
 
-    def _prepared(self, task: Task, batch: Any) -> Any:
+    def _prepared(self, task: BatchRef, batch: Any) -> Any:
         if self.prepare is None or task.source.is_prepared:
             return batch
         return self._pinned(self.prepare(batch))

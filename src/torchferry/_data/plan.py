@@ -8,7 +8,7 @@ import numpy as np
 from torchferry._batch.index import Index, count, part, positions
 from torchferry._convert.arrays import Array
 from torchferry._data.blocks import Block
-from torchferry._data.source import Task
+from torchferry._data.source import BatchRef
 from torchferry._progress import Progress
 from torchferry._strategy import Strategy
 
@@ -36,7 +36,7 @@ def plan(
     strategy: Strategy,
     done_in: Callable[[Block], Array | None] = lambda block: None,
     progress: Progress | None = None,
-) -> Iterator[Task]:
+) -> Iterator[BatchRef]:
     """This rank's tasks, less the rows that an earlier run has done.
 
     Batches are cut before those rows are dropped, so a resumed run forms the same ones.
@@ -54,7 +54,7 @@ def plan(
                 if finished.all():
                     continue
                 rows = positions(rows)[~finished] if block.source.can_split() else rows
-            yield Task(block.source, rows, block.start, length)
+            yield BatchRef(block.source, rows, block.start, length)
 
 
 def _cut(span: slice, batching: Batching, done: Array | None) -> Iterator[tuple[Index, int]]:

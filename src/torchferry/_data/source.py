@@ -91,7 +91,7 @@ class IndexedSource(Protocol):
         return {}
 
 
-class Task(NamedTuple):
+class BatchRef(NamedTuple):
     """One batch to compute: rows of a source whose first row is row `start` of the result."""
 
     source: IndexedSource
@@ -191,7 +191,7 @@ class StreamSource(Stateful, Protocol):
         """Why a resume may not be exact."""
 
 
-Unread = TypeVar("Unread", Task, Chunk)
+Unread = TypeVar("Unread", BatchRef, Chunk)
 
 
 def announced(batches: Iterable[Unread]) -> Iterator[Unread]:

@@ -10,7 +10,7 @@ import torch
 
 from torchferry._batch.index import count, part, positions
 from torchferry._convert.devices import is_accelerator, is_out_of_memory
-from torchferry._data.source import Task
+from torchferry._data.source import BatchRef
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ class Backoff:
         self.limit: int | None = None
         self.fail: Callable[[int, Exception], None] | None = None
 
-    def run(self, compute: Callable[[Task], T], task: Task) -> Iterator[tuple[Task, T]]:
+    def run(self, compute: Callable[[BatchRef], T], task: BatchRef) -> Iterator[tuple[BatchRef, T]]:
         """Each piece of the task with its result. If the task fits, it is its own only piece."""
         for piece in self.pieces(task):
             again = [piece]
@@ -66,7 +66,7 @@ class Backoff:
             for smaller in again:
                 yield from self.run(compute, smaller)
 
-    def _bisect(self, task: Task, error: Exception) -> list[Task]:
+    def _bisect(self, task: BatchRef, error: Exception) -> list[BatchRef]:
         rows = count(task.rows)
         if rows > 1 and task.source.can_split():
             halves = part(task.rows, 0, rows // 2), part(task.rows, rows // 2, rows)
@@ -77,7 +77,7 @@ class Backoff:
             self.fail(place, error)
         return []
 
-    def halve(self, task: Task, error: Exception) -> bool:
+    def halve(self, task: BatchRef, error: Exception) -> bool:
         """Lower the limit, if that can cure the error."""
         rows = count(task.rows)
         if rows < 2 or not is_out_of_memory(error) or not task.source.can_split():
@@ -86,7 +86,7 @@ class Backoff:
         self.limit = min(half, self.limit or half)
         return True
 
-    def pieces(self, task: Task) -> Iterator[Task]:
+    def pieces(self, task: BatchRef) -> Iterator[BatchRef]:
         rows, start = count(task.rows), 0
         if self.limit is None or rows * task.length <= self.limit or not task.source.can_split():
             yield task

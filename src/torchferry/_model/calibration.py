@@ -22,7 +22,7 @@ from torchferry._convert.values import is_values
 from torchferry._data.blocks import Block
 from torchferry._data.pipeline import InputPipeline
 from torchferry._data.plan import Batching
-from torchferry._data.source import IndexedSource, Task
+from torchferry._data.source import BatchRef, IndexedSource
 from torchferry._model import fingerprint
 from torchferry._model.caller import Caller
 from torchferry._model.probe import fork_rng, probe_context
@@ -158,25 +158,25 @@ class Calibrator:
     def has_sample(self) -> bool:
         return self._sample is not None
 
-    def sample_unlike(self, task: Task) -> Sample | None:
+    def sample_unlike(self, task: BatchRef) -> Sample | None:
         """The output for another number of rows than the task has, if that can be had."""
         if self._sample is None or self._sample.rows == count(task.rows):
             self._sample = self._repeat(task, 1 if count(task.rows) == PROBE_ROWS else PROBE_ROWS)
         self.calibration.is_checked |= self._sample is not None
         return self._sample
 
-    def resample(self, task: Task) -> list[Sample]:
+    def resample(self, task: BatchRef) -> list[Sample]:
         """The outputs for the task's first row, repeated twice and three times."""
         return [sample for rows in (2, 3) if (sample := self._repeat(task, rows))]
 
-    def _repeat(self, task: Task, rows: int) -> Sample | None:
+    def _repeat(self, task: BatchRef, rows: int) -> Sample | None:
         if not task.source.can_split():
             return None
         with probe_context(), self.model.watching():
             output = self._try(task.source, np.full(rows, positions(task.rows)[0]))
         return None if output is None else Sample.of(output, rows)
 
-    def example_task(self, block: Block | None) -> Task:
+    def example_task(self, block: Block | None) -> BatchRef:
         """A few rows, or zeros, whose output shows the form of a result that has no rows."""
         if block is None or (not len(block.source) and block.source.take(slice(0, 0)) is None):
             raise ValueError(
@@ -187,7 +187,7 @@ class Calibrator:
         if not len(source):
             source = _Zeros(source, has_text=self._pipeline.prepare is not None)
         rows = min(len(source), PROBE_ROWS) if source.can_split() else len(source)
-        return Task(source, slice(0, rows))
+        return BatchRef(source, slice(0, rows))
 
     def fingerprint_output(
         self, source: IndexedSource, split: Callable[[Any, int], list[Any]], start: int = 0
@@ -237,7 +237,7 @@ class Calibrator:
             return None
 
     def _load(self, source: IndexedSource, rows: Index) -> Any:
-        return self._pipeline.load(Task(source, rows))
+        return self._pipeline.load(BatchRef(source, rows))
 
     def _try(self, source: IndexedSource, rows: Index) -> Any:
         try:

@@ -20,7 +20,7 @@ from torchferry._data.open import open_source
 from torchferry._data.ordered_map import lookahead, map_in_waves, ordered_map
 from torchferry._data.pipeline import InputPipeline
 from torchferry._data.plan import plan
-from torchferry._data.source import Reading, Shard, Task, announced
+from torchferry._data.source import BatchRef, Reading, Shard, announced
 from torchferry._data.streams import Context, CopyStreams, thread_context
 from torchferry._model.adapters import Adapter, AdapterCalibrator, foreign_model
 from torchferry._model.backoff import Backoff, RowsFailed, may_be_a_rows_fault
@@ -37,7 +37,7 @@ from torchferry._strategy import ALONE, Strategy
 _DOWNLOADS_IN_FLIGHT = 2
 _UNREAD = object()
 
-Results = Iterator[tuple[Task, list[Any]]]
+Results = Iterator[tuple[BatchRef, list[Any]]]
 """Tasks with the leaves of their outputs, which are valid only until the next is asked for."""
 
 
@@ -102,7 +102,7 @@ class Prediction:
                 sink.write(slice(0, 0), [None if leaf is None else leaf[:0] for leaf in leaves])
             return sink.finish()
 
-    def _results(self, tasks: Iterator[Task]) -> Results:
+    def _results(self, tasks: Iterator[BatchRef]) -> Results:
         device, streams = self._pipeline.device, self._pipeline.streams
         # An accelerator without streams, as MPS is, cannot take work from two threads.
         if self._options.threads > 1 and (streams or device is None or not is_accelerator(device)):
@@ -111,7 +111,7 @@ class Prediction:
             return self._with_downloads(tasks, streams)
         return itertools.chain.from_iterable(self.backoff.run(self._compute, t) for t in tasks)
 
-    def _compute(self, task: Task) -> list[Any]:
+    def _compute(self, task: BatchRef) -> list[Any]:
         try:
             output = self._call(self._pipeline.load(task))
         except Exception as error:
@@ -120,16 +120,16 @@ class Prediction:
             raise RowsFailed(error) from None
         return self._leaves(task, output)
 
-    def _with_downloads(self, tasks: Iterator[Task], streams: CopyStreams) -> Results:
+    def _with_downloads(self, tasks: Iterator[BatchRef], streams: CopyStreams) -> Results:
         """The host waits only for earlier downloads, so it reads a batch while others run."""
 
-        def start(task: Task) -> Any:
+        def start(task: BatchRef) -> Any:
             return streams.download(self._compute(task))
 
         started = (download for task in tasks for download in self.backoff.run(start, task))
         return ((task, receive()) for task, receive in lookahead(started, _DOWNLOADS_IN_FLIGHT))
 
-    def _on_threads(self, tasks: Iterator[Task]) -> Results:
+    def _on_threads(self, tasks: Iterator[BatchRef]) -> Results:
         """Workers prepare and call. The source is read on this thread alone."""
         threads, cores, pipeline = self._options.threads, torch.get_num_threads(), self._pipeline
 
@@ -137,7 +137,7 @@ class Prediction:
             torch.get_num_threads()  # Or torch would later apply its default over our setting.
             torch.set_num_threads(max(cores // threads, 1))
 
-        def work(item: tuple[Task, Any, Context]) -> tuple[Task, list[Any] | None]:
+        def work(item: tuple[BatchRef, Any, Context]) -> tuple[BatchRef, list[Any] | None]:
             task, batch, context = item
             if batch is _UNREAD:
                 return task, None
@@ -149,7 +149,7 @@ class Prediction:
                     raise
                 return task, None  # It is tried again, on the calling thread.
 
-        def read(task: Task) -> Any:
+        def read(task: BatchRef) -> Any:
             try:
                 return pipeline.read(task)
             except Exception:
@@ -175,7 +175,7 @@ class Prediction:
         finally:
             torch.set_num_threads(cores)
 
-    def _leaves(self, task: Task, output: Any) -> list[Any]:
+    def _leaves(self, task: BatchRef, output: Any) -> list[Any]:
         """The leaves of an output, checked against the first output."""
         if self.spec is None:
             output = copied(output)  # A probe may write into the same buffer.
@@ -198,7 +198,7 @@ class Prediction:
         return known
 
 
-def _with_pauses(tasks: Iterator[Task], sink: Sink) -> Iterator[Task]:
+def _with_pauses(tasks: Iterator[BatchRef], sink: Sink) -> Iterator[BatchRef]:
     for task in tasks:
         yield task
         sink.between_batches()

@@ -16,7 +16,7 @@ from torchferry._batch.samples import Rows
 from torchferry._convert import arrays, exact, frames
 from torchferry._convert.tensors import as_tensor
 from torchferry._convert.values import is_records, is_text, is_values
-from torchferry._data.source import Task
+from torchferry._data.source import BatchRef
 from torchferry._model.calibration import Calibrator, Sample, has_shape, parts_of
 from torchferry.tree import _spec
 from torchferry.tree._paths import LeafError, Path
@@ -40,7 +40,9 @@ class OutputSpec:
     chance. So the calibrator shows the output at another batch size, where it can.
     """
 
-    def __init__(self, output: Any, task: Task, calibrator: Calibrator, has_label: bool) -> None:
+    def __init__(
+        self, output: Any, task: BatchRef, calibrator: Calibrator, has_label: bool
+    ) -> None:
         self._has_label, known, rows = has_label, calibrator.calibration, count(task.rows)
         doubtful = _doubtful_lists(output, rows)
         is_due = _is_squeezed_output(output) if rows == 1 else not known.is_checked

@@ -21,12 +21,12 @@ from torchferry._data.open import open_loader, open_source
 from torchferry._data.pipeline import InputPipeline
 from torchferry._data.plan import plan
 from torchferry._data.source import (
+    BatchRef,
     Chunk,
     IndexedSource,
     Reading,
     Shard,
     StreamSource,
-    Task,
     announced,
 )
 from torchferry._data.windows import Windows
@@ -110,7 +110,7 @@ def evaluate(
 class _Planned(IterableSource):
     """This rank's tasks, as a stream. Those of an indexed source are all known at once."""
 
-    def __init__(self, tasks: Iterable[Task], indexed: IndexedSource | None) -> None:
+    def __init__(self, tasks: Iterable[BatchRef], indexed: IndexedSource | None) -> None:
         tasks = tasks if indexed is None else list(tasks)
         super().__init__(
             tasks, is_fresh=True, reads_lazily=True, is_prefetch_safe=False, resumes="seek"
@@ -191,9 +191,9 @@ class Scoring:
             output, target, losses = self.forward(batch.inputs)
             self.tracked.update(output, target, batch.rows)
             return losses
-        whole = Task(batch.chunk.data, batch.chunk.rows, batch.chunk.start or 0)
+        whole = BatchRef(batch.chunk.data, batch.chunk.rows, batch.chunk.start or 0)
 
-        def compute(piece: Task) -> tuple[float, tuple[Any, Any, dict[str, Tensor]]]:
+        def compute(piece: BatchRef) -> tuple[float, tuple[Any, Any, dict[str, Tensor]]]:
             if piece is whole:
                 weight = self.weight_of(batch.prepared, batch.inputs, batch.rows)
                 return weight, self.forward(batch.inputs)

@@ -17,7 +17,7 @@ from torchferry._convert.values import is_text
 from torchferry._data.blocks import Block, LoaderBatch
 from torchferry._data.epochs import Batch, Epochs
 from torchferry._data.pipeline import InputPipeline
-from torchferry._data.source import Chunk, IndexedSource, Shard, StreamSource, Task
+from torchferry._data.source import BatchRef, Chunk, IndexedSource, Shard, StreamSource
 from torchferry._model.backoff import Backoff
 from torchferry._model.calibration import Calibration, Calibrator
 from torchferry._model.caller import Caller
@@ -59,7 +59,7 @@ class Cutter:
         self._calibrator = Calibrator(model, pipeline, probe)
         self._is_on_gpu = model.device is not None and is_accelerator(model.device)
 
-    def cut(self, source: IndexedSource, rows: Index) -> list[Task]:
+    def cut(self, source: IndexedSource, rows: Index) -> list[BatchRef]:
         if not source.can_split():
             if self._size != "auto" and self._size < count(rows):
                 raise ValueError(
@@ -67,7 +67,7 @@ class Cutter:
                     "rows along their first axis. Pass the dataset as ferry.Rows(dataset), with "
                     "the loader's collate_fn as prepare=."
                 )
-            return [Task(source, rows)]
+            return [BatchRef(source, rows)]
         cost = None
         measure: Callable[[Index], Array] | None = source.lengths if source.varies else None
         if self._size == "auto":
@@ -79,7 +79,7 @@ class Cutter:
             order = np.argsort(-lengths, kind="stable")  # So a lack of memory shows at once.
             rows, lengths = positions(rows)[order], lengths[order]
         tasks = (
-            Task(source, part(rows, start, stop), length=int(lengths[start]))
+            BatchRef(source, part(rows, start, stop), length=int(lengths[start]))
             for start, stop in itertools.pairwise(self._bounds(lengths, cost))
         )
         return [piece for task in tasks for piece in self.backoff.pieces(task)]
@@ -183,7 +183,7 @@ class EpochsInPieces(Epochs):
             source = kind(batch, has_label=False)
         return source, slice(0, len(source))
 
-    def _piece(self, task: Task) -> Batch:
+    def _piece(self, task: BatchRef) -> Batch:
         loaded = self.pipeline.stages(task)
         if not task.source.can_split():  # Its rows are counted as a whole batch's are.
             loaded = loaded._replace(chunk=Chunk(loaded.raw))

@@ -21,7 +21,7 @@ from torchferry._data.dataset import DatasetSource
 from torchferry._data.open import open_source
 from torchferry._data.plan import Batching
 from torchferry._data.samples import RowsSource
-from torchferry._data.source import IndexedSource, Reading, StreamSource, Task
+from torchferry._data.source import BatchRef, IndexedSource, Reading, StreamSource
 from torchferry._data.windows import Windows
 from torchferry._model.adapters import rows as raw
 from torchferry._model.adapters.libraries import ForeignModel
@@ -169,11 +169,11 @@ class AdapterCalibrator(Calibrator):
         inputs = super().working_batch(source, rows, most)
         return inputs.rows if type(inputs) is _Raw else inputs
 
-    def example_task(self, block: Block | None) -> Task:
+    def example_task(self, block: Block | None) -> BatchRef:
         if block is not None and not len(block.source):
             empty = block.source.take(slice(0, 0))
             if empty is not None and self.model.raw_rows(empty) is not None:
-                return Task(block.source, slice(0, 0))
+                return BatchRef(block.source, slice(0, 0))
         return super().example_task(block)
 
 
