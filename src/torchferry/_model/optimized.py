@@ -1,20 +1,47 @@
 """What the layers below `optimize_for_inference` need to know of the models that it makes."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
 from torchferry._base.torch_private import all_modules
 
 
-class Optimization(NamedTuple):
-    precision: tuple[str, ...]  # What it has been lowered to, which the weights do not show.
-    reuses_memory: bool  # Whether its activations stay in place from one batch to the next.
+class Optimization(ABC):
+    """A faster stand-in for a module's `forward`."""
+
+    @property
+    @abstractmethod
+    def precision(self) -> tuple[str, ...]:
+        """The lower precisions that it computes in, which the weights do not show."""
+
+    @property
+    @abstractmethod
+    def reuses_memory(self) -> bool:
+        """Whether its activations stay in place from one batch to the next."""
+
+
+class LibraryWrapper(nn.Module):
+    """The base of a wrapper around an optimized copy of another library's model."""
+
+    _library_model: Any
+
+
+def unwrapped(model: Any) -> Any:
+    """Return the pipeline or encoder inside an optimized wrapper, or else `model` itself."""
+    return model._library_model if isinstance(model, LibraryWrapper) else model
 
 
 def optimizations_in(modules: Sequence[nn.Module]) -> list[Optimization]:
-    """A runner is the `_runner` of a wrapper, or stands in for a network's `forward`."""
-    inner = (vars(module) for root in modules for module in all_modules(root))
-    runners: list[Any] = [own.get("_runner", own.get("forward")) for own in inner]
-    return [r._ferry_optimization() for r in runners if hasattr(r, "_ferry_optimization")]
+    """Return the optimizations of these modules and of all modules under them."""
+    found = []
+    for root in modules:
+        for module in all_modules(root):
+            # A wrapper holds it as `_runner`. In a library's network it replaces `forward`.
+            attributes = vars(module)
+            runner = attributes.get("_runner", attributes.get("forward"))
+            if isinstance(runner, Optimization):
+                found.append(runner)
+    return found

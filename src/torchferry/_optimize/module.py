@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from torchferry._model.adapters import foreign_model
+from torchferry._model.optimized import LibraryWrapper
 from torchferry._optimize.runner import Runner
 from torchferry._optimize.steps import ALL, Steps
 
@@ -62,7 +63,7 @@ class Optimized(nn.Module):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
 
 
-class OptimizedWhole(Optimized):
+class OptimizedWhole(Optimized, LibraryWrapper):
     """Another library's model, whose network has the runner in place of its `forward`.
 
     So the library's own methods, such as `encode`, are the fast ones.
@@ -72,7 +73,7 @@ class OptimizedWhole(Optimized):
         foreign = foreign_model(model)
         assert foreign is not None
         super().__init__(foreign.owner, runner)
-        vars(self).update(_ferry_whole=model)
+        vars(self).update(_library_model=model, _ferry_whole=model)
         if foreign.owner is not foreign.module:  # So that a pipeline's weights are ours too.
             self.add_module("_network", foreign.module)
 
@@ -80,7 +81,11 @@ class OptimizedWhole(Optimized):
         vars(self._runner.module.network)["forward"] = self._runner
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._ferry_whole(*args, **kwargs)
+        return self._library_model(*args, **kwargs)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state.setdefault("_library_model", state["_ferry_whole"])
+        super().__setstate__(state)
 
 
 class OwnForward(nn.Module):

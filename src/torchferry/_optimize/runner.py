@@ -37,7 +37,7 @@ _MOST_REBUILDS = 2
 _is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
-class Runner:
+class Runner(Optimization):
     """Graphs are built at the first call, so it can be pickled and copied.
 
     `limit` is the error beyond which a graph of low precision is taken to be wrong. During the
@@ -160,8 +160,13 @@ class Runner:
         device = torch_private.all_tensors(module)[0].device
         return functools.partial(_autocast, fast, device.type, dtype)
 
-    def _ferry_optimization(self) -> Optimization:
-        return Optimization(precision_of(self.steps), OPENVINO in self.steps)
+    @property
+    def precision(self) -> Steps:
+        return precision_of(self.steps)
+
+    @property
+    def reuses_memory(self) -> bool:
+        return OPENVINO in self.steps
 
     @property
     def __signature__(self) -> inspect.Signature:

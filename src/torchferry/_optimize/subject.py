@@ -16,6 +16,7 @@ from torchferry._model.adapters import rows as raw
 from torchferry._model.adapters.libraries import ForeignModel, library_bases
 from torchferry._model.caller import Caller, spread
 from torchferry._model.copying import frozen_copy
+from torchferry._model.optimized import unwrapped
 from torchferry._optimize.module import Optimized, OptimizedWhole, OwnForward
 from torchferry._optimize.runner import Runner
 from torchferry._optimize.steps import Steps
@@ -26,7 +27,7 @@ _NO_ROWS = "example has no rows. Pass a batch like those that the model will get
 def subject_of(model: Any, example: Any) -> "Subject":
     foreign = foreign_model(model)
     if foreign is not None and not (foreign.takes_tensors and raw.holds_tensors(example)):
-        return WholeSubject(getattr(model, "_ferry_whole", model), foreign, example)
+        return WholeSubject(unwrapped(model), foreign, example)
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"model must be a torch.nn.Module, not a {type(model).__name__}. "
