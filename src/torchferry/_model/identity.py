@@ -1,0 +1,585 @@
+"""A job's identity: named digests of the weights, code and values that decide its results.
+
+One walk visits everything that the parts of a job refer to, by four rules:
+
+1. The user's code counts by its bytecode, with the globals, closures and defaults that it uses.
+2. A library's code counts by its name, and a library's object by the state that it would pickle.
+3. Of a namespace (a user's module or object, or a `Namespace`), the attributes count that any of
+   that code names. If none is named, or a library holds it, a library reads it, and all count.
+4. What is no setting (`_OPAQUE`) counts by its type, and bookkeeping (`_BOOKKEEPING`) not at all.
+"""
+
+import copyreg
+import dataclasses
+import functools
+import marshal
+import os
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, MappingView
+from contextlib import suppress
+from enum import Enum
+from operator import attrgetter
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, fx, nn
+
+from torchferry._convert import frames
+from torchferry._model import user_code
+from torchferry._model.optimized import Optimization
+
+Identity = dict[str, str]
+"""Digests by readable names, which hold no folder and none of the user's values."""
+
+_PYTHON = "the Python version"
+_CODE = "the code of "
+_MAX_DEPTH = 40
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+_WRAPPERS = ("DataParallel", "DistributedDataParallel", "OptimizedModule")
+_FIELDS = ("__annotations__", "__pydantic_fields__")
+_PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
+_DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
+_OPAQUE = re.compile(
+    r"_?(logging|loguru|tqdm|rich|wandb|mlflow|IPython|ipywidgets|torch\.utils\.tensorboard"
+    r"|thread|threading|queue|concurrent|multiprocessing|asyncio|subprocess|weakref|itertools"
+    r"|io|tempfile|os\._Environ|socket|ssl|http|requests|urllib3|httpx\d?|sqlalchemy|redis"
+    r"|random|numpy\.random|torch\._C\.Generator|torch\.(device|cuda|_dynamo))\b"
+)
+_HUGGING_FACE = (
+    r"\w*name_or_path|\w+_file|\w+_version|_commit_hash|_original_object_hash|\w*device(_map)?"
+    r"|call_count|_batch_size|_num_workers|init_kwargs|files_loaded|deprecation_warnings|verbose"
+    r"|_?model_card\w*|\w+_caches?|_caches|_prompt_length_mapping|_modules_placed|inference_mode"
+    r"|batch_size|show_progress_bar|_\w+_plan|_keys_to_ignore\w+|_weight_conversions|architectures"
+)
+_BOOKKEEPING = {
+    "torch": r"training|_is_hf_initialized|_compiled_call_impl|_flat_weight\w+|_\w*hooks?(_\w+)?"
+    r"|_parameters|_buffers|_modules|_non_persistent_buffers_set",
+    "transformers": _HUGGING_FACE,
+    "sentence_transformers": _HUGGING_FACE,
+    "peft": _HUGGING_FACE,
+    "lightning": "_trainer",
+    "pytorch_lightning": "_trainer",
+    "sklearn": r"_sklearn_version|_stop_words_id|n_jobs|verbose|refit_time_|cv_results_",
+    "torchferry": r"batch_size|device|threads|progress|report|_known|_one_batch",
+}
+# Bases that read no attribute of their subclasses.
+_NEUTRAL = re.compile(
+    r"builtins\.object|abc\.ABC|typing\.\w+|argparse\.\w+|types\.SimpleNamespace"
+    r"|torch\.nn\.modules\.module\.Module|torch\.(fx\.graph_module|export\._unlift)\..*"
+)
+# An object's state shows what these did.
+_LIFECYCLE = re.compile(r"__(new|init|post_init|del|[gs]etstate|reduce|reduce_ex|repr)__")
+
+
+def identity_of(parts: Mapping[str, object], *, opaque: Iterable[object] = ()) -> Identity:
+    """Return the identity of a job with these parts. Objects in `opaque` count by type alone.
+
+    >>> changes(identity_of({"top_k": 2, "call": len}), identity_of({"top_k": 1, "call": len}))
+    ['top_k']
+    """
+    walk = _Walk({"forward"}, set(), {id(value): (value, "opaque") for value in opaque})
+    while True:
+        walk.run(parts)
+        # Code that was met late may name what was passed over earlier.
+        if not any(map(walk.counts, walk.passed_over)):
+            if not walk.read_by_libraries - walk.implied:
+                break
+            walk.implied |= walk.read_by_libraries
+        walk = _Walk(walk.named, walk.implied, walk.settled)
+    entries = {name: _hash(sorted(digests))[:16] for name, digests in walk.entries.items()}
+    return {_PYTHON: _hash(sys.version_info[:2])[:16]} | entries
+
+
+def changes(now: Identity, *earlier: Identity) -> list[str]:
+    """Return the names of the entries that match none of the earlier identities."""
+    names = dict.fromkeys(name for identity in (now, *earlier) for name in identity)
+    changed = [name for name in names if all(now.get(name) != old.get(name) for old in earlier)]
+    if _PYTHON not in changed:
+        return changed
+    # Another Python compiles the same source to other bytecode, but it changes no result.
+    if changed == [_PYTHON]:
+        return []
+    return [name for name in changed if not name.startswith(_CODE)]
+
+
+class _Place(NamedTuple):
+    """Where a value was found: at or under the part or variable `name`, of `scope` if any."""
+
+    name: str
+    scope: str = ""
+    is_top: bool = True
+    is_in_library: bool = False
+
+    def label(self, attribute: str = "") -> str:
+        name = f"{self.name}.{attribute}" if attribute else self.name
+        return f"{name} in {self.scope}" if self.scope else name
+
+    def below(self, is_in_library: bool = False) -> "_Place":
+        return _Place(self.name, self.scope, False, is_in_library)
+
+
+class _Walk:
+    """One pass over a job. What has an entry gives its holder a reference, and not its digest.
+
+    So a change shows in one entry, and not in those of all that lead to it.
+    """
+
+    def __init__(
+        self, named: set[str], implied: set[str], settled: dict[int, tuple[object, str]]
+    ) -> None:
+        self.named = named  # The attributes that the user's code names.
+        self.implied = implied  # Those that libraries may read.
+        self.settled = settled  # The digests that another pass would not change, by id.
+        self.entries: defaultdict[str, set[str]] = defaultdict(set)
+        self.passed_over: set[str] = set()
+        self.read_by_libraries: set[str] = set()
+        self._seen: dict[int, tuple[object, str]] = {}
+        self._numbers: defaultdict[str, dict[int, int]] = defaultdict(dict)
+        self._classes: set[tuple[type, bool]] = set()
+        self._postponed: list[tuple[object, _Place]] = []
+        self._depth = 0
+        self._effects = 0
+
+    def run(self, parts: Mapping[str, object]) -> None:
+        for name, value in parts.items():
+            if value is not None:
+                self.record(name, self.visit(value, _Place(name)))
+        for number, (value, place) in enumerate(self._postponed):
+            self.record(place.label(), (number, self.visit(value, place)))
+
+    def record(self, label: str, content: object) -> None:
+        self._effects += 1
+        self.entries[label].add(_hash(content))
+
+    def reference(self, name: str, value: object) -> tuple[str, int]:
+        """Return what tells this value from others of the same name, in any process."""
+        self._effects += 1
+        numbers = self._numbers[name]
+        return name, numbers.setdefault(id(value), len(numbers))
+
+    def counts(self, attribute: str) -> bool:
+        is_named = attribute in self.named or user_code.ANY_ATTRIBUTE in self.named
+        return is_named or attribute in self.implied
+
+    def select(self, namespace: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the attributes that count."""
+        self._effects += 1
+        self.passed_over.update(name for name in namespace if not self.counts(name))
+        return {name: value for name, value in namespace.items() if self.counts(name)}
+
+    def visit(self, value: Any, place: _Place) -> object:
+        """Return a digest of the value, or the value itself if it is plain."""
+        if type(value) in _PLAIN:
+            return value
+        if type(value) is torch.dtype:  # Saving a transformers model turns its dtype into this.
+            return str(value).removeprefix("torch.")
+        value = _unwrapped(value)
+        if id(value) in self.settled:
+            return [self.settled[id(value)][1]]
+        effects = self._effects
+        if id(value) in self._seen:
+            self._effects += 1
+            return [self._seen[id(value)][1]]
+        if self._depth == _MAX_DEPTH:  # A graph of objects may be deeper than Python's stack.
+            self._effects += 1
+            self._postponed.append((value, place))
+            return ["postponed", len(self._postponed)]
+        self._seen[id(value)] = value, f"cycle to {self._depth}"
+        self._depth += 1
+        digest = _hash(self._describe(value, place))
+        self._depth -= 1
+        self._seen[id(value)] = value, digest
+        if self._effects == effects:
+            self.settled[id(value)] = value, digest
+        return [digest]
+
+    def items(self, values: Iterable[Any], place: _Place) -> list[Any]:
+        values = list(values)
+        if _PLAIN.issuperset(map(type, values)):
+            return values
+        place = place.below(place.is_in_library)
+        return [self.visit(value, place) for value in values]
+
+    def _describe(self, value: Any, place: _Place) -> object:
+        cls: type = type(value)
+        if cls in (list, tuple, dict, set, frozenset):
+            return cls.__name__, self._contents(value, place)
+        if _traits(cls).is_opaque:
+            return "opaque", cls.__qualname__
+        match value:
+            case type():
+                return self._class(value, is_called=True)
+            case FunctionType():
+                return self._function(value, place)
+            case ModuleType():
+                return self._python_module(value)
+            case MethodType():
+                self.named.add(getattr(value.__func__, "__name__", ""))
+                return self.visit(value.__func__, place), self.visit(value.__self__, place)
+            case MemberDescriptorType():  # A slot, whose value is among the instance's attributes.
+                return value.__name__
+            case property():
+                return self.items([value.fget, value.fset], place)
+            case staticmethod() | classmethod():
+                return cls.__name__, self.visit(value.__func__, place)
+            case Optimization():
+                return value.precision
+            case torch.export.ExportedProgram():
+                return self.visit(value.module(), place)
+            case torch.jit.ScriptFunction():
+                return self.visit(_script_graph(value), place)
+            case torch.ScriptMethod():
+                return value.name, self.visit(_script(value.owner), place)
+            case nn.Module():
+                return self._torch_module(value, place)
+            case Tensor():
+                return self._tensor(value, place)
+            case np.ndarray() | np.generic():
+                return self._array(np.asarray(value), place), self._mask(value, place)
+            case Enum():
+                described = cls.__name__, value.name, self.visit(value.value, place.below())
+                self._seen[id(value)] = value, _hash(described)  # Its class leads back to it.
+                self._class(cls)
+                return described
+            case functools.partial():
+                keywords = self._attributes(value, _partial_keywords(value), place)
+                return self.visit(value.func, place), self.items(value.args, place), keywords
+        return self._object(value, place)
+
+    def _contents(self, value: Any, place: _Place) -> object:
+        if isinstance(value, set | frozenset):
+            return sorted(map(_hash, self.items(value, place)))
+        if isinstance(value, Mapping):
+            return self.items(value.keys(), place), self.items(value.values(), place)
+        return self.items(value, place)
+
+    def _function(self, function: FunctionType, place: _Place) -> object:
+        values = user_code.closure_of(function) | user_code.defaults_of(function)
+        values.pop("__class__", None)  # For `super()`. The class counts through its instance.
+        namespace, name = function.__globals__, function.__code__.co_name
+        if user_code.is_library(namespace):
+            if _is_public(function):
+                return function.__module__, function.__qualname__
+            # It was made at run time, as by a decorator.
+            return namespace["__name__"], name, self.items(values.values(), place.below())
+        name = function.__qualname__ if function.__name__ == name else name
+        name = f"{user_code.module_name(namespace)}.{name.replace('.<locals>', '')}"
+        if name.endswith("<lambda>") and place.is_top:
+            name = place.label()
+        reference = self.reference(name, function)
+        self._seen[id(function)] = function, _hash(reference)
+        code = user_code.read_code(function.__code__)
+        self.named |= code.attributes
+        values |= self.select(_without_dunders(vars(function)))
+        names = code.globals
+        if "globals" in names or "eval" in names:
+            names = [key for key in namespace if not re.match(r"_\w*_$|_i*\d*$|In$|Out$", key)]
+        used = (
+            self._variables(values, name, reference),
+            self._globals(namespace, names),
+            self.items(user_code.imports_of(function), place),
+        )
+        self.record(_CODE + name, (reference, self.visit(code.steps, place), used))
+        return reference
+
+    def _python_module(self, module: ModuleType) -> object:
+        namespace = vars(module)
+        if user_code.is_library(namespace):
+            return module.__name__
+        name = user_code.module_name(namespace)
+        if definitions := self._globals(namespace, self.select(namespace)):
+            self.record(_CODE + name, (self.reference(name, namespace), definitions))
+        return self.reference(name, namespace)
+
+    def _globals(self, namespace: dict[str, Any], names: Iterable[str]) -> list[object]:
+        values = _without_dunders({name: namespace[name] for name in names if name in namespace})
+        if namespace.get("__file__"):  # Paths in the file's own folder move with it.
+            folder = os.path.dirname(os.path.abspath(namespace["__file__"]))
+            for name, value in values.items():
+                is_path = issubclass(type(value), str | os.PathLike)
+                if is_path and f"{value}{os.sep}".startswith(folder + os.sep):
+                    values[name] = "beside the file", str(value).removeprefix(folder)
+        scope = user_code.module_name(namespace)
+        return self._variables(values, scope, self.reference(scope, namespace))
+
+    def _variables(self, values: Mapping[str, Any], scope: str, owner: object) -> list[object]:
+        """Give each variable an entry. Return the digests of definitions, which need none."""
+        definitions: list[object] = []
+        for name, value in sorted(values.items()):
+            if _names_a_device(name, value):
+                continue
+            digest = self.visit(value, _Place(name, scope))
+            is_definition = issubclass(type(value), type | FunctionType) and value.__name__ == name
+            if is_definition or issubclass(type(value), ModuleType):
+                definitions.append((name, digest))
+            else:
+                self.record(f"{name} in {scope}", (owner, digest))
+        return definitions
+
+    def _class(self, cls: type, is_called: bool = False) -> object:
+        """Describe a class. Unless it `is_called`, the methods that make an instance never run."""
+        traits = _traits(cls)
+        references = [self.reference(base.__name__, base) for base in traits.own_bases]
+        if (cls, is_called) not in self._classes:
+            self._classes.add((cls, is_called))
+            for base, reference in zip(traits.own_bases, references, strict=True):
+                members = _without_dunders(vars(base))
+                members = self.select(members) if traits.is_namespace else members
+                members |= _special_members(base, is_called)
+                content = self._contents(dict(sorted(members.items())), _Place(base.__name__))
+                self.record(f"{_CODE}class {base.__name__}", (reference, content))
+        return references, traits.library_base
+
+    def _object(self, value: Any, place: _Place) -> object:
+        cls: type = type(value)
+        if frames.is_tabular(value) and not cls.__module__.startswith("pandas"):
+            # Their pickles show how the rows happen to be chunked.
+            columns = frames.series_of(frames.wrap(value))
+            return [(c.name, str(c.dtype), self.items(c.to_list(), place)) for c in columns]
+        if isinstance(value, set | frozenset | MappingView) or cls is type(vars(type)):
+            contents, state = self._contents(value, place), getattr(value, "__dict__", {})
+        else:
+            pickled, state = _pickled(value)
+            contents = self.items(pickled, place)
+        return self._class(cls), contents, self._attributes(value, _settings(value, state), place)
+
+    def _attributes(self, value: Any, state: dict[str, Any], place: _Place) -> object:
+        """Describe an object's attributes, and give an entry to those whose names would help."""
+        cls: type = type(value)
+        traits = _traits(cls)
+        is_module = isinstance(value, nn.Module)
+        if traits.is_namespace:
+            everything = {*state, *(key for base in traits.own_bases for key in vars(base))}
+            if not callable(value) and (place.is_in_library or self.named.isdisjoint(everything)):
+                self.read_by_libraries |= everything
+            state = self.select(state)
+        holder = place.label() if place.is_top else f"{cls.__name__} in {place.label()}"
+        reference = self.reference(holder, value) if place.is_top or is_module else None
+        below = place.below(not traits.own_bases and not traits.is_namespace)
+        folded = []
+        for name, attribute in sorted(state.items()):
+            if _names_a_device(name, attribute):
+                continue
+            digest = self.visit(attribute, below)
+            is_in_code = traits.is_namespace and name in self.named
+            is_in_library = not traits.is_namespace and not isinstance(value, Mapping)
+            if place.is_top and (is_in_code or is_in_library) and not name.startswith("_"):
+                self.record(place.label(name), (reference, digest))
+            elif is_module and (is_in_code or name in ("config", "generation_config", "processor")):
+                self.record(f"the {name} of {place.label()}", (reference, digest))
+            else:
+                folded.append((name, digest))
+        return reference, folded
+
+    def _torch_module(self, module: nn.Module, place: _Place) -> object:
+        state = dict(vars(module))
+        weights = {**module._parameters, **module._buffers}
+        layers = dict(module._modules.items())
+        hooks = [self.items(state[key].values(), place.below()) for key in _HOOKS]
+        code: object = None
+        if isinstance(module, torch.jit.ScriptModule):
+            code, weights = _script(module._c)
+            state, layers = {}, {}
+        elif isinstance(module, fx.GraphModule):
+            code = self.visit(type(module).forward, place)
+        # Weight normalization and pruning compute such an attribute anew for each call.
+        for name in weights:
+            if name.endswith(("_g", "_orig")):
+                state.pop(name.rpartition("_")[0], None)
+        described = self._class(type(module)), code
+        attributes = self._attributes(module, _settings(module, state), place)
+        reference = self.reference(f"module in {place.label()}", module)
+        if weights:
+            self.record(
+                f"the weights of {place.label()}", (reference, self._contents(weights, place))
+            )
+        structure = hooks, self._contents(layers, place.below())
+        if place.is_top:
+            self.record(f"the layers of {place.label()}", (reference, structure))
+            return described, attributes, reference
+        return described, attributes, reference, structure
+
+    def _tensor(self, tensor: Tensor, place: _Place) -> object:
+        if nn.parameter.is_lazy(tensor):
+            return "lazy"
+        if tensor.is_nested:
+            return self.items(tensor.unbind(), place)
+        described: list[object] = [str(tensor.dtype), tuple(tensor.shape)]
+        if type(tensor) not in (Tensor, nn.Parameter):  # A quantizer keeps its scales so.
+            described.append(
+                self._attributes(tensor, _settings(tensor, vars(tensor)), place.below())
+            )
+        if tensor.is_meta or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            return described
+        tensor = tensor.detach().cpu()
+        if tensor.is_quantized:
+            tensor = tensor.dequantize()
+        elif tensor.is_mkldnn:
+            tensor = tensor.to_dense()
+        elif tensor.layout != torch.strided:
+            tensor = tensor.to_sparse_coo().coalesce()
+            return described, self.items([tensor.indices(), tensor.values()], place)
+        tensor = tensor.as_subclass(Tensor).resolve_conj().resolve_neg().contiguous()
+        flat = tensor.as_strided([tensor.numel()], [1])
+        # `Tensor.numpy` would forbid the caller's tensor to be resized from then on.
+        return described, xxhash.xxh3_128_digest(np.from_dlpack(flat.view(torch.uint8)).data)
+
+    def _mask(self, array: Any, place: _Place) -> object:
+        return self.visit(getattr(array, "_mask", None), place)
+
+    def _array(self, array: np.ndarray[Any, Any], place: _Place) -> object:
+        if array.dtype.names:  # Between the fields there may be bytes that nobody wrote.
+            return [(name, self._array(array[name], place)) for name in array.dtype.names]
+        if array.dtype.hasobject:
+            return array.shape, self.items(array.ravel().tolist(), place)
+        content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        return array.shape, array.dtype.str, xxhash.xxh3_128_digest(content.data)
+
+
+class _Traits(NamedTuple):
+    own_bases: list[type]
+    library_base: str
+    is_namespace: bool
+    is_opaque: bool
+    bookkeeping: re.Pattern[str]
+
+
+@functools.lru_cache(maxsize=1024)
+def _traits(cls: type) -> _Traits:
+    own = [base for base in cls.__mro__ if not user_code.is_library(user_code.globals_of(base))]
+    names = [f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__ if base not in own]
+    packages = {name.partition(".")[0] for name in names}
+    bookkeeping = "|".join(_BOOKKEEPING[package] for package in packages & _BOOKKEEPING.keys())
+    is_opaque = any(map(_OPAQUE.match, names)) and not issubclass(cls, nn.Module)
+    is_namespace = all(map(_NEUTRAL.fullmatch, names))
+    return _Traits(own, names[0], is_namespace, is_opaque, re.compile(bookkeeping))
+
+
+def _hash(content: Any) -> str:
+    # Later versions of the format show which equal values happen to be one object.
+    return xxhash.xxh3_128_hexdigest(marshal.dumps(content, 2))
+
+
+def _pickled(value: Any) -> tuple[list[Any], dict[str, Any]]:
+    """Return what an object's pickle would hold: the rest, and the attributes."""
+    cls: type = type(value)
+    state = dict(getattr(value, "__dict__", {})) if cls.__dictoffset__ else {}
+    for base in _traits(cls).own_bases:
+        slots = (key for key, member in vars(base).items() if type(member) is MemberDescriptorType)
+        state |= {key: getattr(value, key, None) for key in slots}
+    if _traits(cls).is_namespace or "__wrapped__" in state:
+        return [], state
+    try:
+        reducer = copyreg.dispatch_table.get(cls)
+        reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+    except Exception:
+        reduced = None
+    if not isinstance(reduced, tuple):  # It is pickled by name, or not at all.
+        return [
+            reduced,
+            getattr(value, "__module__", None) if reduced else state.get("__name__"),
+        ], state
+    arguments = reduced[1]
+    pickled, items, pairs = (*reduced, None, None, None)[2:5]
+    rest = [[a for a in arguments if a is not cls], list(items or ()), dict(pairs or ())]
+    if type(pickled) is dict and all(type(key) is str for key in pickled):
+        return rest, state if _traits(cls).own_bases else pickled
+    return [*rest, pickled], state
+
+
+def _settings(value: object, state: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the attributes of an object that may change a result."""
+    cls: type = type(value)
+    is_bookkeeping = _traits(cls).bookkeeping.fullmatch
+    settings = {
+        name: attribute
+        for name, attribute in _without_dunders(state).items()
+        if not is_bookkeeping(name)
+        and (attribute is not None or getattr(cls, name, None) is not None)
+    }
+    backend: Any = settings.get("_tokenizer")
+    if is_bookkeeping("init_kwargs") and hasattr(backend, "to_str"):
+        # A transformers tokenizer sets the truncation and padding, which come first, at each call.
+        settings["_tokenizer"] = backend.to_str().partition('"added_tokens"')[2]
+        settings.pop("_vocab", None)  # A path, or a copy.
+        settings.pop("_merges", None)
+    return settings
+
+
+def _partial_keywords(partial: functools.partial[Any]) -> dict[str, Any]:
+    owner = getattr(partial.func, "__self__", partial.func)
+    cls: type = type(owner)
+    is_bookkeeping = _traits(cls).bookkeeping.fullmatch
+    return {k: v for k, v in partial.keywords.items() if k == "training" or not is_bookkeeping(k)}
+
+
+def _unwrapped(value: Any) -> Any:
+    """Return what was compiled or spread over devices, which gives the same results."""
+    cls: type = type(value)
+    if cls is FunctionType:
+        # A decorator of the user's may have copied this attribute.
+        is_compiled = value.__globals__.get("__name__", "").startswith("torch._dynamo")
+        return vars(value).get("_torchdynamo_orig_callable", value) if is_compiled else value
+    is_wrapper = cls.__name__ in _WRAPPERS and cls.__module__.startswith("torch.")
+    if is_wrapper and not any(vars(value)[hooks] for hooks in _HOOKS):
+        return _unwrapped(*value.children())
+    return value
+
+
+def _script(module: Any) -> tuple[list[str], dict[str, Any]]:
+    """Return a TorchScript module's graphs, and the values that they and its layers hold."""
+    held = torch._C._jit_debug_module_iterators(module)  # type: ignore[attr-defined]
+    values = {
+        name: value
+        for name, value in held["named_attributes_r"]
+        if not isinstance(value, torch.ScriptModule) and name.rpartition(".")[2] != "training"
+    }
+    graphs = []
+    for name in module._method_names():
+        graph, values[name] = _script_graph(module._get_method(name))
+        graphs.append(graph)
+    return graphs, values
+
+
+def _script_graph(function: Any) -> tuple[str, list[Any]]:
+    """Return a graph's text, without source lines and class names, and its constants."""
+    graph = function.inlined_graph
+    constants = [node.output().toIValue() for node in graph.findAllNodes("prim::Constant")]
+    return re.sub(r"#.*|__torch__[\w.]*", "", str(graph)), constants
+
+
+def _is_public(function: FunctionType) -> bool:
+    """Whether a library's function is found under its name."""
+    with suppress(KeyError, AttributeError):
+        module = sys.modules[function.__module__]
+        found = attrgetter(function.__qualname__)(module)
+        return getattr(found, "__func__", found) is function and user_code.is_library(vars(module))
+    return False
+
+
+def _special_members(cls: type, is_called: bool) -> dict[str, Any]:
+    """Return the members of a class that Python uses although no code names them."""
+    members = {
+        name: member
+        for name, member in vars(cls).items()
+        if name.startswith("__") and type(member) in (FunctionType, staticmethod)
+    }
+    if is_called:
+        return members | {name: vars(cls).get(name) or None for name in _FIELDS}
+    if dataclasses.is_dataclass(cls):  # These would name all of its fields.
+        members.pop("__eq__", None)
+        members.pop("__hash__", None)
+    return {name: member for name, member in members.items() if not _LIFECYCLE.fullmatch(name)}
+
+
+def _without_dunders(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in values.items() if not k.startswith("__") or k == "__wrapped__"}
+
+
+def _names_a_device(name: str, value: object) -> bool:
+    return type(value) is str and "device" in name.lower() and bool(_DEVICE.fullmatch(value))
