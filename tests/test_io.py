@@ -110,6 +110,13 @@ def test_codecs_by_name_in_both_directions(path, codec):
     assert_same(io.load_array(path), array)
 
 
+def test_the_one_bit_bools_of_pytables_3_12():
+    array = np.arange(12).reshape(4, 3) % 3 == 0
+    with io.open_array(Path(__file__).parent / "samples/pytables-3.12-bools.h5") as stored:
+        for index in (..., 1, (2, 0), (slice(1, None, 2), 1), [3, 0]):
+            assert_same(stored[index], array[index])
+
+
 @pytest.mark.parametrize("options", [{"compression": None}, {"level": 0}])
 def test_no_compression(path, options):
     array = np.zeros(10_000)

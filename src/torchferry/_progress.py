@@ -37,8 +37,12 @@ class Progress:
     ) -> None:
         if show is not None and not isinstance(show, bool):
             raise TypeError(f"progress must be True, False or None, not {show!r}.")
-        self.total, self.label, self.unit, self.details = total, label, unit, details
-        self.done = self._initial = done
+        self.total = total
+        self.label = label
+        self.unit = unit
+        self.details = details
+        self.done = done
+        self._initial = done
         self._forced = show is True
         self._silent = _is_silent(show)
         self._bar: tqdm[NoReturn] | None = None
@@ -69,13 +73,13 @@ class Progress:
             self._show()
 
     def begin(self, label: str) -> None:
-        """Name a long piece of work. A bar shows it at once, as no count will come for a while."""
+        """Set the label, and redraw a bar at once: the next count may be a long way off."""
         self.label = label
         if not self._silent and _has_display():
             self._draw()
 
     def skip(self, count: int) -> None:
-        """Count work that an earlier run did, which says nothing of the rate."""
+        """Count work that an earlier run did, and leave it out of the rate."""
         self.done += count
         self._initial += count
 
@@ -98,7 +102,9 @@ class Progress:
             if outer:
                 outer[-1]._draw()  # tqdm stacks bars in the order in which they open.
             self._bar = self._open_bar(leave=not outer)
-        self._bar.n, self._bar.initial, self._bar.total = self.done, self._initial, self.total
+        self._bar.n = self.done
+        self._bar.initial = self._initial
+        self._bar.total = self.total
         self._bar.set_description_str(printable(self.label), refresh=False)
         self._bar.set_postfix_str(self._postfix())
 
@@ -197,8 +203,8 @@ def progress_bar(
 
 
 def length_of(iterable: object) -> int | None:
-    """The length, or `None` where there is none. `len` of a streaming DataLoader raises."""
+    """Return the length, or `None` where there is none."""
     try:
         return len(iterable) if isinstance(iterable, Sized) else None
-    except TypeError:
+    except TypeError:  # A DataLoader over a stream has a `__len__` that raises.
         return None

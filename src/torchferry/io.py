@@ -135,7 +135,8 @@ class StoredArray:
         return self._gather(wanted.ravel()).reshape(wanted.shape + self.shape[1:])
 
     def _gather(self, rows: NDArray[Any]) -> NDArray[Any]:
-        """Read each chunk's rows with one slice. HDF5's own selection is many times slower."""
+        """Read the given rows, with one slice for each chunk that holds some."""
+        # HDF5's own selection of rows is many times slower.
         result = np.empty((len(rows), *self.shape[1:]), self.dtype)
         if result.size:
             chunk = self._dataset.chunks or _chunk_shape(self.shape, self.dtype.itemsize)
@@ -143,7 +144,8 @@ class StoredArray:
             ordered = rows[order]
             cuts = np.flatnonzero(np.diff(ordered // chunk[0])) + 1
             for start, stop in itertools.pairwise([0, *cuts.tolist(), len(rows)]):
-                first, last = int(ordered[start]), int(ordered[stop - 1])
+                first = int(ordered[start])
+                last = int(ordered[stop - 1])
                 span = self._read(slice(first, last + 1))
                 result[order[start:stop]] = span[ordered[start:stop] - first]
         return result
@@ -166,13 +168,21 @@ class StoredArray:
 
     def _read(self, index: Any) -> Any:
         with _errors_with_path(self._path):
-            values = self._dataset[index]
-        return values.astype(bool) if self.dtype == bool else values
+            if self.dtype != bool:
+                return self._dataset[index]
+            # h5py cannot convert the one-bit fields of PyTables 3.12, so this converts nothing.
+            h5py, _ = _libraries()
+            part = h5py.VirtualSource(self._dataset)[index]
+            values = np.empty(part.shape, np.uint8)
+            space = h5py.h5s.create_simple(values.shape)
+            self._dataset.id.read(space, part.sel.id, values, self._dataset.id.get_type())
+            return values != 0
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("An array on disk cannot be used without reading a copy.")
-        size, memory = math.prod(self.shape) * self.dtype.itemsize, _memory()
+        size = math.prod(self.shape) * self.dtype.itemsize
+        memory = _memory_limit()
         if size > memory:
             raise MemoryError(
                 f"{self._path} declares {self.shape} {self.dtype}, or {size / 1e9:,.1f} GB, but "
@@ -197,7 +207,7 @@ class StoredArray:
 
 
 def _libraries() -> tuple[ModuleType, ModuleType]:
-    """Importing hdf5plugin is what teaches h5py to read Blosc."""
+    """Import h5py, and hdf5plugin, which lets it read Blosc."""
     return require("h5py", "hdf5"), require("hdf5plugin", "hdf5")
 
 
@@ -219,8 +229,9 @@ def _storable(array: ArrayLike) -> NDArray[Any] | StoredArray:
 
 
 def _chunk_shape(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
-    """As many whole rows as fit in a chunk. A row that is too big is cut into even parts."""
-    room, lengths = _CHUNK_BYTES // itemsize, []
+    """Return the shape of as many whole rows as fit in a chunk, or of an even part of a row."""
+    room = _CHUNK_BYTES // itemsize
+    lengths = []
     for length in reversed(shape):
         parts = math.ceil(length / max(room, 1))
         lengths.append(math.ceil(length / parts))
@@ -229,7 +240,7 @@ def _chunk_shape(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
 
 
 def _slabs(shape: tuple[int, ...], chunks: tuple[int, ...] | None) -> list[slice | EllipsisType]:
-    """Runs of whole chunks, so that a view or an array on disk is never copied all at once."""
+    """Return indices that cover the array in runs of whole chunks, to copy one at a time."""
     if chunks is None:
         return [] if shape else [...]
     per_row = math.prod(shape[1:]) // math.prod(chunks[1:])
@@ -281,8 +292,8 @@ def _reopen(path: str, version: tuple[int, int]) -> StoredArray:
     return StoredArray(path)
 
 
-def _memory() -> int:
-    """The bytes of memory in this machine, or in this container if that has less."""
+def _memory_limit() -> int:
+    """Return the bytes of memory in this machine, or in this container if that has less."""
     limits = [sys.maxsize]
     with suppress(AttributeError, OSError, ValueError):  # Windows rejects the allocation itself.
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))

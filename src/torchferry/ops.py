@@ -141,10 +141,13 @@ def interp(x: ArrayLike, xp: ArrayLike, fp: ArrayLike, *, extrapolate: bool = Fa
     after = torch.searchsorted(xp.contiguous(), x.contiguous(), right=True)
     if extrapolate:
         after = after.clamp(1, len(xp) - 1)
-    left, right = (after - 1).clamp(min=0), after.clamp(max=len(xp) - 1)
-    x0, x1, y0, y1 = xp[left], xp[right], fp[left], fp[right]
+    left = (after - 1).clamp(min=0)
+    right = after.clamp(max=len(xp) - 1)
+    x0, y0 = xp[left], fp[left]
+    x1, y1 = xp[right], fp[right]
     # Each hazard is masked before the arithmetic, since a NaN masked later reaches the gradient.
-    beyond, finite = left == right, (y1 - y0).isfinite()
+    beyond = left == right
+    finite = (y1 - y0).isfinite()
     fraction = (x - x0).where(~beyond, 0) / (x1 - x0).where(~beyond, 1)
     line = y0 + fraction * (y1 - y0).where(finite, 0)
     y = line.where(finite | (fraction == 0), y0 + y1).where(~x.isnan(), math.nan)
@@ -193,7 +196,8 @@ def geometric_sum(first: float, ratio: float, n: int) -> int:
     """
     n = check_integer("n", n, least=0)
     # The numbers are read as written: in floats 10 + 10 * 1.1 can land above 21 and round to 22.
-    start, growth = Fraction(str(first)), Fraction(str(ratio))
+    start = Fraction(str(first))
+    growth = Fraction(str(ratio))
     return math.ceil(start * n if growth == 1 else start * (growth**n - 1) / (growth - 1))
 
 

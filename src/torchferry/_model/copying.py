@@ -8,7 +8,7 @@ from torchferry._model.modes import set_mode
 
 
 def frozen_copy(model: nn.Module) -> nn.Module:
-    """A deep copy in eval mode, whose weights need no gradients."""
+    """Return a deep copy in eval mode, whose weights need no gradients."""
     # `deepcopy` rejects computed tensors, which pruning and the older `weight_norm` leave behind.
     computed = {
         id(value): value.detach().clone()
