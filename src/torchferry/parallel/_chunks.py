@@ -1,155 +1,201 @@
-"""A parallel map over chunks whose size adapts to the time that they take."""
+"""Mapping a function over items that travel to the workers in chunks."""
 
+import functools
+import itertools
 import math
-import threading
+import os
+import pickle
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future, TimeoutError
-from functools import partial
-from queue import Empty, SimpleQueue
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future
+from queue import SimpleQueue
 from time import perf_counter
 from typing import Any
 
-from torchferry.parallel import _child, _pickling
-from torchferry.parallel._workers import Worker, WorkerGroup
+from torchferry._progress import length_of
+from torchferry.parallel import _pickling, _workers
+from torchferry.parallel._workers import Workers
+
+ChunkFunction = Callable[[list[Any], list[Any]], None]
+"""Takes a chunk's items and a list, to which it appends their results."""
+
+Chunks = Generator[tuple[int, list[Any]], None, None]
+"""The index of each chunk's first item, with the chunk's results."""
 
 _CHUNK_SECONDS = 0.05  # Long beside a round trip, and short enough to share the last items evenly.
 _CHUNK_BYTES = 4 << 20
+_MAX_CHUNK_ITEMS = 1024
 _MAX_GROWTH = 64  # One quick chunk says little about the next.
-_MAX_READ = 1024  # Items are read before their size is known.
-
-Outcome = tuple[list[Any], BaseException | None]
-"""A chunk's results, and the error that ended it early."""
+_CHUNKS_PER_WORKER = 4
 
 
-def read_chunk(items: Iterator[Any], count: int, *, exact: bool) -> list[Any]:
-    """Up to `count` items. Unless `exact`, a slow source gives what it has after a moment."""
-    chunk = []
-    count = count if exact else min(count, _MAX_READ)
-    deadline = math.inf if exact else perf_counter() + _CHUNK_SECONDS
+def each(fn: Callable[[Any], Any], items: list[Any], results: list[Any]) -> None:
+    """Call `fn` on each item. The built-in `map` would take a `StopIteration` for the end."""
     for item in items:
-        chunk.append(item)
-        if len(chunk) >= count or perf_counter() > deadline:
-            break
-    return chunk
+        results.append(fn(item))
 
 
-def next_size(count: int, seconds: float, message_bytes: int = 0) -> int:
-    """The size of the next chunk, given what one of `count` items took."""
-    growth = min(
-        _MAX_GROWTH, _CHUNK_SECONDS / max(seconds, 1e-9), _CHUNK_BYTES / max(message_bytes, 1)
-    )
-    return max(1, int(count * growth))
+class FromFactory:
+    """A chunk function that calls `factory()` at its first chunk, and then what that returned."""
+
+    def __init__(self, factory: Callable[[], Any]) -> None:
+        self._factory = factory
+        self._fn: Any = None
+
+    def __call__(self, items: list[Any], results: list[Any]) -> None:
+        if self._fn is None:
+            self._fn = self._factory()
+        if not callable(self._fn):
+            raise TypeError(
+                f"factory() returned {type(self._fn).__name__}. It must return a function "
+                "that takes a list of items and yields one result for each."
+            )
+        count = len(items)
+        results += self._fn(items)
+        if len(results) != count:
+            raise ValueError(
+                f"The function from factory() gave {len(results)} results for {count} items. "
+                "It must give one for each item, in order."
+            )
 
 
-class Job:
-    """One function mapped over many items.
+class _Reader:
+    """Cuts items into chunks of `chunksize`, or of a size that adapts to what chunks cost."""
 
-    The caller's thread reads and adds items, and the group's threads cut chunks from them.
-    """
+    def __init__(self, items: Iterable[Any], workers: int, chunksize: int | None) -> None:
+        self._items = iter(items)
+        self._is_fixed = chunksize is not None
+        self._size = chunksize or 1
+        self._max_size = _MAX_CHUNK_ITEMS
+        if workers and (length := length_of(items)):
+            self._max_size = min(self._max_size, _even_size(length, workers))
 
-    def __init__(
-        self,
-        group: WorkerGroup,
-        fn: Callable[..., Any],
-        size: int | None,
-        *,
-        is_factory: bool = False,
-    ) -> None:
-        self._group, self._is_factory = group, is_factory
-        self._function = _pickling.pack_request(fn, group.classes)
-        self._token = object()
-        self._fixed, self._size = size is not None, size or 1
-        self._lock = threading.RLock()
-        self._waiting: deque[tuple[int, list[Any], int]] = deque()  # First index, items, taken.
-        self._running = self._added = 0
-        self._done: SimpleQueue[tuple[int, Outcome]] = SimpleQueue()
-        self._abandoned = False
+    def read(self) -> list[Any]:
+        """Return the next chunk. Unless the size is fixed, a slow source gives what it has."""
+        chunk = []
+        deadline = math.inf if self._is_fixed else perf_counter() + _CHUNK_SECONDS
+        for item in self._items:
+            chunk.append(item)
+            if len(chunk) >= self._size or perf_counter() > deadline:
+                break
+        return chunk
 
-    def add(self, items: list[Any]) -> None:
-        if items:
-            with self._lock:
-                self._waiting.append((self._added, items, 0))
-                self._added += len(items)
-                self._dispatch()
+    def adapt(self, count: int, seconds: float, size_in_bytes: int = 1) -> None:
+        """Size the next chunk by what one of `count` items took."""
+        if not self._is_fixed:
+            growth = min(_CHUNK_SECONDS / max(seconds, 1e-9), _CHUNK_BYTES / size_in_bytes)
+            self._size = max(1, min(int(count * min(growth, _MAX_GROWTH)), self._max_size))
 
-    def results(
-        self,
-        source: Iterator[Any] | None,
-        *,
-        ordered: bool,
-        buffersize: int | None = None,
-        deadline: float | None = None,
-    ) -> Generator[tuple[int, list[Any]], None, None]:
-        """Yield each chunk's first index and results, reading at most `buffersize` items ahead."""
-        yielded = 0
-        early: dict[int, Outcome] = {}
+
+def run(
+    fn: ChunkFunction, items: Iterable[Any], count: int, chunksize: int | None = None
+) -> Chunks:
+    """Yield chunks as they finish, from `count` workers that last as long as the generator."""
+    reader = _Reader(items, count, chunksize)
+    return _run_in_workers(fn, reader, count) if count else _run_here(fn, reader)
+
+
+def _run_here(fn: ChunkFunction, reader: _Reader) -> Chunks:
+    start = 0
+    while chunk := reader.read():
+        results: list[Any] = []
+        began = perf_counter()
+        fn(chunk, results)
+        reader.adapt(len(results), perf_counter() - began)
+        yield start, results
+        start += len(results)
+
+
+def _run_in_workers(fn: ChunkFunction, reader: _Reader, count: int) -> Chunks:
+    starts: dict[Future[Any], int] = {}  # Of the chunks that have not been yielded.
+    finished: SimpleQueue[Future[Any]] = SimpleQueue()
+    items_read = 0
+    with Workers(count, fn) as workers:
+        while True:
+            if finished.empty() and len(starts) < 2 * count and (chunk := reader.read()):
+                request = _pickling.pack_request(chunk, workers.sent_classes)
+                future = workers.submit(_run_chunk, None, request)
+                future.add_done_callback(finished.put)
+                starts[future] = items_read
+                items_read += len(chunk)
+            elif starts:
+                future = finished.get()
+                (results, error), seconds, size_in_bytes = future.result()
+                if error is not None:
+                    raise error
+                reader.adapt(len(results), seconds, size_in_bytes)
+                yield starts.pop(future), results
+            else:
+                return
+
+
+def run_in_order(
+    submit: Callable[..., Future[Any]],
+    fn: ChunkFunction,
+    items: Iterator[Any],
+    *,
+    workers: int,
+    sent_classes: set[type],
+    chunksize: int | None,
+    buffersize: int | None,
+    timeout: float | None,
+) -> Iterator[Any]:
+    """Submit all items now, or the first `buffersize`, and return an iterator of the results."""
+    deadline = None if timeout is None else perf_counter() + timeout
+    job = os.urandom(8), _pickling.pack_request(fn, sent_classes)
+    first_items = list(itertools.islice(items, buffersize))
+    size = chunksize or _even_size(len(first_items), workers)
+    futures: deque[Future[Any]] = deque()
+
+    def submit_chunks(new_items: list[Any]) -> None:
+        for start in range(0, len(new_items), size):
+            request = _pickling.LazyRequest(new_items[start : start + size], sent_classes)
+            futures.append(submit(_run_chunk, job, request))
+
+    def chunks() -> Iterator[list[Any]]:
         try:
-            while source is not None or yielded < self._added:
-                size = self._size if self._fixed else min(self._size, _MAX_READ)
-                room = (buffersize or 2 * self._group.size * size) - (self._added - yielded)
-                has_room = room > 0 if buffersize else room >= size
-                if source is not None and has_room and self._done.empty():
-                    items = read_chunk(source, min(size, room), exact=self._fixed)
-                    source = source if items else None
-                    self.add(items)
-                    continue
-                start, outcome = self._next_done(deadline)
-                early[start] = outcome
-                while (start := yielded if ordered else start) in early:
-                    values, error = early.pop(start)
-                    yielded += len(values)
-                    yield start, values
-                    if error is not None:
-                        raise error
+            while futures:
+                seconds_left = None if deadline is None else deadline - perf_counter()
+                try:
+                    results, error = futures[0].result(seconds_left)[0]
+                except pickle.PicklingError as cause:
+                    raise _pickling.cannot_send("it cannot be pickled") from cause
+                futures.popleft()
+                yield results
+                if error is not None:
+                    raise error
+                if buffersize:
+                    submit_chunks(list(itertools.islice(items, len(results))))
         finally:
-            self._abandoned = True
+            for future in futures:
+                future.cancel()
 
-    def _next_done(self, deadline: float | None) -> tuple[int, Outcome]:
-        timeout = None if deadline is None else max(0, deadline - perf_counter())
-        try:
-            return self._done.get(timeout=timeout)
-        except Empty:
-            raise TimeoutError("The results were not ready within the timeout.") from None
+    submit_chunks(first_items)
+    return itertools.chain.from_iterable(chunks())
 
-    def _dispatch(self) -> None:
-        while self._waiting and self._running < self._group.size and not self._abandoned:
-            first, items, taken = self._waiting.popleft()
-            left = len(items) - taken
-            size = self._size
-            if self._group.cancelling:
-                size = left
-            elif not self._fixed and not self._waiting:
-                # Chunks shrink towards the end, so that the workers finish together.
-                size = min(size, max(left // (4 * self._group.size), size // 8, 1))
-            chunk = items[taken : taken + size]
-            if len(chunk) < left:
-                self._waiting.appendleft((first, items, taken + len(chunk)))
-            future: Future[Outcome] = Future()
-            future.add_done_callback(partial(self._finished, first + taken))
-            self._running += 1
-            self._group.run(partial(self._run, first + taken, chunk), future)
 
-    def _run(self, start: int, chunk: list[Any], worker: Worker) -> Outcome:
-        function = None if worker.job_token is self._token else self._function
-        seconds = math.inf if self._fixed else 2 * _CHUNK_SECONDS
-        worker.job_token, began = None, perf_counter()
-        values, error = worker.call(_child.run_chunk, function, self._is_factory, chunk, seconds)
-        worker.job_token = self._token
-        with self._lock:
-            if not self._fixed:
-                self._size = next_size(len(values), perf_counter() - began, worker.message_bytes)
-            if error is None and len(values) < len(chunk):
-                self._waiting.appendleft((start, chunk, len(values)))
-        return values, error
+def _even_size(length: int, workers: int) -> int:
+    return max(1, math.ceil(length / (_CHUNKS_PER_WORKER * workers)))
 
-    def _finished(self, start: int, future: Future[Outcome]) -> None:
-        try:
-            outcome = future.result()
-        except BaseException as error:
-            outcome = [], error
-        with self._lock:
-            self._running -= 1
-            self._dispatch()
-        if outcome[0] or outcome[1] is not None:  # Else its time ran out before it began.
-            self._done.put((start, outcome))
+
+# What follows runs in a worker.
+
+
+def _run_chunk(job: tuple[bytes, bytes] | None, request: bytes) -> tuple[object, float, int]:
+    """Return the results with the error that ended them, the time taken and the bytes moved."""
+    began = perf_counter()
+    results: list[Any] = []
+    error = None
+    try:
+        _function_of(job)(_pickling.unpack_request(request), results)
+    except BaseException as raised:
+        error = _pickling.ErrorReply(raised)
+    _workers.flush_output()
+    reply = _pickling.Reply((results, error))
+    return reply, perf_counter() - began, len(request) + len(reply.data)
+
+
+@functools.lru_cache(maxsize=1)
+def _function_of(job: tuple[bytes, bytes] | None) -> Any:
+    """Unpickle a job's function once. A job is a random id and that function, or else `None`."""
+    return _pickling.unpack_request(_workers.first_request if job is None else job[1])

@@ -1,12 +1,14 @@
-"""Serialization between a pool and its workers: cloudpickle, with fixes for its pitfalls."""
+"""Requests to workers and their replies: cloudpickle, with fixes for its pitfalls."""
 
 import importlib
 import io
 import pickle
 import random
 import sys
+import traceback
 import types
-from collections.abc import Iterable
+import weakref
+from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -17,91 +19,9 @@ if TYPE_CHECKING:
 
 # A class from a script or notebook travels by value. Were it to come back by value too,
 # cloudpickle would overwrite the original's methods with copies that see stale globals.
-# So both ends number such classes, and a reply holds only the number.
-Classes = dict[int, type]
-
-
-def pack_request(value: object, classes: Classes) -> bytes:
-    """Pickle `value` for a worker, and note in `classes` those that it copies."""
-    buffer = io.BytesIO()
-    pickler = _Pickler(buffer, {})
-    try:
-        pickler.dump(value)
-    except Exception as error:
-        raise TypeError(
-            f"The function or its input cannot be sent to a worker: {error}. "
-            "Create such objects inside the function, or pass workers=0."
-        ) from error
-    pickler.dump(dict(pickler.copied))  # The memo makes these references to the same copies.
-    classes.update(pickler.copied)
-    return buffer.getvalue()
-
-
-def unpack_request(data: bytes, classes: Classes) -> Any:
-    unpickler = pickle.Unpickler(io.BytesIO(data))
-    value = unpickler.load()
-    classes.update(unpickler.load())
-    return value
-
-
-def pack_reply(value: object, classes: Classes) -> bytes:
-    buffer = io.BytesIO()
-    _Pickler(buffer, classes).dump(value)
-    return buffer.getvalue()
-
-
-def unpack_reply(data: bytes, classes: Classes) -> Any:
-    unpickler = _ReplyUnpickler(io.BytesIO(data))
-    unpickler.classes = classes
-    return unpickler.load()
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, buffer: io.BytesIO, borrowed: Classes) -> None:
-        super().__init__(buffer)
-        self.numbers = {id(cls): number for number, cls in borrowed.items()}
-        self.copied: Classes = {}
-        self.ipc_reducers = ForkingPickler(io.BytesIO()).dispatch_table
-
-    def reducer_override(self, obj: Any) -> Any:
-        if id(obj) in self.numbers:
-            return _original_class, (self.numbers[id(obj)],)
-        if isinstance(obj, (type, types.FunctionType)):
-            reduced = super().reducer_override(obj)
-            if isinstance(obj, type) and reduced is not NotImplemented:
-                self.copied[id(obj)] = obj
-            return reduced
-        if isinstance(obj, BaseException):
-            return _reduce_error(obj)
-        home = type(obj).__module__
-        if home in _GENERATOR_MODULES and obj is _global_generator(_GENERATOR_MODULES[home]):
-            # `from random import random` would otherwise give every worker the same state.
-            return _global_generator, (_GENERATOR_MODULES[home],)
-        if type(obj) in self.ipc_reducers and not home.startswith(
-            ("builtins", "functools", "torch")
-        ):
-            # A copy of a pipe or a shared value is no use.
-            return self.ipc_reducers[type(obj)](obj)
-        if _is_narrow_view(obj):  # It would carry the whole tensor that it was cut from.
-            copy = obj.detach().clone().requires_grad_(obj.requires_grad)
-            vars(copy).update(vars(obj))
-            return copy.__reduce_ex__(self.proto)
-        return NotImplemented
-
-
-class _ReplyUnpickler(pickle.Unpickler):
-    classes: Classes
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == (__name__, _original_class.__name__):
-            return self.classes.__getitem__
-        return super().find_class(module, name)
-
-
-def _original_class(number: int) -> type:
-    """Only a name to put in the pickle: `_ReplyUnpickler` swaps in its own look-up."""
-    raise pickle.UnpicklingError(f"Class {number} is known only to the pool that sent it.")
-
+# So a reply names such a class by the original's id.
+_sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+_original_ids: dict[type, int] = {}  # In a worker, of the classes that it has received.
 
 _GENERATOR_MODULES = {
     "random": "random",
@@ -110,16 +30,152 @@ _GENERATOR_MODULES = {
 }
 
 
+def pack_request(value: object, sent_classes: set[type]) -> bytes:
+    """Pickle `value` for a worker. `sent_classes` keeps the classes that it copies alive."""
+    buffer = io.BytesIO()
+    pickler = _Pickler(buffer, {})
+    try:
+        pickler.dump(value)
+    except Exception as error:
+        raise cannot_send(error) from error
+    copied = dict(pickler.copied_classes)
+    pickler.dump(copied)  # The pickler's memo makes these references to the same copies.
+    _sent_classes.update(copied)
+    sent_classes.update(copied.values())
+    return buffer.getvalue()
+
+
+def cannot_send(reason: object) -> TypeError:
+    return TypeError(
+        f"The function or its input cannot be sent to a worker: {reason}. "
+        "Create such objects inside the function, or pass workers=0."
+    )
+
+
+class LazyRequest:
+    """Packs `value` only when it is pickled itself, and unpickles as the packed bytes."""
+
+    def __init__(self, value: object, sent_classes: set[type]) -> None:
+        self._value = value
+        self._sent_classes = sent_classes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bytes, (pack_request(self._value, self._sent_classes),)
+
+
+def unpack_request(data: bytes) -> Any:
+    modules_before = len(sys.modules)
+    unpickler = pickle.Unpickler(io.BytesIO(data))
+    value = unpickler.load()
+    _original_ids.update({cls: original for original, cls in unpickler.load().items()})
+    if len(sys.modules) != modules_before:
+        # A module that seeds on import has seeded every worker alike.
+        random.seed()
+        for name in ("numpy.random", "torch"):
+            if module := sys.modules.get(name):
+                module.seed()
+    return value
+
+
+class Reply:
+    """Packs a result at once, and unpickles as that result."""
+
+    def __init__(self, value: object) -> None:
+        try:
+            self.data = _dumps(value, _original_ids)
+        except Exception as error:
+            raise TypeError(
+                f"The result cannot be sent back: {error}. Return plain data."
+            ) from error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self.data,)
+
+
+class WorkerTraceback(Exception):
+    """The cause of an error from a worker. It shows where the error was raised."""
+
+
+class ErrorReply(Exception):
+    """Unpickles as the closest copy of `error` that can be pickled, with its traceback."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._traceback = "".join(traceback.format_exception(error)).rstrip()
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        self._error: BaseException = RuntimeError(f"A task raised {summary}")
+        if not isinstance(error, SystemExit):  # It would end the caller silently.
+            with suppress(Exception):
+                self._error = _picklable_copy(error)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _with_traceback, (Reply(self._error), self._traceback)
+
+
+def _with_traceback(error: BaseException, text: str) -> BaseException:
+    BaseException.__setattr__(error, "__cause__", WorkerTraceback(f"\n{text}"))  # Even if frozen.
+    return error
+
+
+def _picklable_copy(error: BaseException) -> BaseException:
+    """Return `error`, or a copy without the arguments and attributes that cannot be pickled."""
+    if _is_picklable(error):
+        return error
+    copy = _new_error(type(error), error.args if _is_picklable(error.args) else (str(error),))
+    vars(copy).update({name: value for name, value in vars(error).items() if _is_picklable(value)})
+    str(copy)  # It raises if the message needs an attribute that was dropped.
+    return copy
+
+
+def _is_picklable(value: object) -> bool:
+    try:
+        return type(pickle.loads(_dumps(value, {}))) is type(value)
+    except Exception:
+        return False
+
+
+def _dumps(value: object, original_ids: dict[type, int]) -> bytes:
+    buffer = io.BytesIO()
+    _Pickler(buffer, original_ids).dump(value)
+    return buffer.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, buffer: io.BytesIO, original_ids: dict[type, int]) -> None:
+        super().__init__(buffer)
+        self._original_ids = original_ids
+        self._ipc_reducers = ForkingPickler(io.BytesIO()).dispatch_table
+        self.copied_classes: dict[int, type] = {}
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type) and obj in self._original_ids:
+            return _original_class, (self._original_ids[obj],)
+        if isinstance(obj, (type, types.FunctionType)):
+            reduced = super().reducer_override(obj)
+            if isinstance(obj, type) and reduced is not NotImplemented:
+                self.copied_classes[id(obj)] = obj
+            return reduced
+        if isinstance(obj, BaseException):
+            return _reduce_error(obj)
+        home = type(obj).__module__
+        if home in _GENERATOR_MODULES and obj is _global_generator(_GENERATOR_MODULES[home]):
+            # `from random import random` would otherwise give every worker the same state.
+            return _global_generator, (_GENERATOR_MODULES[home],)
+        is_copied = home.startswith(("builtins", "functools", "torch"))
+        if type(obj) in self._ipc_reducers and not is_copied:
+            return self._ipc_reducers[type(obj)](obj)  # A copy of a pipe or a lock is no use.
+        if _is_narrow_view(obj):  # It would carry the whole tensor that it was cut from.
+            copy = obj.detach().clone().requires_grad_(obj.requires_grad)
+            vars(copy).update(vars(obj))
+            return copy.__reduce_ex__(self.proto)
+        return NotImplemented
+
+
+def _original_class(original_id: int) -> type:
+    return _sent_classes[original_id]
+
+
 def _global_generator(module: str) -> object:
     return importlib.import_module(module).random.__self__
-
-
-def reseed() -> None:
-    """Give each global generator that is loaded a fresh seed from the operating system."""
-    random.seed()
-    for name in ("numpy.random", "torch"):
-        if module := sys.modules.get(name):
-            module.seed()
 
 
 def _is_narrow_view(obj: object) -> "TypeGuard[Tensor]":
@@ -135,22 +191,23 @@ def _is_narrow_view(obj: object) -> "TypeGuard[Tensor]":
 
 
 def _reduce_error(error: BaseException) -> Any:
-    """Pickle calls an exception's class on its `args`, which suits few constructors."""
+    """Reduce an exception so that it is rebuilt without its own constructor."""
+    # Pickle would call the class on `error.args`, which suits few constructors.
     cls = type(error)
     if _in_python(cls, "__reduce__", "__reduce_ex__") or not _in_python(cls, "__new__", "__init__"):
         return NotImplemented
     reduced = error.__reduce__()
-    return rebuild_error, (cls, reduced[1]), *reduced[2:]
+    return _new_error, (cls, reduced[1]), *reduced[2:]
 
 
-def _in_python(cls: type, *methods: str) -> bool:
-    return any(isinstance(getattr(cls, name), types.FunctionType) for name in methods)
-
-
-def rebuild_error(cls: type[BaseException], args: Iterable[object]) -> BaseException:
+def _new_error(cls: type[BaseException], args: tuple[object, ...]) -> BaseException:
     """Make an exception with the constructor of its built-in base class."""
     bases = (base for base in cls.__mro__ if not _in_python(base, "__new__", "__init__"))
     base: Any = next(base for base in bases if issubclass(base, BaseException))
     error: BaseException = base.__new__(cls, *args)
     base.__init__(error, *args)
     return error
+
+
+def _in_python(cls: type, *methods: str) -> bool:
+    return any(isinstance(getattr(cls, name), types.FunctionType) for name in methods)

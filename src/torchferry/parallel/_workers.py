@@ -1,182 +1,128 @@
-"""Worker processes, and the threads that drive them.
+"""`Workers`: loky's executor, with workers that cannot hang their caller or outlive it."""
 
-loky starts the processes: without forking, and without running the main script again. Its executor
-is not used, because there all workers share one pipe, so that a worker killed in the middle of a
-reply hangs the pool forever. Here each has its own, which closes when it dies.
-"""
-
+import copy
 import multiprocessing
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Sequence
+import time
+import weakref
+from collections.abc import Callable
 from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
-from multiprocessing import util
-from queue import SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torchferry.parallel import _child, _pickling
-from torchferry.parallel._threads import worker_environment
+from torchferry.parallel import _pickling
 
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
 
-class Worker:
-    """A worker process, which handles one request at a time."""
+THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+)
+_WATCH_SECONDS = 0.2
 
-    def __init__(
-        self, environment: dict[str, str], classes: _pickling.Classes, first_call: object = None
-    ) -> None:
-        from loky.backend.process import LokyProcess
+_running: set["Workers"] = set()
+if os.name == "posix":  # A forked child, such as a DataLoader's worker, must not stop them.
+    os.register_at_fork(after_in_child=_running.clear)
 
-        self.classes = classes
-        self.job_token: object = None  # Which job's function the process holds.
-        self.message_bytes = 0  # Bytes in the last request and its reply.
-        self._killed = False
-        self._pipe, child_pipe = multiprocessing.Pipe()
-        child_lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
-        first = b"" if first_call is None else _PackedAtLaunch(first_call, classes)
-        self._process = LokyProcess(
-            target=_child.serve, args=(child_pipe, child_lifeline, first), env=environment
-        )
-        try:
-            with child_pipe, child_lifeline:
-                self._process.start()
-        except BaseException:
-            self._lifeline.close()  # That ends the process, if it did start.
-            raise
-
-    def call(self, fn: Callable[..., Any], *args: object) -> Any:
-        return self.request(_pickling.pack_request((fn, args, {}), self.classes))
-
-    def request(self, payload: bytes = b"") -> Any:
-        """Send a packed call and return its result. With none, await that of the first call."""
-        try:
-            if payload:
-                self._pipe.send_bytes(payload)
-            reply = self._pipe.recv_bytes()
-        except (EOFError, OSError):
-            if self._killed:
-                raise BrokenProcessPool("The workers were stopped during this task.") from None
-            self._kill_group()
-            self._process.join()
-            code = self._process.exitcode or 0
-            how = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
-            raise BrokenProcessPool(
-                f"A worker died during its task ({how}). It may have crashed or run out of "
-                "memory. Use fewer workers, or workers=0 to debug the task in this process."
-            ) from None
-        self.message_bytes = len(payload) + len(reply)
-        value, error = _pickling.unpack_reply(reply, self.classes)
-        if error is not None:
-            raise error
-        return value
-
-    def is_alive(self) -> bool:
-        return self._process.exitcode is None
-
-    def kill(self) -> None:
-        self._killed = True
-        if self.is_alive():
-            self._kill_group()
-
-    def _kill_group(self) -> None:
-        if os.name == "posix":
-            for kill in (os.kill, os.killpg):  # A process that is still starting has no group.
-                with suppress(OSError):
-                    kill(self._process.pid, signal.SIGKILL)
-        else:
-            self._process.terminate()
-
-    def close(self) -> None:
-        with suppress(OSError):
-            self._pipe.send_bytes(b"")
-        self._process.join()
-        self._pipe.close()
-        self._lifeline.close()
+first_request = b""  # In a worker: what it was sent as it started.
 
 
-class _PackedAtLaunch:
-    """A call that is pickled as its process starts, the only time queues and locks allow it."""
+class Workers:
+    """`count` processes, each of which is sent `first` as it starts.
 
-    def __init__(self, call: object, classes: _pickling.Classes) -> None:
-        self.call, self.classes = call, classes
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return bytes, (_pickling.pack_request(self.call, self.classes),)
-
-
-Task = tuple[Future[Any], Callable[[Worker], Any]]
-
-
-class WorkerGroup:
-    """Workers that share a queue of tasks. A task is a function of the worker that takes it.
-
-    Worker `i` starts on `first_calls[i]`, if those are given; `first_futures` are their futures.
-    With `drain_at_exit` the tasks are finished when Python exits; otherwise the workers are killed.
+    The cores are divided by `count`, or by `sharing_cores`. When Python exits the workers are
+    killed, unless `finish_at_exit` lets them finish their tasks.
     """
 
     def __init__(
-        self, size: int, first_calls: Sequence[object] = (), *, drain_at_exit: bool = False
-    ):
-        self.size = size
-        self.classes: _pickling.Classes = {}
-        self.first_futures: list[Future[Any]] = [Future() for _ in first_calls]
-        self._environment = worker_environment(max(size, 1))
-        self._tasks: SimpleQueue[Task | None] = SimpleQueue()
+        self,
+        count: int,
+        first: object = None,
+        *,
+        sharing_cores: int | None = None,
+        finish_at_exit: bool = False,
+        sent_classes: set[type] | None = None,
+    ) -> None:
+        from loky import ProcessPoolExecutor
+
+        self.finish_at_exit = finish_at_exit
+        self.sent_classes = set() if sent_classes is None else sent_classes
+        self._processes: list[Any] = []
+        self._kill_reason = ""
+        self._futures: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
         self._lock = threading.RLock()
-        self._unfinished = len(first_calls)
-        self._closing = self.cancelling = False
-        self._killed = False
-        self._workers: list[Worker] = []
-        self._threads: list[threading.Thread] = []
-        # This runs before multiprocessing waits for its children, in a nested worker too.
-        self._at_exit = util.Finalize(None, self._on_exit, args=(drain_at_exit,), exitpriority=20)
+        # Nothing is ever sent on the lifeline. Its closing tells workers that we have died.
+        workers_end, self._lifeline = multiprocessing.Pipe(duplex=False)
+        context: Any = copy.copy(multiprocessing.get_context("loky"))
+        context.Process = self._new_process
+        self._executor = ProcessPoolExecutor(
+            count,
+            context=context,
+            initializer=_start_worker,
+            # Queues and locks can be pickled only while a process is being started.
+            initargs=(workers_end, _pickling.LazyRequest(first, self.sent_classes)),
+            env=_environment(sharing_cores or count),
+        )
+        self._reply_pipe = self._executor._result_queue._writer
         try:
-            for index in range(size):
-                call = first_calls[index] if first_calls else None
-                self._workers.append(Worker(self._environment, self.classes, call))
-                thread = threading.Thread(target=self._drive, args=(index,), daemon=True)
-                thread.start()
-                self._threads.append(thread)
+            self.submit(int)  # loky starts its workers at the first task.
         except BaseException:
-            self._unfinished = 0
             self.kill()
             raise
-        if size == 0:
-            self._at_exit.cancel()
+        finally:
+            _running.add(self)
+            threading.Thread(target=self._watch, daemon=True).start()
+        # Ours runs before the exit hook that loky has just added, which waits for every task.
+        threading._register_atexit(_stop_at_exit)  # type: ignore[attr-defined]
 
-    def run(self, task: Callable[[Worker], Any], future: Future[Any]) -> None:
-        """Queue a task, whose result goes to `future`."""
+    def submit(self, fn: Callable[..., Any], *args: object) -> Future[Any]:
+        """Schedule a function of this package, on arguments that are packed already."""
+        future: Future[Any] = self._executor.submit(fn, *args)
         with self._lock:
-            if self._closing and self._unfinished <= 0:
-                raise RuntimeError("The pool has been shut down. Make a new one.")
-            self._unfinished += 1
-            self._tasks.put((future, task))
+            self._futures.add(future)
+        future.add_done_callback(self._explain_breakage)
+        return future
 
-    def close(self, *, wait: bool = True, cancel: bool = False) -> None:
-        """Let the workers exit once no task is left, counting those that tasks add."""
-        with self._lock:
-            self._closing = True
-            self.cancelling |= cancel
-            self._stop_if_idle()
-        if wait and threading.current_thread() not in self._threads:
+    def close(self, *, wait: bool = True, cancel_futures: bool = False) -> None:
+        """Let the workers exit once their tasks are done."""
+        if cancel_futures:
+            with self._lock:
+                futures = list(self._futures)
+            for future in futures:
+                future.cancel()
+        self._executor.shutdown(wait=False)
+        if wait:
             try:
-                for thread in self._threads:
-                    thread.join()
+                self._join()
             except BaseException:
-                self.kill(wait=False)
+                self.kill()
                 raise
+            self._kill_if_one_died()
+            self._processes = []
 
-    def kill(self, *, wait: bool = True) -> None:
-        with self._lock:
-            self._killed = self.cancelling = True
-            for worker in self._workers:
-                worker.kill()
-        self.close(wait=wait)
+    def kill(self, reason: str = "The workers were stopped during this task.") -> None:
+        """Kill the workers, and all that they have started. Their unfinished tasks fail."""
+        self._kill_reason = self._kill_reason or reason
+        for process in self._started():
+            if os.name != "posix":
+                process.terminate()
+                continue
+            for kill in (os.kill, os.killpg):  # A worker that is still starting has no group.
+                with suppress(OSError):
+                    kill(process.pid, signal.SIGKILL)
+        self._join()
+        self._processes = []  # Their ids may now be given to other processes.
 
-    def __enter__(self) -> "WorkerGroup":
+    def __enter__(self) -> "Workers":
         return self
 
     def __exit__(self, kind: object, *details: object) -> None:
@@ -185,52 +131,116 @@ class WorkerGroup:
         else:
             self.kill()
 
-    def _on_exit(self, drain_at_exit: bool) -> None:
-        if drain_at_exit and not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
-            self.close()
+    def _new_process(self, **options: Any) -> Any:
+        process = multiprocessing.get_context("loky").Process(**options)  # type: ignore[attr-defined]
+        self._processes.append(process)
+        return process
+
+    def _started(self) -> list[Any]:
+        return [process for process in self._processes if process.pid is not None]
+
+    def _join(self) -> None:
+        for process in self._started():
+            process.join()
+            if process.exitcode is None:  # loky's thread has reaped it, and is about to note that.
+                time.sleep(0.01)
+
+    def _exit_codes(self) -> list[int | None]:
+        return [process.exitcode for process in self._started()]
+
+    def _kill_if_one_died(self) -> None:
+        if codes := [code for code in self._exit_codes() if code]:
+            self.kill(f"A worker died (exit code {codes[0]}). It may have run out of memory.")
+
+    def _explain_breakage(self, future: Future[Any]) -> None:
+        """Replace loky's guess at the cause, if it was we who killed the workers."""
+        error = None if future.cancelled() else future.exception()
+        if isinstance(error, BrokenProcessPool) and self._kill_reason:
+            error.args = (self._kill_reason,)
+
+    def _watch(self) -> None:
+        """Wait for the workers to exit, and handle the two deaths that would hang loky."""
+        while None in self._exit_codes():
+            time.sleep(_WATCH_SECONDS)
+            self._kill_if_one_died()  # loky sees no death while a child of that worker lives on.
+        self._kill_if_one_died()
+        # loky waits for the rest of a dead worker's reply as long as our end of the pipe is open.
+        time.sleep(_WATCH_SECONDS)
+        self._reply_pipe.close()
+        self._lifeline.close()
+        self._processes = []
+        _running.discard(self)
+
+
+def _stop_at_exit() -> None:
+    is_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    for workers in list(_running):
+        if workers.finish_at_exit and not is_interrupted:
+            workers.close()
         else:
-            self.kill()
+            workers.kill()
 
-    def _stop_if_idle(self) -> None:
-        if self._closing and self._unfinished <= 0:
-            for _ in range(self.size):
-                self._tasks.put(None)
 
-    def _drive(self, index: int) -> None:
-        if self.first_futures:
-            self._finish(self.first_futures[index], self._workers[index].request)
-        while self._take_task(index):
-            pass
-        self._workers[index].close()
-        with self._lock:
-            if not any(worker.is_alive() for worker in self._workers):
-                self._at_exit.cancel()
+def count_cores() -> int:
+    """Count the cores that this process may use, given its affinity and its container's quota."""
+    from loky import cpu_count
 
-    def _take_task(self, index: int) -> bool:
-        if (entry := self._tasks.get()) is None:
-            return False
-        future, task = entry
-        if self.cancelling:
-            future.cancel()
-        self._finish(future, lambda: task(self._living_worker(index)))
-        return True
+    return int(cpu_count())
 
-    def _finish(self, future: Future[Any], compute: Callable[[], Any]) -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                result = compute()
-            except BaseException as error:
-                future.set_exception(error)
-            else:
-                future.set_result(result)
-        with self._lock:
-            self._unfinished -= 1
-            self._stop_if_idle()
 
-    def _living_worker(self, index: int) -> Worker:
-        if not self._workers[index].is_alive():
-            self._workers[index].close()
-            with self._lock:
-                if not self._killed:
-                    self._workers[index] = Worker(self._environment, self.classes)
-        return self._workers[index]
+def _environment(workers: int) -> dict[str, str]:
+    """Return the variables that hold each of `workers` processes to its share of the cores."""
+    share = max(1, count_cores() // workers)
+    threads = _lowered(share, "OMP_NUM_THREADS")  # BLAS libraries fall back on this one.
+    return {
+        **{name: str(_lowered(threads, name)) for name in THREAD_VARIABLES},
+        "LOKY_MAX_CPU_COUNT": str(share),  # A nested pool divides the share.
+        "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18",  # Or loky replaces a worker that loads a large model.
+    }
+
+
+def _lowered(limit: int, variable: str) -> int:
+    value = os.environ.get(variable, "")
+    return min(limit, int(value) or limit) if value.isdecimal() else limit
+
+
+# What follows runs in a worker.
+
+
+def _start_worker(lifeline: "Connection", request: bytes) -> None:
+    global first_request
+    first_request = request
+    if os.name == "posix":
+        # In a session of its own, a worker can be killed together with all that it starts,
+        # and Ctrl-C reaches only the caller.
+        os.setsid()
+    else:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # loky has made itself the default, and a DataLoader cannot start its workers with it.
+    multiprocessing.set_start_method(None, force=True)
+    threading.Thread(target=_exit_with_parent, args=(lifeline,), daemon=True).start()
+
+
+def _exit_with_parent(lifeline: "Connection") -> None:
+    with suppress(OSError):
+        lifeline.poll(None)
+    if os.name == "posix":
+        os.killpg(0, signal.SIGKILL)
+    os._exit(1)
+
+
+def run_task(request: bytes | None) -> object:
+    """Call the packed function, or else the one that this worker was started with."""
+    try:
+        return _pickling.Reply(_pickling.unpack_request(request or first_request)())
+    except BaseException as error:
+        raise _pickling.ErrorReply(error) from error
+    finally:
+        flush_output()
+
+
+def flush_output() -> None:
+    """Write out what a task has printed, which a kill would lose."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):
+            stream.flush()
