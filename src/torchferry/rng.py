@@ -75,7 +75,7 @@ def fork() -> Iterator[None]:
 
 
 def _devices() -> list[str]:
-    """The accelerators, if they are in use: asking an idle one for its state would start it.
+    """Name the accelerators if they are in use. Asking an idle one for its state would start it.
 
     The current one comes last and has no index, since a resumed process may be given another.
     """

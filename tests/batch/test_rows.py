@@ -6,10 +6,13 @@ import torchferry as ferry
 t = torch.arange(6.0).reshape(3, 2)
 
 
-def test_find_batch_size_tells_samples_from_fields():
-    images = [torch.ones(3, 4, 4), torch.ones(3, 5, 5)]
-    assert ferry.find_batch_size(images) == ferry.find_batch_size({"x": images}) == 2
-    assert ferry.find_batch_size([[t, t], t[:, 0]]) == 3
+@pytest.mark.parametrize("count", [ferry.find_batch_size, lambda batch: len(ferry.unbatch(batch))])
+@pytest.mark.parametrize("size", [4, 5])
+def test_a_list_is_rows_unless_it_is_the_whole_batch(count, size):
+    images, targets = [torch.ones(3, 4, 4), torch.ones(3, size, size)], [{"n": 1}, {"n": 2}]
+    for batch in ({"x": images}, (images, targets), [images, targets], targets, ferry.Rows(images)):
+        assert count(batch) == 2
+    assert count(images) == count(tuple(images)) == count([t, t[:, 0]]) == 3
 
 
 def test_find_device_looks_into_modules():
@@ -22,19 +25,29 @@ def test_finders_refuse_an_empty_batch():
             find({"x": ()})
 
 
-def test_two_views_are_fields_and_not_two_rows():
-    def batch(rows, target):
-        return [torch.ones(rows, 3), torch.zeros(rows, 3)], torch.full((rows,), target)
-
-    assert [ferry.find_batch_size(batch(rows, 0.0)) for rows in (1, 2, 5)] == [1, 2, 5]
-    assert len(ferry.unbatch(batch(5, 0.0))) == 5
-    recipe = ferry.Recipe(lambda batch: {"mean": batch[1].mean()}, [batch(4, 0.0), batch(1, 10.0)])
-    assert recipe.run(1).metrics["mean"] == 2
+def views(group, rows, target=0.0):
+    return group([torch.ones(rows, 3), torch.zeros(rows, 3)]), torch.full((rows,), target)
 
 
-@pytest.mark.parametrize("count", [ferry.find_batch_size, lambda batch: len(ferry.unbatch(batch))])
-def test_images_that_could_be_sequences_warn(count):
-    batch = [torch.ones(3, 10, 16), torch.ones(3, 12, 16)]
-    with pytest.warns(UserWarning, match="could be fields"):
-        assert count(batch) == 2
-    assert (count(tuple(batch)), count(ferry.Rows(batch))) == (3, 2)
+def mean_target(batches):
+    return ferry.Recipe(lambda batch: {"mean": batch[1].mean()}, batches).run(1).metrics["mean"]
+
+
+def test_views_in_a_tuple_or_from_default_collation_are_fields():
+    assert [ferry.find_batch_size(views(tuple, rows)) for rows in (1, 2, 5)] == [1, 2, 5]
+    assert len(ferry.unbatch(views(tuple, 5))) == 5
+    assert mean_target([views(tuple, 4), views(tuple, 1, 10.0)]) == 2
+    items = [([t[0], t[1]], target) for target in (0.0, 0.0, 0.0, 0.0, 10.0)]
+    assert mean_target(torch.utils.data.DataLoader(items, 4)) == 2
+
+
+@pytest.mark.parametrize("use", [ferry.find_batch_size, ferry.unbatch, lambda b: mean_target([b])])
+def test_views_in_a_list_are_refused_rather_than_miscounted(use):
+    with pytest.raises(ValueError, match="in a tuple"):
+        use(views(list, 5))
+
+
+def test_a_supervised_batch_is_counted_by_its_target():
+    batches = iter([views(list, 4), views(list, 1, 10.0)])
+    found = ferry.evaluate(lambda pair: pair[1][:, 0], batches, loss=torch.nn.L1Loss())
+    assert found["loss"] == 2

@@ -31,6 +31,7 @@ from torch.utils.data import (
     TensorDataset,
     WeightedRandomSampler,
     default_collate,
+    get_worker_info,
 )
 
 import torchferry as ferry
@@ -148,14 +149,17 @@ def check_evaluation():
         DataLoader(TensorDataset(*whole[mine]), 2),
         DataLoader(whole, 2, sampler=SubsetRandomSampler(mine)),
     ):
-        found = ferry.evaluate(model, split_by_hand, loss=cross_entropy, metrics=metrics)
+        with pytest.raises(ValueError, match=r"dist\.local"):
+            ferry.evaluate(model, split_by_hand, loss=cross_entropy)
+        found = ferry.evaluate(
+            model, dist.local(split_by_hand), loss=cross_entropy, metrics=metrics
+        )
         assert found == pytest.approx(wanted, abs=1e-6)
     with pytest.raises(ValueError, match="different data"):
         ferry.evaluate(model, Subset(whole, mine), loss=cross_entropy)
     seeded = Augmented()
     seeded.seeds = np.full(len(seeded), dist.rank())
-    with pytest.warns(UserWarning, match="hold different values"):
-        assert ferry.evaluate(model, DataLoader(seeded, 2), metrics=metrics)["rows"] == len(seeded)
+    assert ferry.evaluate(model, DataLoader(seeded, 2), metrics=metrics)["rows"] == len(seeded)
     on_this_machine = TensorDataset(*columns(12))
     on_this_machine.files = [f"/disk{dist.rank()}/{row}.png" for row in range(12)]
     assert ferry.evaluate(model, DataLoader(on_this_machine, 2), metrics=metrics)["rows"] == 12
@@ -231,7 +235,8 @@ def check_training(folder):
     assert train(folder / "stopped", epochs=9, callbacks=[At(3, stop_alone)])[1].steps_done == 3
     patience = [EarlyStopping(patience=1, min_delta=9)]
     assert len(plain_fit(epochs=9, callbacks=patience)[1]) == 2
-    assert_alike(plain_fit(DataLoader(TensorDataset(*columns(5 + 4 * dist.rank())), 2)))
+    uneven = DataLoader(TensorDataset(*columns(5 + 4 * dist.rank())), 2)
+    assert_alike(plain_fit(dist.local(uneven)))
 
     for name, data in {"columns": columns, "loader": augmented_loader}.items():
         wanted, whole = train(folder / name / "whole", data, steps=6, valid=columns(), width=512)
@@ -311,30 +316,100 @@ def hidden(numbers, noise=float):
     return type("Hidden", (Dataset,), {"__len__": lambda _: len(numbers), "__getitem__": item})()
 
 
-def every_kind_of_loader(rows):
-    everything, mine = [*range(rows)], [*range(dist.rank(), rows, dist.world_size())]
-    whole, weights = numbered(everything), [row in mine for row in everything]
+def unseedable_noise():
+    return np.random.default_rng().random()
+
+
+def rare_unseedable_noise():
+    return float(np.random.default_rng().random() < 0.2)
+
+
+class OwnNoise(Dataset):
+    """Draws from a generator that differs between ranks, and fills a cache."""
+
+    def __init__(self, rows):
+        self.rows, self.noise = numbered(rows), np.random.default_rng()
+        self.cache = np.zeros(len(rows))
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        self.cache[index] = self.rows[index][0].item()
+        return self.rows[index][0] + self.noise.random() + np.random.rand(), self.rows[index][1]
+
+
+class OpensLazily(OwnNoise):
+    def __getitem__(self, index):
+        assert get_worker_info() is not None, "A file opened here would be shared by all workers."
+        return super().__getitem__(index)
+
+
+def seed_by_rank(worker):
+    np.random.seed(dist.rank())
+    get_worker_info().dataset.noise = np.random.default_rng(dist.rank())
+
+
+class Shuffled(IterableDataset):
+    def __init__(self, rows, generator=None):
+        self.rows, self.generator = rows, generator
+
+    def __iter__(self):
+        order = (self.generator or np.random.default_rng()).permutation(len(self.rows))
+        return (self.rows[index] for index in order)
+
+
+class UnseedablePicks(Picks):
+    def __iter__(self):
+        return iter(np.random.default_rng().permutation(self.rows))
+
+
+def same_on_every_rank(rows):
+    everything = [*range(rows)]
+    whole = numbered(everything)
     turned = everything[dist.rank() :] + everything[: dist.rank()]
-    pairs = [mine[start : start + 2] for start in range(0, len(mine), 2)]
     return {
         "columns": whole.tensors,
         "dataset": hidden(everything),
         "shuffled": DataLoader(hidden(everything), 2, shuffle=True),
+        "own generator": DataLoader(
+            whole, 2, shuffle=True, generator=torch.Generator().manual_seed(dist.rank())
+        ),
         "own sampler": DataLoader(whole, 2, sampler=Picks(everything, shuffle=True)),
+        "unseedable sampler": DataLoader(whole, 2, sampler=UnseedablePicks(everything)),
         "tuples": DataLoader(whole, batch_sampler=[(row,) for row in turned]),
         "weighted": DataLoader(whole, 2, sampler=WeightedRandomSampler([1] * rows, rows, False)),
-        "stream": DataLoader(Stream(whole), 2),
-        "rows": ferry.Rows(everything, load=whole.__getitem__, workers=2),
-        "stream of rows": ferry.Rows(Stream(whole)),
-        "split sampler": DataLoader(whole, 2, sampler=Picks(mine, shuffle=True)),
-        "split batches": DataLoader(whole, batch_sampler=pairs),
-        "split weights": DataLoader(
-            whole, 2, sampler=WeightedRandomSampler(weights, len(mine), False)
+        "augmented": OwnNoise(everything),
+        "augmented loader": DataLoader(OwnNoise(everything), 2, shuffle=True),
+        "unseedable": DataLoader(hidden(everything, unseedable_noise), 2),
+        "rarely augmented": hidden(everything, rare_unseedable_noise),
+        "cached": DataLoader(ferry.CachedDataset(whole, transform=torch.rand_like), 2),
+        "workers": DataLoader(
+            OpensLazily(everything), 2, num_workers=1, worker_init_fn=seed_by_rank
         ),
-        "split stream": DataLoader(Stream(numbered(mine)), 2),
-        "split stream of rows": ferry.Rows(Stream(numbered(mine))),
-        "local": dist.local(DataLoader(hidden(mine), 2)),
-        "local Batches": dist.local(ferry.Batches(numbered(mine), 2, shuffle=True)),
+        "stream": DataLoader(Stream(whole), 2),
+        "shuffled stream": DataLoader(Shuffled(whole, np.random.default_rng()), 2),
+        "rows": ferry.Rows(everything, load=whole.__getitem__, workers=2),
+        "random rows": (ferry.Rows(everything, load=lambda row: torch.rand(1)), whole.tensors[1]),
+        "stream of rows": ferry.Rows(Stream(whole)),
+    }
+
+
+def split_by_hand(rows):
+    """Loaders that hold only this rank's rows, and do not say so."""
+    everything, mine = [*range(rows)], [*range(dist.rank(), rows, dist.world_size())]
+    whole, weights = numbered(everything), [row in mine for row in everything]
+    pairs = [mine[start : start + 2] for start in range(0, len(mine), 2)]
+    return {
+        "dataset": DataLoader(hidden(mine), 2),
+        "unseedable": DataLoader(hidden(mine, unseedable_noise), 2),
+        "sampler": DataLoader(whole, 2, sampler=Picks(mine, shuffle=True)),
+        "batches": DataLoader(whole, batch_sampler=pairs),
+        "weights": DataLoader(whole, 2, sampler=WeightedRandomSampler(weights, len(mine), False)),
+        "stream": DataLoader(Stream(numbered(mine)), 2),
+        "stream of rows": ferry.Batches(ferry.Rows(Stream(numbered(mine))), 2),
+        "loaded rows": ferry.Batches(ferry.Rows(range(len(mine)), load=hidden(mine).__getitem__)),
+        "Batches": ferry.Batches(numbered(mine), 2, shuffle=True),
     }
 
 
@@ -355,24 +430,59 @@ def rows_used(data, **options):
 
 
 def check_every_row_is_used_once():
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        for rows in (13, 4 * dist.world_size()):
-            for kind, data in every_kind_of_loader(rows).items():
-                assert rows_used(data) == ([*range(rows)],) * 2, kind
-        mine = [*range(dist.rank(), 12, dist.world_size())]
-        opaque = [Opaque(torch.tensor([[float(row)]])) for row in mine]
-        prepare = lambda batch: (batch.numbers, batch.numbers)  # noqa: E731
-        assert rows_used(DataLoader(Stream(opaque), None), prepare=prepare) == ([*range(12)],) * 2
+    for rows in (13, 4 * dist.world_size()):
+        wanted = ([*range(rows)],) * 2
+        for kind, data in same_on_every_rank(rows).items():
+            assert rows_used(data) == wanted, kind
+        for kind, data in split_by_hand(rows).items():
+            with pytest.raises(ValueError, match=r"dist\.local"):
+                rows_used(data)
+            assert rows_used(dist.local(data)) == wanted, kind
 
-    overlapping = DataLoader(numbered([*range(12)]), 2, sampler=Picks({*mine, 0, 1, 2, 3, 4, 5, 6}))
-    alike_at_first = DataLoader(Stream(numbered([0, 0, *mine])), 2)
-    augmented = hidden(mine, noise=lambda: np.random.default_rng().random())
-    for doubtful in (hidden(mine), DataLoader(augmented, 2), overlapping, alike_at_first):
-        with pytest.warns(UserWarning, match=r"dist\.local"):
-            rows_used(doubtful)
-    with pytest.raises(ValueError, match="no one order"):
-        ferry.predict(torch.add, every_kind_of_loader(12)["split sampler"], distributed=True)
+    whole = numbered([*range(12)])
+    with_sampler = DataLoader(whole, 2, sampler=DistributedSampler(whole))
+    for says_it_is_split in (
+        with_sampler,
+        ferry.prefetch(with_sampler, "cpu"),
+        ferry.prefetch(dist.shard(DataLoader(whole, 2)), "cpu"),
+        ferry.prefetch(dist.local(split_by_hand(12)["stream"]), "cpu"),
+    ):
+        assert rows_used(says_it_is_split) == ([*range(12)],) * 2
+    padded = DataLoader(range(7), 2, sampler=DistributedSampler(range(7), shuffle=False))
+    assert ferry.predict(torch.neg, padded, distributed=True).tolist() == [-n for n in range(7)]
+
+
+def check_different_data_is_refused():
+    mine = [*range(dist.rank(), 12, dist.world_size())]
+    unlabelled = hidden([0] * 12, unseedable_noise)
+    opaque = [Opaque(torch.tensor([[float(row)]])) for row in mine]
+    unwrap = lambda batch: (batch.numbers, batch.numbers)  # noqa: E731
+    for data, prepare in [
+        (hidden(mine), None),
+        (DataLoader(numbered([*range(12)]), 2, sampler=Picks({*mine, *range(7)})), None),
+        (DataLoader(Subset(unlabelled, mine), 2), None),
+        (DataLoader(Stream(numbered([0, 0, 0, 0, dist.rank()])), 2), None),
+        (DataLoader(Shuffled(numbered([*range(12)])), 2), None),
+        (DataLoader(Stream(opaque), None), unwrap),
+        (ferry.Rows(Stream(opaque)), lambda rows: unwrap(rows[0])),
+    ]:
+        with pytest.raises(ValueError, match=r"dist\.local"):
+            rows_used(data, prepare=prepare)
+    for kind in ("batches", "dataset", "stream"):
+        with pytest.raises(ValueError, match="distributed=True"):
+            ferry.predict(torch.add, split_by_hand(12)[kind], distributed=True)
+        with pytest.raises(ValueError, match="no one order"):
+            ferry.predict(torch.add, dist.local(split_by_hand(12)[kind]), distributed=True)
+
+
+def check_a_shared_cycle_resumes(folder):
+    seen = []
+    for steps in (1, 3):
+        batches = ferry.cycle([torch.tensor([number]) for number in range(20)])
+        saving = [Checkpoint(folder / "cycle")]
+        recipe = ferry.Recipe(lambda batch: seen.append(int(batch)), batches, callbacks=saving)
+        recipe.run(steps=steps)
+    assert sorted(dist.gather(seen)) == [*range(3 * dist.world_size())]
 
 
 def masked_updates():
@@ -482,7 +592,11 @@ def check_tables(folder):
 def laws(folder):
     check_tables(folder)
     check_labels_that_one_rank_masks()
-    check_every_row_is_used_once()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        check_every_row_is_used_once()
+        check_different_data_is_refused()
+    check_a_shared_cycle_resumes(folder)
     results = masked_updates()
     if dist.is_main():
         torch.save(results, folder / "masked.pt")

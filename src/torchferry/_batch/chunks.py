@@ -5,20 +5,17 @@ import functools
 import itertools
 import operator
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from torchferry._base.array_like import ArrayLike
 from torchferry._base.options import check_integer
+from torchferry._base.pickling import public_call
 from torchferry._batch.index import take
-from torchferry._convert.arrays import check_joinable
-from torchferry._convert.subclasses import like_all
-
-__all__ = ["Chunks"]
+from torchferry._convert.arrays import concatenate
 
 
 class Chunks:
@@ -58,6 +55,11 @@ class Chunks:
 
     def __repr__(self) -> str:
         return f"Chunks({len(self)} rows in {len(self._chunks)} chunks)"
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if type(self) is not Chunks:
+            return super().__reduce_ex__(protocol)
+        return public_call("Chunks", self._chunks, self._sizes)
 
     def __iter__(self) -> Iterator[Any]:
         for chunk, size in zip(self._chunks, self._sizes, strict=True):
@@ -140,14 +142,8 @@ class Chunks:
 
 def _concatenate(parts: list[Any]) -> Any:
     if isinstance(parts[0], Tensor | np.ndarray):
-        check_joinable(parts)
-    if isinstance(parts[0], Tensor):
-        return like_all(torch.cat(parts), parts)
-    if not isinstance(parts[0], np.ndarray):
-        return list(itertools.chain.from_iterable(parts))
-    is_masked = any(isinstance(part, np.ma.MaskedArray) for part in parts)
-    library: Any = np.ma if is_masked else np
-    return library.concatenate(parts)
+        return concatenate(parts)
+    return list(itertools.chain.from_iterable(parts))
 
 
 def _empty_result(chunks: list[Any], sizes: list[int]) -> Any:

@@ -12,19 +12,12 @@ from torch.utils.data import default_collate
 from torchferry._base.options import optional_integer
 from torchferry._batch import ragged as ragged_rows
 from torchferry._batch.ragged import Ragged
-from torchferry._batch.rows import (
-    as_fields,
-    guess_fields,
-    is_joined_list,
-    is_leaf,
-    rows_in,
-    with_fields,
-)
+from torchferry._batch.rows import as_fields, is_joined_list, is_leaf, rows_in
 from torchferry._convert import frames, subclasses
-from torchferry._convert.arrays import check_joinable, from_numbers, warn_if_rounded
+from torchferry._convert.arrays import check_joinable, concatenate, from_numbers, warn_if_rounded
 from torchferry._convert.devices import is_out_of_memory
 from torchferry._convert.tensors import as_tensor, to_tensor
-from torchferry._convert.values import NUMBERS, is_text, is_values
+from torchferry._convert.values import NUMBERS, is_records, is_text, is_values
 from torchferry.tree import _spec
 from torchferry.tree._nodes import node_of
 from torchferry.tree._paths import LeafError, Path
@@ -48,7 +41,7 @@ def concat(batches: Iterable[Any], *, dim: int = 0, ragged: bool = False) -> Any
     def is_whole(part: Any) -> bool:
         return is_joined_list(part) or (type(part) is tuple and not part)
 
-    return _join(batches, "batches", is_whole, lambda parts: _concat(parts, dim, ragged))
+    return _join(batches, "batches", is_whole, lambda parts: concat_leaves(parts, dim, ragged))
 
 
 def stack(samples: Iterable[Any], *, dim: int = 0) -> Any:
@@ -67,26 +60,18 @@ def _join(trees: Iterable[Any], name: str, whole: IsLeaf, fn: Callable[[list[Any
     trees = list(trees)
     if not trees:
         raise ValueError(f"There are no {name} to join, so the result has no structure.")
-    first, spec = _spec.split(trees[0], whole, f"{name}[0]")
-    others = [
-        _spec.align(spec, tree, whole, names=(f"{name}[0]", f"{name}[{number}]"))
-        for number, tree in enumerate(trees[1:], 1)
-    ]
-    joined: list[Any] = []
-    try:
-        for parts in zip(first, *others, strict=True):
-            joined.append(fn(list(parts)))
-    except LeafError as error:
-        raise error.at(f"{name}[...]{_spec.paths(spec)[len(joined)]}") from None
-    return _spec.build(spec, joined)
+    named = {f"{name}[{number}]": tree for number, tree in enumerate(trees)}
+    columns, spec = _spec.match(named, whole)
+    return _spec.combine(lambda *parts: fn(list(parts)), columns, spec, f"{name}[...]")
 
 
-def _concat(parts: list[Any], dim: int, ragged: bool) -> Any:
+def concat_leaves(parts: list[Any], dim: int, ragged: bool = False) -> Any:
+    """Concatenate the values that several batches have at one leaf."""
     first = parts[0]
     if all(type(part) in (list, tuple) for part in parts):
         if dim == 0 or not any(np.ndim(part) > 1 for part in parts):
             return type(first)(itertools.chain.from_iterable(parts))
-        return _concat([np.asarray(part) for part in parts], dim, ragged).tolist()
+        return concat_leaves([np.asarray(part) for part in parts], dim, ragged).tolist()
     if any(isinstance(part, Ragged) for part in parts):
         if dim != 0:
             raise LeafError(ValueError, "is a Ragged, which joins along dim=0 only.")
@@ -95,7 +80,9 @@ def _concat(parts: list[Any], dim: int, ragged: bool) -> Any:
         return frames.join([frames.wrap(part) for part in parts])
     if all(rows_in(part) is None and not hasattr(part, "shape") for part in parts):
         if any(part is not first and part != first for part in parts):
-            raise LeafError(ValueError, "is a lone value that differs between batches. Use stack.")
+            raise LeafError(
+                ValueError, "is a lone value that differs between batches. Put it in a list."
+            )
         return first
 
     parts = _as_one_kind(parts)
@@ -105,10 +92,8 @@ def _concat(parts: list[Any], dim: int, ragged: bool) -> Any:
     if len(other_axes) > 1:
         if ragged and all(part.ndim == parts[0].ndim for part in parts):
             return ragged_rows.join([_as_ragged(part) for part in parts])
-        raise _misfit(parts, "Pad them, or pass ragged=True.")
-    if isinstance(parts[0], Tensor):
-        return subclasses.like_all(torch.cat(parts, dim), parts)
-    return (np.ma if any(map(np.ma.isMaskedArray, parts)) else np).concatenate(parts, dim)
+        raise _shape_error(parts, "Pad them, or pass ragged=True.")
+    return concatenate(parts, dim)
 
 
 def _stack(parts: list[Any], dim: int) -> Any:
@@ -125,20 +110,20 @@ def _stack(parts: list[Any], dim: int) -> Any:
         parts = converted
     parts = _as_one_kind(parts)
     if len({tuple(part.shape) for part in parts}) > 1:
-        raise _misfit(parts, "Pad them, or wrap them in ferry.Ragged.")
+        raise _shape_error(parts, "Pad them, or wrap them in ferry.Ragged.")
     if not -parts[0].ndim - 1 <= dim <= parts[0].ndim:
         raise LeafError(ValueError, f"has {parts[0].ndim} axes, so dim={dim} is out of range.")
+    check_joinable(parts)
     if isinstance(parts[0], Tensor):
         return subclasses.like_all(torch.stack(parts, dim), parts)
     return (np.ma if any(map(np.ma.isMaskedArray, parts)) else np).stack(parts, dim)
 
 
 def _as_one_kind(parts: list[Any]) -> list[Any]:
-    """All arrays, or else all tensors."""
+    """Return the parts as they are if all are arrays, and else as tensors on one device."""
     if all(isinstance(part, np.ndarray | np.generic) for part in parts):
         if len({part.dtype.kind in "biufc" for part in parts}) > 1:
             raise LeafError(TypeError, "mixes numbers with other values. Give them one dtype.")
-        check_joinable(parts)
         return parts
     tensors = [as_tensor(np.array(p) if isinstance(p, NUMBERS) else p) for p in parts]
     if not all(isinstance(part, Tensor) for part in tensors):
@@ -146,7 +131,6 @@ def _as_one_kind(parts: list[Any]) -> list[Any]:
         raise LeafError(TypeError, f"holds {' and '.join(kinds)}, which cannot be joined.")
     if len(devices := {str(part.device) for part in tensors}) > 1:
         raise LeafError(ValueError, f"is on {' and '.join(sorted(devices))}. Use to_device first.")
-    check_joinable(tensors)
     return tensors
 
 
@@ -157,7 +141,7 @@ def _as_ragged(part: Any) -> Ragged:
     return ragged_rows.from_flat(part.reshape(-1), shapes)
 
 
-def _misfit(parts: list[Any], fix: str) -> LeafError:
+def _shape_error(parts: list[Any], fix: str) -> LeafError:
     shapes = list(dict.fromkeys(tuple(part.shape) for part in parts))
     return LeafError(
         ValueError, f"has shapes that don't fit: {', '.join(map(str, shapes[:6]))}. {fix}"
@@ -174,8 +158,8 @@ def unbatch(batch: Any, *, limit: int | None = None) -> list[Any]:
     """
     limit = optional_integer("limit", limit, least=0)
     _spec.split(batch, is_values, "batch")  # Refuses a cycle.
-    fields = guess_fields(batch)
-    leaves, spec = _spec.split(with_fields(fields), is_leaf, "batch")
+    fields = batch if is_records(batch) else as_fields(batch, collated=False)
+    leaves, spec = _spec.split(fields, is_leaf, "batch")
     counts = [rows_in(leaf) for leaf in leaves]
     sized = [pair for pair in zip(_spec.paths(spec), counts, strict=True) if pair[1] is not None]
     if not sized:
@@ -184,7 +168,8 @@ def unbatch(batch: Any, *, limit: int | None = None) -> list[Any]:
     for path, found in sized:
         if found != rows:
             raise ValueError(
-                f"batch{path} has {found} rows but batch{first} has {rows}. Leave it out."
+                f"batch{path} has {found} rows but batch{first} has {rows}. Leave out what has no "
+                "rows, and put fields in a tuple, since a list holds rows."
             )
     columns = [
         itertools.repeat(leaf) if found is None else _each_row(leaf)
@@ -216,7 +201,7 @@ def collate(samples: Any) -> Any:
 
 
 def _collated(samples: list[Any], path: tuple[Any, ...]) -> Any:
-    """Field by field, to keep each one's tensor class and to name the one that fails."""
+    """Collate field by field, to keep each one's tensor class and to name the one that fails."""
     first = samples[0]
     if type(first) in (tuple, list) and all(len(row) == len(first) for row in samples):
         columns = enumerate(zip(*samples, strict=True))

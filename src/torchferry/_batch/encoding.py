@@ -10,7 +10,7 @@ from torchferry.tree import _spec
 
 
 class Meaning(NamedTuple):
-    """Column names and categories. `is_converted` if they become numbers without `prepare`."""
+    """Column names and categories in order. `is_converted`: they become numbers unprepared."""
 
     order: object
     is_converted: bool
@@ -21,7 +21,7 @@ Encoding = dict[str, Meaning]
 
 
 def encoding_of(tables: Mapping[str, "frames.Table"], *, by_name: bool) -> Encoding:
-    """With `by_name`, `prepare` picks a frame's columns, so their order does not matter."""
+    """Describe each table. With `by_name`, `prepare` picks columns, so their order is left out."""
     found: Encoding = {}
     for name, table in tables.items():
         if not frames.is_frame(table):
@@ -42,13 +42,15 @@ class SameEncoding:
     """
 
     def __init__(self, first_name: str, *, lenient: bool = False) -> None:
-        self._first_name, self._lenient = first_name, lenient
+        self._first_name = first_name
+        self._lenient = lenient
         self._first: Encoding = {}
         self._has_warned = False
 
     def check(self, found: Encoding, *, only_order_raises: bool = False) -> None:
         for name in sorted(found, key=lambda name: not found[name].is_converted):
-            order, wanted = found[name].order, self._first.setdefault(name, found[name]).order
+            order = found[name].order
+            wanted = self._first.setdefault(name, found[name]).order
             if order == wanted:
                 continue
             message = (
@@ -63,13 +65,13 @@ class SameEncoding:
                 warnings.warn(message, RuntimeWarning, stacklevel=4)
 
     def after_prepare(self) -> "SameEncoding":
-        """A check of what `prepare` returns, which does not repeat a warning of this one."""
+        """Return a check for what `prepare` returns, which does not repeat this one's warning."""
         other = SameEncoding(self._first_name, lenient=self._has_warned)
         other._has_warned = self._has_warned
         return other
 
     def check_batch(self, batch: Any) -> None:
-        """Check a loader's batch. Other names only warn, as a window over dates has them."""
+        """Check a loader's batch. Other column names only warn, since they may be rolling dates."""
         leaves, spec = _spec.split(batch, is_values)
         pairs = zip(_spec.paths(spec), leaves, strict=True)
         tables = {f"data{p}": frames.wrap(x) for p, x in pairs if frames.is_tabular(x) and len(x)}

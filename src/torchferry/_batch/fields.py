@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, SupportsIndex
 
 from torchferry._base.options import check_callable
+from torchferry._base.pickling import public_call
 from torchferry._convert.devices import Device
 from torchferry._convert.dtypes import parse_dtypes
 from torchferry._convert.move import to_device
@@ -44,14 +45,26 @@ class Field:
         default: Any = _Required(),  # noqa: B008
     ) -> None:
         check_callable(then=then)
-        self.path, self.dtype, self.then = path, parse_dtypes(dtype), then
-        self.move, self.default = move, default
+        self.path = path
+        self.dtype = parse_dtypes(dtype)
+        self.then = then
+        self.move = move
+        self.default = default
 
     def __repr__(self) -> str:
         return f"Field({', '.join(map(repr, self.path))})"
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if type(self) is not Field:
+            return super().__reduce_ex__(protocol)
+        options = {"dtype": self.dtype, "then": self.then, "move": self.move}
+        if not isinstance(self.default, _Required):
+            options["default"] = self.default
+        return public_call("Field", *self.path, **options)
+
     def _select(self, batch: Any) -> Any:
-        value, walked = batch, Path()
+        value = batch
+        walked = Path()
         for key in self.path:
             try:
                 value, step = _look_up(value, key)
@@ -112,7 +125,7 @@ class Preparer:
         return _fill(self._layout, batch, finish)
 
     def marked(self, batch: Any) -> Any:
-        """The fields, still on the host, with `Marked` around those not to move or cast."""
+        """Pick the fields on the host, and wrap in `Marked` those not to be moved or cast."""
 
         def finish(field: Field, value: Any) -> Any:
             return value if field.move and field.dtype is None else Marked(value, field.move)
@@ -122,9 +135,12 @@ class Preparer:
     def __repr__(self) -> str:
         return f"prepare_batch({self._layout!r})"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return public_call("prepare_batch", self._layout)
+
 
 def columns_used(prepare: Prepare | None) -> frozenset[str] | None:
-    """The keys that a `prepare_batch` picks from a batch. Any other function may read them all."""
+    """Return the keys that a `prepare_batch` picks, or `None` if `prepare` may read any."""
     preparer = getattr(prepare, "__self__", prepare)
     if type(preparer) is not Preparer:
         return None

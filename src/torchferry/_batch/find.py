@@ -1,4 +1,4 @@
-"""Questions about a batch, answered from the first leaf that can."""
+"""Find a batch's size, its device or its first leaf."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from torchferry._batch.ragged import Ragged
-from torchferry._batch.rows import count_rows, guess_fields
+from torchferry._batch.rows import size_of_batch
 from torchferry._convert.values import is_values
 from torchferry.tree import _spec
 
@@ -14,9 +14,8 @@ from torchferry.tree import _spec
 def find_batch_size(batch: Any) -> int:
     """The number of rows, from the first leaf that has rows.
 
-    A list inside the batch holds one item a row, and counts by its length. A list that is the
-    whole batch is read as a DataLoader's `[x, y]`, unless its items are mappings, differ in their
-    first axis, or are images of different sizes.
+    A list holds one item a row. But a list of arrays or sequences that is the whole batch holds
+    fields, as a DataLoader's `[x, y]` does.
 
     >>> find_batch_size({"scale": 2.0, "x": torch.ones(4, 3)})
     4
@@ -24,7 +23,7 @@ def find_batch_size(batch: Any) -> int:
     2
     """
     _spec.split(batch, is_values, "batch")  # Refuses a cycle.
-    rows = count_rows(guess_fields(batch))
+    rows = size_of_batch(batch)
     if rows is None:
         raise ValueError(
             f"batch is a {type(batch).__name__} with no rows. "

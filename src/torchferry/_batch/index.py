@@ -29,14 +29,14 @@ def shifted(index: Index, by: int) -> Index:
 
 
 def part(index: Index, start: int, stop: int) -> Index:
-    """The rows `start` to `stop` of those that `index` picks."""
+    """Return the rows from `start` to `stop` of those that `index` picks."""
     if isinstance(index, slice):
         return slice(index.start + start, min(index.start + stop, index.stop))
     return index[start:stop]
 
 
 def take(source: Any, index: Index) -> Any:
-    """The rows of a tensor, array, list or array on disk, in memory of their own."""
+    """Copy some rows of a tensor, an array, a list or an array on disk."""
     if isinstance(source, Tensor):
         if isinstance(index, slice):
             return subclasses.like(source[index].clone(), source)
@@ -60,10 +60,7 @@ def take(source: Any, index: Index) -> Any:
 
 
 def own_copy(leaf: Any, pin: bool = False) -> Any:
-    """A tensor or an array in memory of its own, with `pin` as a pinned tensor if it can be one.
-
-    Anything else passes.
-    """
+    """Copy a tensor or an array, with `pin` into a pinned tensor if possible. Other leaves pass."""
     if pin and is_pinnable(leaf):
         return take_pinned(leaf, ...)
     if isinstance(leaf, Tensor):
@@ -80,7 +77,7 @@ def is_pinnable(leaf: Any) -> bool:
 
 
 def take_pinned(source: Tensor | Array, index: Index | EllipsisType) -> Tensor:
-    """Rows as a tensor in pinned memory, ready for an upload, with no copy on the way."""
+    """Copy some rows straight into pinned memory, ready for an upload."""
     # torch copies on all cores and NumPy on one, but torch cannot gather wide unsigned integers.
     if isinstance(source, np.ndarray) and can_share(source) and source.dtype.char not in "HILQ":
         source = torch.from_numpy(source)
@@ -100,6 +97,6 @@ def take_pinned(source: Tensor | Array, index: Index | EllipsisType) -> Tensor:
 
 
 def empty_pinned(shape: tuple[int, ...], dtype: torch.dtype | np.dtype[Any]) -> Tensor:
-    """torch's allocator hands pinned memory out again only once its upload has ended."""
+    """Allocate pinned memory, which torch reuses only once its upload has ended."""
     dtype = dtype if isinstance(dtype, torch.dtype) else TORCH_DTYPES[dtype]
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)

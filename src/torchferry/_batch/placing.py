@@ -32,11 +32,12 @@ def is_field(part: Any) -> bool:
 
 
 def unmarked(batch: Any) -> Any:
-    """The batch without the marks of `prepare_batch`, and with its text in plain lists."""
+    """Strip a batch of `prepare_batch`'s marks, and put its text in plain lists."""
     return apply(_unmarked, batch, lambda part: is_field(part) or _is_text_list(part))
 
 
 def with_plain_text(batch: Any) -> Any:
+    """Put a batch's text in plain lists."""
     return apply(_plain_text, batch, lambda part: is_values(part) or _is_text_list(part))
 
 
@@ -49,7 +50,7 @@ def _plain_text(leaf: Any) -> Any:
 
 
 def _is_text_list(part: Any) -> bool:
-    """A subclass of list that holds text, as a TensorDict hands out."""
+    """Whether this is a subclass of list that holds text, as a TensorDict hands out."""
     return type(part) is not list and isinstance(part, list) and is_text(list(part))
 
 
@@ -70,7 +71,10 @@ class Placer:
         for_model: bool = True,
         same_encoding: SameEncoding | None = None,
     ) -> None:
-        self.device, self.floats, self._dtype, self._for_model = device, floats, dtype, for_model
+        self.device = device
+        self.floats = floats
+        self._dtype = dtype
+        self._for_model = for_model
         self._same_encoding = same_encoding or SameEncoding("the first batch")
         self._has_tables = False
 

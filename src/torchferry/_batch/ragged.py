@@ -3,13 +3,14 @@
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchferry._base.array_like import ArrayLike, Indexable
+from torchferry._base.pickling import public_call
 from torchferry._batch.index import take
 from torchferry._convert import arrays, frames
 from torchferry._convert.arrays import Array
@@ -44,10 +45,13 @@ class Ragged:
     def __init__(self, rows: Iterable[Any], *, pad: Scalar = 0) -> None:
         if not isinstance(pad, NUMBERS):
             raise TypeError(f"pad must be a number, not {pad!r}.")
-        self.pad, self.shapes = pad, None
+        self.pad = pad
+        self.shapes = None
         with located("rows"):
             if isinstance(rows, Ragged):
-                self.values, self.offsets, self.shapes = rows.values, rows.offsets, rows.shapes
+                self.values = rows.values
+                self.offsets = rows.offsets
+                self.shapes = rows.shapes
             elif frames.is_tabular(rows):
                 series = frames.wrap(rows)
                 if frames.is_frame(series) or frames.kind_of(series) != "list":
@@ -163,7 +167,14 @@ class Ragged:
     def __repr__(self) -> str:
         return f"Ragged({len(self)} rows, {len(self.values)} values, dtype={self.values.dtype})"
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if type(self) is not Ragged:
+            return super().__reduce_ex__(protocol)
+        slots = {name: getattr(self, name) for name in self.__slots__}
+        return *public_call("Ragged", []), (None, slots)
+
     def _ferry_map(self, fn: Callable[[Any], Any]) -> "Ragged":
+        """Apply `fn` to the values. This is how `_convert`, a layer below, moves and casts them."""
         return assemble(fn(self.values), self.offsets, self.shapes, self.pad)
 
 
@@ -172,7 +183,10 @@ def assemble(
 ) -> Ragged:
     """Build a `Ragged` from its parts, without checks or copies."""
     ragged = Ragged.__new__(Ragged)
-    ragged.values, ragged.offsets, ragged.shapes, ragged.pad = values, offsets, shapes, pad
+    ragged.values = values
+    ragged.offsets = offsets
+    ragged.shapes = shapes
+    ragged.pad = pad
     return ragged
 
 
@@ -187,7 +201,8 @@ def row_shapes(ragged: Ragged) -> Array:
     if ragged.shapes is not None:
         return ragged.shapes
     shapes = np.empty((len(ragged), ragged.values.ndim), np.int64)
-    shapes[:, 0], shapes[:, 1:] = ragged.lengths, ragged.values.shape[1:]
+    shapes[:, 0] = ragged.lengths
+    shapes[:, 1:] = ragged.values.shape[1:]
     return shapes
 
 
@@ -205,7 +220,7 @@ def join(parts: Sequence[Ragged]) -> Ragged:
     filled = [part for part in parts if len(part)] or parts[:1]
     shapes = [row_shapes(part) for part in filled]
     _check_same_ndim(table.shape[1] for table in shapes)
-    flat = _concatenate([part.values.reshape(-1) for part in filled])
+    flat = arrays.concatenate([part.values.reshape(-1) for part in filled])
     return from_flat(flat, np.concatenate(shapes), filled[0].pad)
 
 
@@ -220,9 +235,9 @@ def _join_rows(rows: list[ArrayLike]) -> tuple[Tensor | Array, Array, Array | No
         converted = [empty if flag else row for row, flag in zip(converted, blank, strict=True)]
     _check_same_ndim(row.ndim for row in converted)
     if len({row.shape[1:] for row in converted}) == 1:
-        return _concatenate(converted), offsets_of([len(row) for row in converted]), None
+        return arrays.concatenate(converted), offsets_of([len(row) for row in converted]), None
     shapes = np.array([row.shape for row in converted], np.int64)
-    flat = _concatenate([row.reshape(math.prod(row.shape)) for row in converted])
+    flat = arrays.concatenate([row.reshape(math.prod(row.shape)) for row in converted])
     return flat, offsets_of(shapes.prod(1)), shapes
 
 
@@ -244,13 +259,6 @@ def _row(row: ArrayLike, number: int) -> Tensor | Array:
             "Text needs no Ragged: pass the list of strings, and tokenize in prepare=."
         )
     return row
-
-
-def _concatenate(parts: Sequence[Tensor | Array]) -> Tensor | Array:
-    arrays.check_joinable(parts)
-    if any(isinstance(part, Tensor) for part in parts):
-        return torch.cat([p if isinstance(p, Tensor) else arrays.from_array(p) for p in parts])
-    return np.concatenate(parts)
 
 
 def _is_inexact(values: Tensor | Array) -> bool:

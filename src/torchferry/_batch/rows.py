@@ -1,11 +1,10 @@
 """The one definition of a row.
 
-An array has one row for each step along its first axis. Inside a batch, a list has one for each
-item, while a tuple or a mapping holds fields, each of which has all the rows. A list that stands
-for a tuple, as a DataLoader's `[x, y]` does, is made one by `as_fields` before anything is counted.
+An array has one row for each step along its first axis, and a list has one for each item. A tuple
+or a mapping holds fields, each of which has all the rows. A list that is the whole batch stands for
+a tuple, as a DataLoader's `[x, y]` does, and `as_fields` makes it one before anything is counted.
 """
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -53,28 +52,29 @@ def count_rows(batch: Any, has_target: bool = False) -> int | None:
     first = batch[0] if type(batch) is tuple and batch else batch
     if type(first) is Tensor and first.ndim:
         return first.shape[0]
-    for leaf in _spec.split(with_fields(batch), is_leaf, "batch")[0]:
+    for leaf in _spec.split(batch, is_leaf, "batch")[0]:
         if (rows := rows_in(leaf)) is not None:
             return rows
     return None
 
 
-def with_fields(batch: Any) -> Any:
-    """Make tuples of the lists that the rest of the batch shows to be fields, such as two views.
-
-    That is a list of arrays which each have the rows of an array beside it, while it has not.
-    """
-    leaves, spec = _spec.split(batch, is_leaf, "batch")
-    if not any(type(leaf) is list and leaf and _has_axes(leaf[0]) for leaf in leaves):
-        return batch
-    rows = next((rows_in(leaf) for leaf in leaves if _has_axes(leaf)), None)
-
-    def are_fields(leaf: Any) -> bool:
-        if type(leaf) is not list or len(leaf) in (0, rows):
-            return False
-        return all(_has_axes(item) and rows_in(item) == rows for item in leaf)
-
-    return _spec.build(spec, [tuple(leaf) if are_fields(leaf) else leaf for leaf in leaves])
+def size_of_batch(batch: Any, has_target: bool = False) -> int | None:
+    """Count the rows of a batch as a user gives it. Raise if a list in it looks like fields."""
+    batch = batch if is_records(batch) else as_fields(batch, collated=False)
+    rows = count_rows(batch, has_target)
+    first = batch[0] if type(batch) is tuple and batch else batch
+    if type(first) is Tensor:
+        return rows
+    leaves = _spec.split(batch, is_leaf, "batch")[0]
+    beside = next((rows_in(leaf) for leaf in leaves if _has_axes(leaf)), rows)
+    for leaf in leaves if beside != rows else ():
+        if type(leaf) is list and leaf and all(_has_axes(x) and rows_in(x) == beside for x in leaf):
+            raise ValueError(
+                f"A list of {len(leaf)} arrays in the batch counts as {len(leaf)} rows, but the "
+                f"array beside it has {beside}. If they are fields, such as views of the same "
+                "rows, put them in a tuple. Otherwise put an array with an entry a row first."
+            )
+    return rows
 
 
 def split_labels(batch: Any) -> Any:
@@ -85,7 +85,7 @@ def split_labels(batch: Any) -> Any:
 
 
 def is_leaf(part: Any) -> bool:
-    """Whether a container inside a batch holds rows, and not fields."""
+    """Whether a container inside a batch holds rows rather than fields."""
     return type(part) is list or is_values(part)
 
 
@@ -102,7 +102,7 @@ def is_joined_list(part: Any) -> bool:
 
 
 def _has_axes(item: Any) -> bool:
-    return (is_array_like(item) and bool(item.shape)) or hasattr(item, "_ferry_map")
+    return (is_array_like(item) and bool(item.shape)) or isinstance(item, Ragged)
 
 
 def as_fields(batch: Any, *, collated: bool) -> Any:
@@ -118,24 +118,3 @@ def _as_tuple(part: Any) -> Any:
     if type(part) is not list or is_values(part):
         return part
     return tuple(as_fields(item, collated=True) for item in part)
-
-
-def guess_fields(batch: Any) -> Any:
-    """`as_fields` for a batch of unknown origin, where a whole list may also be rows."""
-    if type(batch) is not list or is_column(batch) or is_records(batch):
-        return batch
-    if all(isinstance(item, Tensor | np.ndarray) and item.ndim for item in batch):
-        shapes = {tuple(item.shape) for item in batch}
-        leading = {shape[0] for shape in shapes}
-        alike = len({(item.ndim, item.dtype) for item in batch}) == 1
-        are_images = alike and batch[0].ndim == 3 and leading <= {1, 3} and len(shapes) > 1
-        if are_images and len(leading) == 1 and len({shape[2] for shape in shapes}) == 1:
-            warnings.warn(
-                f"A list of arrays of shapes {sorted(shapes)} is read as images, one a row, but "
-                "could be fields that hold sequences. Say tuple(batch) for fields, or "
-                "ferry.Rows(batch) for rows.",
-                stacklevel=3,
-            )
-        if len(leading) > 1 or are_images:
-            return batch
-    return tuple(map(guess_fields, batch))

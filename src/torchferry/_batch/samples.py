@@ -1,12 +1,13 @@
 """`Rows`, which says that each item of a sequence or an iterable is one row."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, SupportsIndex
 
 from torch.utils.data import Dataset, IterableDataset
 
 from torchferry._base.messages import add_note
 from torchferry._base.options import check_callable, check_integer
+from torchferry._base.pickling import public_call
 from torchferry._convert import frames
 
 
@@ -54,7 +55,8 @@ class Rows(Dataset[Any]):
                 "Put the rows in a list."
             )
         self._items: Any = items
-        self._load, self._length = load, length
+        self._load = load
+        self._length = length
         self._workers = check_integer("workers", workers, least=0)
 
     def __len__(self) -> int:
@@ -75,6 +77,12 @@ class Rows(Dataset[Any]):
 
     def __repr__(self) -> str:
         return f"Rows({len(self)} rows)" if self._is_indexed else f"Rows({self._items!r})"
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        if type(self) is not Rows:
+            return super().__reduce_ex__(protocol)
+        options = {"load": self._load, "length": self._length, "workers": self._workers}
+        return public_call("Rows", self._items, **options)
 
     # What a subclass does to an item before `load`. It must draw no random numbers, so that it can
     # run on the workers in training too.

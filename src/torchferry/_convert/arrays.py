@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchferry._base.array_like import ArrayLike
 from torchferry._convert.dtypes import NUMPY_DTYPES, numpy_compatible
+from torchferry._convert.subclasses import Typed, like_all
 from torchferry._convert.values import NUMBERS, is_text, is_values
 from torchferry.tree._paths import LeafError
 
@@ -61,7 +62,8 @@ def from_array(array: Array, *, copy: bool = False) -> Tensor:
 def can_share(array: Array) -> bool:
     """Whether a tensor can safely use the memory of this array, whose dtype torch has."""
     # A write through the tensor would change a read-only frame, or crash on a read-only map.
-    flags, size = array.flags, array.itemsize
+    flags = array.flags
+    size = array.itemsize
     # The flags will not do for the strides: they call a reversed axis of length one contiguous.
     odd_strides = [stride for stride in array.strides if stride < 0 or stride % size]
     return flags.writeable and flags.aligned and not odd_strides
@@ -177,6 +179,16 @@ def check_joinable(parts: Sequence[Any]) -> None:
             )
 
 
+def concatenate(parts: Sequence[Any], dim: int = 0) -> Any:
+    """Concatenate arrays or tensors, keeping masks and a tensor class that all parts share."""
+    check_joinable(parts)
+    if any(isinstance(part, Tensor) for part in parts):
+        tensors = [part if isinstance(part, Tensor) else from_array(part) for part in parts]
+        return like_all(torch.cat(tensors, dim), tensors)
+    library: Any = np.ma if any(map(np.ma.isMaskedArray, parts)) else np
+    return library.concatenate(parts, dim)
+
+
 def from_sparse_matrix(matrix: Any) -> Tensor:
     entries = matrix.tocoo()
     indices = np.array(getattr(entries, "coords", None) or (entries.row, entries.col), np.int64)
@@ -193,11 +205,8 @@ def from_image(image: "Image") -> Tensor:
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """A typed tensor as a plain `Tensor`. Any other is returned unchanged."""
-    if type(tensor) is Tensor or not hasattr(tensor, "_ferry_plain"):
-        return tensor
-    stripped: Tensor = tensor._ferry_plain()
-    return stripped
+    """Strip a typed tensor to a plain `Tensor`. Any other is returned unchanged."""
+    return tensor.as_subclass(Tensor) if isinstance(tensor, Typed) else tensor
 
 
 def dense(tensor: Tensor) -> Tensor:

@@ -164,7 +164,7 @@ def copies_async(device: torch.device | None) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only an accelerator's own allocator raises a class for it. The rest is told by its text."""
+    """Whether an error means that memory ran out. Many back ends say so only in its text."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
     text = str(error).lower()

@@ -57,7 +57,7 @@ def parse_dtypes(dtype: Any) -> Any:
 
 
 def cast_rule(dtype: Any, data: Any) -> Callable[[DTypeLike | None], Cast | None]:
-    """A parser for the leaves of `dtype`. One floating dtype for a whole tree skips integers."""
+    """Return a parser for the leaves of `dtype`. A floating dtype for a tree spares integers."""
     for_whole_tree = not is_tree(dtype) and is_tree(data) and not is_values(data)
 
     def read(leaf: DTypeLike | None) -> Cast | None:

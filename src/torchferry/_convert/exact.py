@@ -67,7 +67,7 @@ def check_matrix(frame: Table) -> None:
 
 
 def values_of(series: Series) -> Array:
-    """The values of a series that is not exact, as numbers if an array holds them all."""
+    """Return a series' exact values: as numbers if one dtype holds them all, else as objects."""
     nulls = series.is_null().to_list()
     values = [None if null else value for value, null in zip(series.to_list(), nulls, strict=True)]
     choices = categories(series)

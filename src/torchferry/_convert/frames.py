@@ -43,7 +43,8 @@ def wrap(value: Any) -> Any:
     """The narwhals DataFrame or Series over a frame or a series."""
     import narwhals as nw
 
-    pandas, arrow = sys.modules.get("pandas"), sys.modules.get("pyarrow")
+    pandas = sys.modules.get("pandas")
+    arrow = sys.modules.get("pyarrow")
     if arrow and isinstance(value, arrow.RecordBatch):
         value = arrow.Table.from_batches([value])
     elif arrow and isinstance(value, arrow.Array):
@@ -265,7 +266,7 @@ def flat_lists(series: Series) -> tuple[Array, Array]:
 
 
 def _flat_extension(series: Series) -> tuple[Array, Array]:
-    """Arrow stores each tensor of a fixed shape as one flat list."""
+    """Like `flat_lists` for an Arrow extension type, such as tensors that are stored flat."""
     native = series.to_native()
     storage = wrap(native.cast(native.type.storage_type)).alias(series.name)
     values, lengths = flat_lists(storage)

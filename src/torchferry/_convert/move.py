@@ -83,7 +83,7 @@ def _move_leaf_by_leaf(data: T, device: Any, dtype: Any, non_blocking: bool, str
 def mover(
     device: torch.device | None, cast: Cast | None, non_blocking: bool = False, strict: bool = False
 ) -> Callable[[Any], Any]:
-    """The function that moves one leaf. All that can be decided without a leaf is decided here."""
+    """Return a function that moves one leaf, with all that needs no leaf decided beforehand."""
     if device == CPU and cast is None and not strict:
         return _to_host
     # A copy to the host must be complete when we return, and MPS can corrupt one that is not.
@@ -109,7 +109,7 @@ def mover(
 def move_and_cast(
     tensor: Tensor, device: torch.device | None, dtype: torch.dtype, non_blocking: bool = False
 ) -> Tensor:
-    """Cast on whichever side sends fewer bytes, so a device without float64 never sees one."""
+    """Move and cast a tensor. The cast happens on the side that leaves fewer bytes to send."""
     if device is None or tensor.device == device:
         return tensor if tensor.dtype == dtype else tensor.to(dtype)
     if dtype.itemsize <= tensor.dtype.itemsize:
@@ -143,7 +143,7 @@ def move_module(module: nn.Module, device: torch.device | None) -> None:
 
 
 def current(weight: Tensor) -> Tensor:
-    """The Parameter that has taken this one's place in its module, or else the weight itself."""
+    """Return the Parameter that `move_module` put in this one's place, or the weight itself."""
     while weight in _successors:
         weight = _successors[weight]
     return weight
@@ -169,6 +169,7 @@ def _move_object(
     strict: bool,
     cast: Cast | None = None,
 ) -> Any:
+    """Move a leaf that is no tensor: through its inner tensor, or by its own `.to` method."""
     if isinstance(leaf, (str, bytes)):
         return leaf
     if hasattr(type(leaf), "_ferry_map") or isinstance(leaf, PackedSequence):

@@ -11,8 +11,16 @@ from torch import Tensor
 _STORAGE_HOOKS = ("__torch_dispatch__", "__reduce__", "__reduce_ex__")
 
 
+class Typed:
+    """A base of `typed.TensorBase`, by which the layers below that package recognise it."""
+
+
+class Mask:
+    """A base of `typed.TensorMask`, by which `plot` recognises it."""
+
+
 def like(result: Tensor, source: Tensor) -> Tensor:
-    """A copy or some rows of `source`, with its class and attributes."""
+    """Give a copy or some rows of `source` its class and attributes."""
     cls = type(source)
     if cls is Tensor or any(getattr(cls, n) is not getattr(Tensor, n) for n in _STORAGE_HOOKS):
         return result
@@ -24,7 +32,7 @@ def like(result: Tensor, source: Tensor) -> Tensor:
 
 
 def like_all(result: Tensor, parts: Sequence[Tensor]) -> Tensor:
-    """Joined tensors, with the class and attributes of the parts if all have the same."""
+    """Give joined tensors the class and attributes of their parts, if all have the same."""
     first = parts[0]
     if type(first) is Tensor or not all(_is_alike(part, first) for part in parts):
         return result

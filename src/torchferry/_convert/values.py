@@ -8,7 +8,6 @@ import numpy as np
 
 from torchferry.tree import _spec
 from torchferry.tree._nodes import node_of
-from torchferry.tree._paths import LeafError
 from torchferry.tree._walk import MAX_DEPTH, IsLeaf
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
@@ -55,7 +54,8 @@ def _only_numbers(data: Sequence[Any]) -> bool:
     first: Any = data
     depth = 0
     while type(first) in (list, tuple) and first and depth <= MAX_DEPTH:
-        depth, first = depth + 1, next((row for row in first if not _is_empty(row)), first[0])
+        depth = depth + 1
+        first = next((row for row in first if not _is_empty(row)), first[0])
     if depth > MAX_DEPTH or not (isinstance(first, NUMBERS) or _is_empty(first)):
         return False
     return _numbers_at(data, depth + _is_empty(first))
@@ -84,10 +84,4 @@ def apply_per_leaf(
         _spec.align(spec, option, names=("data", name), prefix=True)
         for name, option in options.items()
     ]
-    results: list[Any] = []
-    try:
-        for arguments in zip(leaves, *columns, strict=True):
-            results.append(fn(*arguments))
-    except LeafError as error:
-        raise error.at(f"data{_spec.paths(spec)[len(results)]}") from None
-    return _spec.build(spec, results)
+    return _spec.combine(fn, [leaves, *columns], spec, "data")

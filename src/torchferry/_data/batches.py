@@ -1,28 +1,30 @@
 """`Batches`, a loader that takes each batch of a source with one indexing operation."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, SupportsIndex
 
 import numpy as np
 import torch
 
 from torchferry._base.options import check_integer, optional_integer
+from torchferry._base.pickling import public_call
 from torchferry._batch.encoding import SameEncoding
-from torchferry._batch.index import Index, count, part
+from torchferry._batch.index import Index, part
 from torchferry._convert.arrays import Array
 from torchferry._convert.devices import Device, as_device, copies_async
 from torchferry._convert.move import to_device
+from torchferry._data.generators import EpochSeeded
 from torchferry._data.iterable import IterableSource
 from torchferry._data.open import open_source
-from torchferry._data.shard import check_same_rows
+from torchferry._data.shard import check_same_rows, split_rows
 from torchferry._data.source import (
     Chunk,
     Fingerprint,
     IndexedSource,
+    OwnLoader,
     Reading,
     Shard,
-    Share,
     StreamSource,
     announced,
 )
@@ -30,7 +32,7 @@ from torchferry._data.windows import Windows
 from torchferry._strategy import Strategy
 
 
-class Batches:
+class Batches(OwnLoader, EpochSeeded):
     """Batches of tensors from columns in memory, on disk or on the device, or from a Dataset.
 
     Each iteration is the next `epoch`, and its order depends on `seed` and `epoch` alone. A
@@ -39,8 +41,6 @@ class Batches:
     >>> [y.tolist() for x, y in Batches((np.zeros((3, 8)), [0, 1, 2]), 2)]
     [[0, 1], [2]]
     """
-
-    _ferry_seeded = True
 
     def __init__(
         self,
@@ -53,11 +53,11 @@ class Batches:
         device: Device = None,
     ) -> None:
         self.batch_size = check_integer("batch_size", batch_size)
-        self.shuffle, self.drop_last = bool(shuffle), drop_last
+        self.shuffle = bool(shuffle)
+        self.drop_last = drop_last
         self._device = as_device(device)
-        is_open = type(data) is _Opened
-        source = data.source if is_open else open_source(data, Reading(is_training=True))
-        if isinstance(source, StreamSource) and not isinstance(source, Windows):
+        source = open_source(data, Reading(is_training=True))
+        if not isinstance(source, IndexedSource | Windows):
             raise TypeError(
                 f"Batches needs rows that it can index, but data is a {type(data).__name__}. "
                 "A loader gives batches already: use it as it is. Wrap single rows in ferry.Rows."
@@ -66,7 +66,8 @@ class Batches:
         seed = optional_integer("seed", seed, least=0)
         if seed is None:
             seed = int(torch.randint(2**62, (), device="cpu")) if shuffle else 0
-        self.seed, self.epoch = seed, 0
+        self.seed = seed
+        self.epoch = 0
 
     def __len__(self) -> int:
         if isinstance(self._rows, Windows):
@@ -77,15 +78,16 @@ class Batches:
     def __iter__(self) -> Iterator[Any]:
         return map(Chunk.read, announced(self._next_epoch()))
 
-    def state_dict(self) -> dict[str, int]:
-        """The seed and the number of the next epoch."""
-        return {"seed": self.seed, "epoch": self.epoch}
-
-    def load_state_dict(self, state: Mapping[str, int]) -> None:
-        self.seed, self.epoch = state["seed"], state["epoch"]
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        data = getattr(self._rows, "data", None)
+        if type(self) is not Batches or data is None:
+            return super().__reduce_ex__(protocol)
+        order = {"shuffle": self.shuffle, "drop_last": self.drop_last, "seed": self.seed}
+        call = public_call("Batches", data, self.batch_size, device=self._device, **order)
+        return *call, {"epoch": self.epoch}
 
     def _next_epoch(self, skip: int = 0) -> Iterator[Chunk]:
-        """Each batch but the first `skip`, not yet read."""
+        """Start the next epoch, and return its unread batches but the first `skip`."""
         # NumPy promises that RandomState's stream, unlike Generator's, will never change.
         key = [*divmod(self.seed % 2**64, 2**32), self.epoch]
         random = np.random.RandomState(key) if self.shuffle else None
@@ -98,13 +100,14 @@ class Batches:
     def _cut(
         self, source: IndexedSource, random: np.random.RandomState | None, skip: int
     ) -> Iterator[Chunk]:
-        rows, size = len(source), self.batch_size
+        rows = len(source)
+        size = self.batch_size
         order = slice(0, rows) if random is None else random.permutation(rows).astype(np.int64)
         source = source if self._device is None else _OnDevice(source, self._device)
         starts = range(skip * size, rows - rows % size if self.drop_last else rows, size)
         return (Chunk(source, part(order, start, start + size)) for start in starts)
 
-    def _ferry_source(self) -> StreamSource:
+    def _as_source(self) -> StreamSource:
         if type(self).__iter__ is not Batches.__iter__:
             return IterableSource(self)
         if isinstance(self._rows, Windows):
@@ -112,24 +115,20 @@ class Batches:
         return BatchesSource(self, self._rows)
 
 
-class _Opened(NamedTuple):
-    source: IndexedSource | Windows
-
-
 def batches_of(source: IndexedSource | Windows, batch_size: int, **order: Any) -> Batches:
-    return Batches(_Opened(source), batch_size, **order)
+    return Batches(source, batch_size, **order)
 
 
 def batched(
     data: Any, batch_size: int, reading: Reading, same_encoding: SameEncoding, **order: Any
 ) -> Iterable[Any]:
-    """A loader over what `fit` was given."""
+    """Return `Batches` over what `fit` was given, unless that is a loader already."""
     source = open_source(data, reading)
     loader: Iterable[Any] = data
-    if isinstance(source, Windows) or not isinstance(source, StreamSource):
-        loader = batches_of(source, batch_size, **order)
-    rows = loader._rows if isinstance(loader, Batches) else None
-    same_encoding.check({} if rows is None else rows.encoding())
+    if isinstance(source, IndexedSource | Windows):
+        loader = Batches(source, batch_size, **order)
+    if isinstance(loader, Batches):
+        same_encoding.check(loader._rows.encoding())
     return loader
 
 
@@ -137,7 +136,9 @@ class _OnDevice(IndexedSource):
     """A source whose batches are moved, without waiting for the device."""
 
     def __init__(self, source: IndexedSource, device: torch.device) -> None:
-        self._source, self._device, self.varies = source, device, source.varies
+        self._source = source
+        self._device = device
+        self.varies = source.varies
 
     def __len__(self) -> int:
         return len(self._source)
@@ -148,7 +149,7 @@ class _OnDevice(IndexedSource):
     def announce(self, rows: Index) -> int:
         return self._source.announce(rows)
 
-    def fingerprint(self) -> Fingerprint | None:
+    def fingerprint(self) -> str | None:
         return self._source.fingerprint()
 
     def take(self, rows: Index, pin: bool = False) -> Any:
@@ -171,13 +172,13 @@ class BatchesSource(IterableSource):
             is_prefetch_safe=rows.is_deterministic,
             resumes="seek",
         )
-        self._rows, self._is_compared = rows, False
+        self._rows = rows
+        self._is_compared = False
 
     def chunks(self, shard: Shard, epoch: int | None = None, skip: int = 0) -> Iterator[Chunk]:
         if self.traits.is_local and not shard.is_whole:
             return itertools.islice(super().chunks(shard, epoch), skip, None)
-        if epoch is not None:
-            self._set_epoch(epoch)
+        self._set_epoch(epoch)
         if not self._is_compared:
             check_same_rows(self._rows, shard.strategy)
             self._is_compared = True
@@ -185,24 +186,26 @@ class BatchesSource(IterableSource):
         chunks = self.loader._next_epoch(skip)
         if shard.is_whole or shard.mode == "ordered":
             return announced(chunks)
-        return announced(_own_rows(chunks, shard.strategy, shard.mode == "lockstep"))
+        return announced(split_rows(chunks, shard.strategy, fill=shard.mode == "lockstep"))
 
     def _all_chunks(self) -> Iterator[Chunk]:
         return announced(self.loader._next_epoch())
 
     def length(self, shard: Shard) -> int | None:
-        loader, rank = self.loader, shard.strategy.rank
+        loader = self.loader
+        rank = shard.strategy.rank
         if self.traits.is_local:
             return super().length(shard)
         if shard.mode != "uneven":
             return len(loader)
-        whole, rest = divmod(
-            min(len(self._rows), len(loader) * loader.batch_size), loader.batch_size
-        )
+        # A rank gets rows from each batch that has more of them than its number.
+        rows = min(len(self._rows), len(loader) * loader.batch_size)
+        whole, rest = divmod(rows, loader.batch_size)
         return whole * (rank < loader.batch_size) + (rank < rest)
 
     def fingerprint(self) -> Fingerprint | None:
-        return self._rows.fingerprint()
+        found = self._rows.fingerprint()
+        return None if found is None else Fingerprint(found)
 
     def targets(self) -> Any:
         return None if self.traits.is_local else self._rows.targets()
@@ -214,13 +217,12 @@ class _WindowBatches(IterableSource):
     loader: Batches
 
     def __init__(self, loader: Batches, windows: Windows) -> None:
-        is_iterator = windows.traits.is_iterator
         super().__init__(
             loader,
             is_fresh=True,
             reads_lazily=True,
             drops_last=loader.drop_last,
-            is_iterator=is_iterator,
+            is_iterator=windows.traits.is_iterator,
         )
         self._windows = windows
 
@@ -233,23 +235,5 @@ class _WindowBatches(IterableSource):
     def _all_chunks(self) -> Iterator[Chunk]:
         return self.loader._next_epoch()
 
-    def _own_chunks(self, shard: Shard) -> Iterator[Chunk]:
-        self.loader.load_state_dict(shard.strategy.broadcast(self.loader.state_dict))
-        return super()._own_chunks(shard)
-
-    def _deal(self, chunks: Iterator[Chunk], shard: Shard) -> Iterator[Chunk]:
-        return _own_rows(chunks, shard.strategy, with_fillers=False)
-
-
-def _own_rows(chunks: Iterator[Chunk], strategy: Strategy, with_fillers: bool) -> Iterator[Chunk]:
-    for source, batch, *_ in chunks:
-        assert batch is not None
-        total = count(batch)
-        each, extra = divmod(total, strategy.world_size)
-        start, rows = (
-            strategy.rank * each + min(strategy.rank, extra),
-            each + (strategy.rank < extra),
-        )
-        if rows or with_fillers:
-            mine = part(batch, start, start + rows) if rows else batch
-            yield Chunk(source, mine, Share(rows, total))
+    def _divide(self, chunks: Iterator[Chunk], strategy: Strategy) -> Iterator[Chunk]:
+        return split_rows(chunks, strategy, fill=False)

@@ -9,14 +9,16 @@ import tempfile
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing.context import get_spawning_popen
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
 from torchferry._base.options import check_callable
+from torchferry._base.pickling import public_call
 from torchferry._convert.devices import CPU, Device, as_device
 from torchferry._convert.dtypes import NUMPY_DTYPES
 from torchferry._convert.move import to_device
@@ -52,7 +54,8 @@ class CachedDataset(Dataset[Any]):
         if not is_dataset(dataset):
             raise TypeError(f"CachedDataset needs len() and indexing; {type(dataset)} lacks them.")
         check_callable(transform=transform)
-        self.dataset, self.transform = dataset, transform
+        self.dataset = dataset
+        self.transform = transform
         self._device = as_device(device)
         self._items: dict[int, Any] = {}
         self._shelf = _Shelf(len(dataset)) if self._device in (CPU, None) else None
@@ -62,7 +65,7 @@ class CachedDataset(Dataset[Any]):
 
     def __getitem__(self, index: int) -> Any:
         number = range(len(self))[operator.index(index)]
-        item = self._shared(number) if get_worker_info() else self._kept(number)
+        item = self._in_worker(number) if get_worker_info() else self._in_main_process(number)
         if self.transform is None:
             return item
         node = node_of(type(item))
@@ -71,13 +74,20 @@ class CachedDataset(Dataset[Any]):
         keys, (first, *others), rest = node.split(item)
         return node.build(type(item), keys, [self.transform(first), *others], rest)
 
-    def _kept(self, number: int) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        # A worker that is being spawned must share our files. Any other copy gets its own.
+        if type(self) is not CachedDataset or get_spawning_popen() is not None:
+            return super().__reduce_ex__(protocol)
+        options = {"transform": self.transform, "device": self._device}
+        return *public_call("CachedDataset", self.dataset, **options), {"_items": self._items}
+
+    def _in_main_process(self, number: int) -> Any:
         if number not in self._items:
             item = self._shelf.get(number) if self._shelf else _ABSENT
             self._items[number] = self._load(number) if item is _ABSENT else item
         return _copy(self._items[number])
 
-    def _shared(self, number: int) -> Any:
+    def _in_worker(self, number: int) -> Any:
         if self._shelf is None:
             raise RuntimeError(
                 f"A cache on {self._device} cannot be used by DataLoader workers. "
@@ -105,7 +115,7 @@ def _copy(item: Any) -> Any:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """Tensors travel as arrays, which unpickle many times faster."""
+        """Pickle tensors as arrays, which unpickle many times faster."""
         is_ordinary = type(value) is Tensor and value.layout is torch.strided
         if is_ordinary and value.dtype in NUMPY_DTYPES and not value.requires_grad:
             return torch.from_numpy, (value.numpy(force=True),)
@@ -113,7 +123,7 @@ class _Pickler(pickle.Pickler):
 
 
 class _Shelf:
-    """Where workers leave items for each other: files, and each item's place in shared memory.
+    """Temporary files through which DataLoader workers share items, indexed in shared memory.
 
     Each process has a file of its own, because appends to one are not atomic on Windows. Only this
     user can open the folder, and only this program writes there, so it may hold pickles. If it is

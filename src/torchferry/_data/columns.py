@@ -1,6 +1,7 @@
 """`Columns`, the source over arrays, frames and lists that line up row by row."""
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,13 @@ from torchferry._convert.values import is_values
 from torchferry._data.fingerprint import portable, sampled_rows
 from torchferry._data.readers import Reader, reader_for
 from torchferry._data.samples import RowsSource
-from torchferry._data.source import Fingerprint, IndexedSource, Reading
+from torchferry._data.source import IndexedSource, Reading
 from torchferry.tree import _spec
 from torchferry.tree._paths import LeafError
 
 
 def _labels_in(spec: _spec.Spec, by_key: bool) -> list[bool]:
-    """For each leaf, whether it is a label: under "labels", or else not in the first item."""
+    """Return whether each leaf is a label: under "labels", or else not in the first item."""
     paths = _spec.paths(spec)
     if by_key:
         return [path[0] == "labels" for path in paths]
@@ -31,7 +32,7 @@ def _labels_in(spec: _spec.Spec, by_key: bool) -> list[bool]:
 
 
 def _kind(leaf: object) -> object:
-    """One for the frames of all libraries, so that their encodings are compared."""
+    """Return a leaf's type, but one kind for all frames, so that their encodings are compared."""
     return "table" if type(leaf) is not np.ndarray and frames.is_tabular(leaf) else type(leaf)
 
 
@@ -45,7 +46,8 @@ class Columns(IndexedSource):
     is_deterministic = True
 
     def __init__(self, data: Any, reading: Reading = Reading()) -> None:  # noqa: B008
-        keep_frames, has_label = reading.is_raw, reading.has_label
+        keep_frames = reading.is_raw
+        has_label = reading.has_label
         self._reading = reading
         self._sources: dict[int, RowsSource] = {}  # Of the leaves that are `Rows`.
         # Here a tuple of lists is several columns, though elsewhere it would be one matrix.
@@ -53,7 +55,6 @@ class Columns(IndexedSource):
         self._leaves, self._spec = _spec.split(
             data, lambda part: is_column(part) and not (is_several and part is data)
         )
-        self._keep_frames = keep_frames
         self._readers: list[Reader | None] = []
         self._length = -1
         first = 0
@@ -74,7 +75,8 @@ class Columns(IndexedSource):
                 raise error.at(self._name(number)) from None
             self._readers.append(reader)
             if reader is not None and self._length < 0:
-                self._length, first = reader.rows, number
+                self._length = reader.rows
+                first = number
             elif reader is not None and reader.rows != self._length:
                 raise ValueError(
                     f"{self._name(number)} has {reader.rows} rows but {self._name(first)} has "
@@ -86,9 +88,9 @@ class Columns(IndexedSource):
                 f"data is a {type(data).__name__} that holds no rows. Give an array, a tensor, a "
                 "frame, a list of strings, a tuple or mapping of those, a Dataset or a loader."
             )
-        pairs = zip(self._readers, self._is_label, strict=True)
-        self._measures = [r.lengths for r, is_label in pairs if r and r.lengths and not is_label]
-        self.varies = bool(self._measures)
+        inputs = itertools.compress(self._readers, [not is_label for is_label in self._is_label])
+        self._length_readers = [reader.lengths for reader in inputs if reader and reader.lengths]
+        self.varies = bool(self._length_readers)
 
     def _rows_reader(self, number: int, leaf: object) -> Reader | None:
         if not isinstance(leaf, Rows):
@@ -100,6 +102,10 @@ class Columns(IndexedSource):
 
     def announce(self, rows: Index) -> int:
         return max([source.announce(rows) for source in self._sources.values()], default=0)
+
+    @property
+    def data(self) -> Any:
+        return _spec.build(self._spec, self._leaves)
 
     def __len__(self) -> int:
         return self._length
@@ -126,17 +132,16 @@ class Columns(IndexedSource):
         return _spec.build(self._spec, values)
 
     def lengths(self, rows: Index) -> Array:
-        if not self._measures:
+        if not self._length_readers:
             return super().lengths(rows)
-        return np.asarray(sum(measure(rows) for measure in self._measures))
+        return np.asarray(sum(read(rows) for read in self._length_readers))
 
-    def fingerprint(self) -> Fingerprint:
+    def fingerprint(self) -> str:
         sample = _spec.split(self.peek(sampled_rows(len(self))), is_values)[0]
-        found = digest([len(self), *(portable(c, 1) if type(c) is list else c for c in sample)])
-        return Fingerprint(found, found)
+        return digest([len(self), *(portable(c, 1) if type(c) is list else c for c in sample)])
 
     def targets(self) -> Any:
-        pair = split_labels(_spec.build(self._spec, self._leaves))
+        pair = split_labels(self.data)
         target = pair[1] if type(pair) is tuple and len(pair) == 2 else None
         is_numbers = isinstance(target, np.ndarray) and target.dtype.kind in "biuf"
         return target if is_numbers or type(target) is Tensor else None
@@ -145,16 +150,15 @@ class Columns(IndexedSource):
         return tuple([(_kind(leaf), getattr(leaf, "shape", ())[1:]) for leaf in self._leaves])
 
     def encoding(self) -> Encoding:
-        tables = {self._name(number): table for number, table in self._tables(labels=False)}
-        found = encoding_of(tables, by_name=self._keep_frames)
+        tables = {
+            self._name(number): frames.wrap(leaf)
+            for number, leaf in enumerate(self._leaves)
+            if frames.is_tabular(leaf) and not self._is_label[number]
+        }
+        found = encoding_of(tables, by_name=self._reading.is_raw)
         for number, source in self._sources.items():
             found |= source.encoding(self._name(number))
         return found
-
-    def _tables(self, *, labels: bool) -> Iterator[tuple[int, "frames.Table"]]:
-        for number, leaf in enumerate(self._leaves):
-            if self._is_label[number] == labels and frames.is_tabular(leaf):
-                yield number, frames.wrap(leaf)
 
     def _name(self, number: int) -> str:
         return f"data{_spec.paths(self._spec)[number]}"

@@ -3,15 +3,17 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
+from torchferry._base.pickling import public_call
 from torchferry._data.iterable import IterableSource
-from torchferry._data.open import open_stream, shard_of
+from torchferry._data.open import is_local, open_stream, shard_of
 from torchferry._data.resume import ResumableIterator
-from torchferry._data.source import StreamSource
+from torchferry._data.source import OwnLoader, StreamSource
+from torchferry._strategy import Strategy
 
 T = TypeVar("T")
 
 
-class Cycle(Generic[T]):
+class Cycle(OwnLoader, Generic[T]):
     """What `cycle` returns."""
 
     def __init__(self, loader: Iterable[T]) -> None:
@@ -43,12 +45,12 @@ class Cycle(Generic[T]):
         self._place.load_state_dict(state)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Cycle, (self._loader,), self.state_dict()
+        return *public_call("cycle", self._loader), self.state_dict()
 
     __setstate__ = load_state_dict
 
-    def _ferry_source(self) -> StreamSource:
-        return _CycleSource(self, is_endless=True, resumes="state")
+    def _as_source(self) -> StreamSource:
+        return _CycleSource(self, is_endless=True, is_local=is_local(self._loader), resumes="state")
 
 
 class _CycleSource(IterableSource):
@@ -59,6 +61,10 @@ class _CycleSource(IterableSource):
 
     def load_state_dict(self, state: Any, /) -> None:
         self.loader.load_state_dict(state)
+
+    def _common_state(self, strategy: Strategy) -> Any:
+        # When a run stops, only the last rank has read every batch of its last step.
+        return strategy.all_gather_object(self.state_dict())[-1]
 
 
 def cycle(loader: Iterable[T]) -> Cycle[T]:

@@ -1,30 +1,26 @@
-"""`DataLoaderSource`, the source over torch's DataLoader."""
+"""The sources over torch's DataLoader, and over torchdata's StatefulDataLoader."""
 
 import functools
 import itertools
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 from torch.utils import data as torch_data
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, default_collate
 
-from torchferry import rng
-from torchferry._batch.digest import digest
 from torchferry._batch.index import Index
+from torchferry._convert.values import is_values
 from torchferry._data.dataset import DatasetSource, holds_tensors, is_dataset
-from torchferry._data.fingerprint import dataset_fingerprint
-from torchferry._data.iterable import IterableSource
-from torchferry._data.shard import (
-    compare_items,
-    differs_by_rank,
-    leaf_digests,
-    no_one_order,
-    warn_may_be_split,
-)
-from torchferry._data.source import Chunk, Fingerprint, Shard, Share
+from torchferry._data.fingerprint import dataset_fingerprint, sampled_rows
+from torchferry._data.generators import rank_zero_randomness
+from torchferry._data.iterable import IterableSource, has_distributed_sampler
+from torchferry._data.shard import Sample, check_same, check_same_sample, load_sample
+from torchferry._data.source import Chunk, Fingerprint, Shard, Share, Stateful
 from torchferry._progress import length_of
 from torchferry._strategy import Strategy
 
@@ -40,26 +36,28 @@ class DataLoaderSource(IterableSource):
     """A DataLoader. Over a map-style Dataset, each rank loads only its own batches."""
 
     loader: DataLoader[Any]
+    _is_dataset_checked = False
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        # What yields the indices, a batch an item, and what decides their order.
-        self._order: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        self._sampler: Any = (
-            self._order.sampler if type(self._order) is BatchSampler else self._order
-        )
+        has_batches = loader.batch_sampler is not None
+        # `_order` yields the indices of each batch, and `_sampler` is what shuffles them.
+        self._order: Any = loader.batch_sampler if has_batches else loader.sampler
+        self._sampler: Any = self._order
+        if type(self._order) is BatchSampler:
+            self._sampler = self._order.sampler
+        length = length_of(loader)
         is_map_style = not isinstance(loader.dataset, torch_data.IterableDataset)
-        is_plain, length = type(loader) is DataLoader, length_of(loader)
+        is_stock = type(loader) is DataLoader
         is_collated = loader.collate_fn is default_collate
         is_settled = is_map_style and type(self._sampler) in _STOCK_SAMPLERS
         self._is_indexed = (
             is_map_style and type(loader).__iter__ is DataLoader.__iter__ and length is not None
         )
-        self._tensors, has_batches = None, loader.batch_sampler is not None
-        if is_plain and is_collated and has_batches and holds_tensors(loader.dataset):
+        self._tensors = None
+        if is_stock and is_collated and has_batches and holds_tensors(loader.dataset):
             self._tensors = _GatheredTensors(loader.dataset)
-        draws_here = getattr(self._sampler, "generator", None) is not None or not (
-            loader.num_workers or self._tensors is not None
-        )
+        loads_here = not loader.num_workers and self._tensors is None
+        draws_here = loads_here or getattr(self._sampler, "generator", None) is not None
         rows = length_of(loader.sampler) if loader.batch_size and length else None
         super().__init__(
             loader,
@@ -70,8 +68,8 @@ class DataLoaderSource(IterableSource):
             is_fresh=is_collated,
             reads_lazily=self._tensors is not None,
             is_shuffled=self._shuffles(loader),
-            drops_last=self._drops_last(loader),
-            is_prefetch_safe=is_plain and is_settled and not draws_here,
+            drops_last=self._drops_last(),
+            is_prefetch_safe=is_stock and is_settled and not draws_here,
             resumes="settled" if is_settled else "replay",
             in_order=self._in_order(loader),
         )
@@ -81,10 +79,11 @@ class DataLoaderSource(IterableSource):
         flagged = any(getattr(owner, "shuffle", None) is True for owner in (loader, self._sampler))
         return bool(out_of_order or flagged or isinstance(self._sampler, _SHUFFLING_SAMPLERS))
 
-    def _drops_last(self, loader: DataLoader[Any]) -> bool:
+    def _drops_last(self) -> bool:
         if not getattr(self._order, "drop_last", False):
             return False
-        rows, size = length_of(self._sampler), getattr(self._order, "batch_size", None)
+        rows = length_of(self._sampler)
+        size = getattr(self._order, "batch_size", None)
         return not (rows and size) or rows % size > 0
 
     def _in_order(self, loader: DataLoader[Any]) -> tuple[DatasetSource, int] | None:
@@ -100,109 +99,104 @@ class DataLoaderSource(IterableSource):
     def _all_chunks(self) -> Iterator[Chunk]:
         if self._tensors is None:
             return super()._all_chunks()
-        return self._gathered(self._tensors, self._order, self.loader.generator)
+        return self._tensors.chunks(self._order, self.loader.generator)
 
-    def _gathered(self, tensors: DatasetSource, order: Any, generator: Any) -> Iterator[Chunk]:
-        """A DataLoader still yields the indices, so that the random draws are the loader's own."""
+    def _local_chunks(self, shard: Shard) -> Iterator[Chunk]:
+        if not self._is_indexed:
+            return super()._local_chunks(shard)
+        dataset: Any = self.loader.dataset
+        sampler = self._sampler
+        if shard.mode == "uneven" and isinstance(sampler, torch_data.DistributedSampler):
+            # It repeats or drops rows to even out the ranks, which only training wants.
+            own = range(sampler.rank, len(dataset), sampler.num_replicas)
+            return self._load(self._batched(own))
+        if shard.mode != "ordered":
+            return self._load(list(self._order))
+        if self.loader.batch_sampler is None or not has_distributed_sampler(self.loader):
+            return super()._local_chunks(shard)
+        check_same(len(dataset), "numbers of rows", shard.strategy)
+        return self._numbered_chunks(self._batched(range(len(dataset))), shard.strategy)
 
-        def to_chunk(numbers: list[int]) -> Chunk:
-            rows = np.asarray(numbers, np.int64)
-            return Chunk(tensors, np.where(rows < 0, rows + len(tensors), rows))
-
-        options = {"batch_size": None, "collate_fn": to_chunk, "generator": generator}
-        return iter(DataLoader(_Indices(), sampler=order, **options))
+    def _batched(self, indices: range) -> list[Any]:
+        """Group indices by the loader's batch size, leaving none out."""
+        if self.loader.batch_sampler is None:
+            return list(indices)
+        size = getattr(self._order, "batch_size", None) or 1
+        return list(BatchSampler(indices, size, drop_last=False))
 
     def _own_chunks(self, shard: Shard) -> Iterator[Chunk]:
         strategy = shard.strategy
         if not self._is_indexed or (shard.mode == "ordered" and self.loader.batch_sampler is None):
             return super()._own_chunks(shard)
+        order = self._common_order(strategy)
         if shard.mode == "ordered":
-            return self._numbered_chunks(strategy)
-        # A DistributedSampler repeats rows to even out the ranks, which only training wants.
-        is_padded = isinstance(self._sampler, torch_data.DistributedSampler)
-        is_split = self._knows_ranks and (shard.mode == "lockstep" or not is_padded)
-        if differs_by_rank(self.fingerprint(), strategy) or is_split:
-            return self._load(list(self._order))
-        order, is_own = self._agree_on_order(strategy)
-        return self._load(order if is_own else order[strategy.rank :: strategy.world_size])
+            return self._numbered_chunks(order, strategy)
+        self._check_dataset(order, strategy)
+        return self._load(order[strategy.rank :: strategy.world_size])
 
-    def _local_chunks(self, shard: Shard) -> Iterator[Chunk]:
-        if self._is_indexed and shard.mode != "ordered":
-            return self._load(list(self._order))
-        return super()._local_chunks(shard)
+    def _common_order(self, strategy: Strategy) -> list[Any]:
+        """Return rank 0's batches of indices. Raise if another rank's sampler picks other rows."""
+        with rank_zero_randomness(self._sampler, strategy):
+            own = list(self._sampler)
+        first = strategy.broadcast(lambda: own)
+        is_identical = is_values(own) and own == first  # The usual case, and far quicker to see.
+        check_same(is_identical or _index_set(own) == _index_set(first), "samplers", strategy)
+        if self._sampler is self._order:
+            return first
+        return list(BatchSampler(first, self._order.batch_size, self._order.drop_last))
 
-    def _numbered_chunks(self, strategy: Strategy) -> Iterator[Chunk]:
-        """A rank with no batch of its own gets the first, with no rows, to learn the output."""
-        is_own = differs_by_rank(self.fingerprint(), strategy)
-        order, is_own = ([], True) if is_own else self._agree_on_order(strategy)
-        if is_own:
-            raise no_one_order()
+    def _check_dataset(self, order: list[Any], strategy: Strategy) -> None:
+        """Raise unless the ranks get the same items for a few of the indices in `order`."""
+        if self._is_dataset_checked or not order:
+            return
+        keys = [order[number] for number in sampled_rows(len(order))]
+        if self.loader.batch_sampler is not None:
+            keys = [key for batch in keys for key in itertools.islice(batch, 1)]
+        load = functools.partial(_sample_items, self.loader.dataset, keys)
+        if self.loader.num_workers:
+            # Loading an item here could open a file that all later workers would share.
+            options = {"batch_size": None, "num_workers": 1, "generator": torch.Generator()}
+            worker = self._variant(sampler=keys[:1], collate_fn=load, **options)
+            check_same_sample(lambda: list(worker).pop(), strategy)
+        else:
+            check_same_sample(load, strategy)
+        self._is_dataset_checked = True
+
+    def _numbered_chunks(self, order: list[Any], strategy: Strategy) -> Iterator[Chunk]:
+        """Yield this rank's batches, each with its first row's index in the whole result."""
+        self._check_dataset(order, strategy)
         starts = [0, *itertools.accumulate(map(len, order))]
-        mine = range(strategy.rank, len(order), strategy.world_size)
-        numbers = mine or range(min(len(order), 1))
+        own = range(strategy.rank, len(order), strategy.world_size)
+        # A rank with no batch of its own runs the first as a filler, to learn the output.
+        numbers = own or range(min(len(order), 1))
         chunks = self._load([order[number] for number in numbers])
         for number, chunk in zip(numbers, chunks, strict=True):
             rows = len(order[number])
-            yield chunk._replace(start=starts[number], share=Share(rows if mine else 0, rows))
-
-    def _compare_items(self, strategy: Strategy) -> None:
-        loader = self.loader
-
-        def load(numbers: list[int]) -> Iterable[list[str]]:
-            # In a worker if the loader has any: loading may open a file that they would share.
-            options: dict[str, Any]
-            options = {"num_workers": min(loader.num_workers, 1), "timeout": loader.timeout}
-            options |= {"worker_init_fn": loader.worker_init_fn, "collate_fn": leaf_digests}
-            context = loader.multiprocessing_context
-            return DataLoader(
-                loader.dataset, None, sampler=numbers, multiprocessing_context=context, **options
-            )
-
-        if not holds_tensors(loader.dataset):
-            compare_items(loader.dataset, load, strategy)
-
-    @property
-    def _knows_ranks(self) -> bool:
-        return hasattr(self._sampler, "num_replicas")
-
-    def _agree_on_order(self, strategy: Strategy) -> tuple[list[Any], bool]:
-        """Rank 0's batches of indices; or each rank's own, if the samplers pick other rows."""
-        self._compare_items(strategy)
-        order = self._order
-        if self._knows_ranks:  # Its repeats are left out.
-            order = range(len(self.loader.dataset))  # type: ignore[arg-type]
-            if self.loader.batch_sampler is not None:
-                size = getattr(self._order, "batch_size", None) or 1
-                order = BatchSampler(order, size, drop_last=False)
-        elif type(self._sampler) is torch_data.WeightedRandomSampler:
-            weights = digest([self._sampler.weights, self._sampler.num_samples])
-            if len(set(strategy.all_gather_object(weights))) > 1:
-                return list(order), True
-        elif type(self._sampler) not in _STOCK_SAMPLERS:
-            return _compare_orders(order, strategy)
-        return strategy.broadcast(lambda: list(order)), False
+            yield chunk._replace(start=starts[number], share=Share(rows if own else 0, rows))
 
     def _load(self, order: list[Any]) -> Iterator[Chunk]:
-        """The same loader over other indices."""
+        """Load these batches of indices as the loader would."""
         if self._tensors is not None:
-            return self._gathered(self._tensors, order, None)
-        loader = self.loader
-        settings = "num_workers collate_fn pin_memory timeout multiprocessing_context"
-        options = {name: getattr(loader, name) for name in (*settings.split(), "prefetch_factor")}
-        options["worker_init_fn"] = functools.partial(_start_worker, loader.worker_init_fn)
-        if loader.batch_sampler is None:
-            options |= {"sampler": order, "batch_size": None}
-        else:
-            options |= {"batch_sampler": order}
-        twin: Iterable[Any] = DataLoader(loader.dataset, **options)
-        return map(Chunk, twin)
+            return self._tensors.chunks(order, generator=None)
+        if self.loader.batch_sampler is None:
+            return map(Chunk, self._variant(sampler=order, batch_size=None))
+        return map(Chunk, self._variant(batch_sampler=order))
+
+    def _variant(self, **changes: Any) -> Iterable[Any]:
+        """Return a new DataLoader over the same Dataset, with the same workers and collation."""
+        names = "num_workers collate_fn pin_memory timeout multiprocessing_context prefetch_factor"
+        options = {name: getattr(self.loader, name) for name in names.split()}
+        options["worker_init_fn"] = functools.partial(_start_worker, self.loader.worker_init_fn)
+        return DataLoader(self.loader.dataset, **options | changes)
 
     def fingerprint(self) -> Fingerprint | None:
-        dataset = self.loader.dataset
-        return dataset_fingerprint(dataset, self._sampler) if is_dataset(dataset) else None
+        if not is_dataset(self.loader.dataset):
+            return None
+        return Fingerprint(dataset_fingerprint(self.loader.dataset, self._sampler))
 
     def resume_hazards(self, epochs_done: int) -> list[str]:
-        loader, found = self.loader, []
+        loader = self.loader
+        found = []
         if loader.num_workers and loader.persistent_workers and epochs_done:
             found += ["its persistent workers keep their random state; turn persistent_workers off"]
         if loader.num_workers and not loader.in_order:
@@ -210,34 +204,28 @@ class DataLoaderSource(IterableSource):
         return found
 
 
-def _compare_orders(sampler: Iterable[Any], strategy: Strategy) -> tuple[list[Any], bool]:
-    """Every rank asks its sampler once, from rank 0's random state."""
-    start = strategy.broadcast(rng.state)
-    with rng.fork() if strategy.rank else nullcontext():
-        rng.restore(start)
-        mine = list(sampler)
-    first = strategy.broadcast(lambda: mine)
-    ours, theirs = _indices_in(mine), _indices_in(first)
-    # A sampler that evens out the ranks repeats fewer rows than there are ranks.
-    is_apart = len(ours & theirs) < min(strategy.world_size, len(ours))
-    verdicts = strategy.all_gather_object((ours == theirs, is_apart))[1:]
-    if all(is_apart for _, is_apart in verdicts):
-        return mine, True
-    if not all(is_same for is_same, _ in verdicts):
-        warn_may_be_split(
-            "The ranks' samplers pick partly different rows. Rank 0's are shared out."
-        )
-    return first, False
+def _sample_items(dataset: Any, keys: list[Any], first_item: object = None) -> Sample:
+    """Digest some items. As a loader's `collate_fn` it runs in a worker, and ignores the item."""
+    return load_sample(dataset, dataset.__getitem__, keys, lambda: dataset_fingerprint(dataset))
 
 
-def _indices_in(order: list[Any]) -> set[Any]:
-    batches = (batch.tolist() if hasattr(batch, "tolist") else batch for batch in order)
-    indices = (
-        index
-        for batch in batches
-        for index in (batch if isinstance(batch, list | tuple | range) else [batch])
-    )
-    return {int(index) if hasattr(index, "__index__") else repr(index) for index in indices}
+def _index_set(order: list[Any]) -> set[Any]:
+    """Return the distinct indices in what a sampler or a batch sampler yielded."""
+    found = set()
+    for entry in order:
+        entry = entry.tolist() if hasattr(entry, "tolist") else entry
+        for index in entry if isinstance(entry, list | tuple | range) else [entry]:
+            found.add(int(index) if hasattr(index, "__index__") else repr(index))
+    return found
+
+
+def _start_worker(init: Callable[[int], None] | None, worker: int) -> None:
+    # torchrun signals a rank's whole process group. A worker that died of it would fail its rank
+    # in the middle of a step that the others are waiting on, and nothing could be saved.
+    if hasattr(os, "setpgid"):
+        os.setpgid(0, 0)
+    if init is not None:
+        init(worker)
 
 
 class _GatheredTensors(DatasetSource):
@@ -246,16 +234,68 @@ class _GatheredTensors(DatasetSource):
     def take(self, rows: Index, pin: bool = False) -> Any:
         return list(super().take(rows, pin))
 
+    def chunks(self, order: Iterable[Any], generator: torch.Generator | None) -> Iterator[Chunk]:
+        """Yield a chunk for each batch of indices."""
+        # A DataLoader still runs the sampler, so that the random draws are the loader's own.
+        indices = DataLoader(_Indices(), None, sampler=order, collate_fn=list, generator=generator)
+        batches = (np.asarray(batch, np.int64) for batch in indices)
+        return (Chunk(self, np.where(rows < 0, rows + len(self), rows)) for rows in batches)
+
 
 class _Indices(torch_data.Dataset[Any]):
-    def __getitem__(self, numbers: list[int]) -> list[int]:
-        return numbers
+    def __getitem__(self, indices: list[int]) -> list[int]:
+        return indices
 
 
-def _start_worker(then: Callable[[int], None] | None, worker: int) -> None:
-    # torchrun signals a rank's whole process group. A worker that died of it would fail its rank
-    # in the middle of a step that the others are waiting on, and nothing could be saved.
-    if hasattr(os, "setpgid"):
-        os.setpgid(0, 0)
-    if then is not None:
-        then(worker)
+class StatefulLoaderSource(DataLoaderSource):
+    """A StatefulDataLoader, which resumes from its own state without reading earlier batches."""
+
+    loader: Any
+    _iterator: Any = None
+    _position = 0
+
+    @staticmethod
+    def accepts(loader: Any) -> bool:
+        """Whether this is a StatefulDataLoader whose state decides all the rest of an epoch."""
+        library = sys.modules.get("torchdata.stateful_dataloader")
+        # The state leaves out the random generators of workers.
+        if library is None or type(loader) is not library.StatefulDataLoader or loader.num_workers:
+            return False
+        if isinstance(loader.dataset, torch_data.IterableDataset):
+            # That of a Hugging Face stream leaves out the rows in its shuffle buffer.
+            lossy = getattr(sys.modules.get("datasets"), "IterableDataset", ())
+            return isinstance(loader.dataset, Stateful) and not isinstance(loader.dataset, lossy)
+        # Other batch samplers are wound forward later, under another random state.
+        return type(loader.batch_sampler) is library.sampler.BatchSampler
+
+    def bookmark(self, position: int) -> Any:
+        if self._iterator is None or position != self._position:
+            return None
+        state = self._iterator.state_dict()
+        return state if _is_storable(state) else None
+
+    def reopen(self, shard: Shard, epoch: int, position: int, bookmark: Any) -> Iterator[Chunk]:
+        self.loader.load_state_dict(bookmark)
+        chunks = self.chunks(shard, epoch)
+        self._position = position
+        return chunks
+
+    def _all_chunks(self) -> Iterator[Chunk]:
+        self._iterator = iter(self.loader)
+        self._position = 0
+        return self._counted(self._iterator)
+
+    def _counted(self, batches: Iterator[Any]) -> Iterator[Chunk]:
+        for batch in batches:
+            self._position += 1
+            yield Chunk(batch)
+        self._iterator = None  # The state of a finished epoch would open the next.
+
+
+def _is_storable(state: object) -> bool:
+    """Whether a checkpoint is sure to be able to hold this."""
+    if type(state) is dict:
+        return all(map(_is_storable, state.items()))
+    if type(state) is list or type(state) is tuple:
+        return all(map(_is_storable, state))
+    return type(state) in (type(None), bool, int, float, str, bytes, Tensor)

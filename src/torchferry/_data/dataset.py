@@ -11,7 +11,7 @@ from torchferry._batch.index import Index, count, positions
 from torchferry._convert.arrays import Array
 from torchferry._data.columns import Columns
 from torchferry._data.fingerprint import dataset_fingerprint
-from torchferry._data.source import Fingerprint, IndexedSource
+from torchferry._data.source import IndexedSource
 
 
 class MapStyle(Protocol):
@@ -42,7 +42,8 @@ class DatasetSource(IndexedSource):
         if holds_tensors(dataset):
             if type(dataset) is Subset:
                 # Indexing a range settles negative numbers, and refuses those beyond the end.
-                indices, dataset = np.asarray(dataset.indices, np.int64), dataset.dataset
+                indices = np.asarray(dataset.indices, np.int64)
+                dataset = dataset.dataset
                 self._subset = np.arange(len(dataset))[indices]
             self._tensors = Columns(tuple(dataset.tensors))
 
@@ -61,8 +62,9 @@ class DatasetSource(IndexedSource):
     def targets(self) -> Any:
         return None if self._tensors is None else self._tensors.targets()
 
-    def opaque_dataset(self) -> Any:
-        return self.dataset if self._tensors is None else None
+    @property
+    def data(self) -> Any:
+        return self.dataset
 
-    def fingerprint(self) -> Fingerprint:
+    def fingerprint(self) -> str:
         return dataset_fingerprint(self.dataset)

@@ -1,64 +1,61 @@
-"""Fingerprints of Datasets and samplers, taken without loading any item."""
+"""Digests that tell one set of data from another, and are the same on every machine."""
 
 import itertools
 import os
+from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import ConcatDataset, Dataset, Subset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import ConcatDataset, Dataset, SubsetRandomSampler
 
 from torchferry._batch.digest import digest
-from torchferry._convert.arrays import Array
-from torchferry._convert.values import NUMBERS
-from torchferry._data.source import Fingerprint
+from torchferry._convert.arrays import Array, is_image
+from torchferry._convert.values import NUMBERS, is_text, is_values
+from torchferry.tree import _spec
+from torchferry.tree._walk import apply
 
 _SAMPLED_ROWS = 8
-_DEPTH = 4  # Of datasets that wrap others.
-
-
-def dataset_fingerprint(dataset: object, sampler: object = None) -> Fingerprint:
-    chosen = _chosen(sampler)
-    sure, likely = (_marks(dataset, guess, _DEPTH) for guess in (False, True))
-    return Fingerprint(digest([sure, chosen]), digest([likely, chosen]))
+_DEPTH = 4  # Of datasets that wrap others, and of the containers in an entry.
 
 
 def sampled_rows(rows: int) -> Array:
+    """Return the indices of a few evenly spaced rows, the first and the last among them."""
     return np.linspace(0, rows - 1, min(rows, _SAMPLED_ROWS), dtype=np.int64)
 
 
-def _chosen(sampler: object) -> list[Any] | None:
-    """A sample of the indices that a sampler is limited to, in whatever order it gives them."""
+def dataset_fingerprint(dataset: object, sampler: object = None) -> str:
+    """Digest a Dataset's length, its per-item attributes and the indices that a sampler keeps to.
+
+    No item is loaded: it may be random, or open a file that workers would then share. Checkpoints
+    store the result, so it must not change.
+    """
     indices: Any = sampler.indices if isinstance(sampler, SubsetRandomSampler) else sampler
     if isinstance(indices, Tensor | np.ndarray):
         indices = indices.tolist()
+    chosen = None
     if type(indices) in (list, range) and all(isinstance(index, NUMBERS) for index in indices):
-        return _sample_of(sorted(map(int, indices)))
-    return None
+        chosen = _sample_of(sorted(map(int, indices)))
+    return digest([_describe(dataset, _DEPTH), chosen])
 
 
-def _marks(dataset: Any, guess: bool, depth: int) -> list[Any]:
-    """A dataset's length, and a sample of each attribute that has an entry for each item.
-
-    Without `guess`, only the attributes of torch's own datasets count. The items themselves may be
-    random, and loading one may open a file that workers then share.
-    """
+def _describe(dataset: Any, depth: int) -> list[Any]:
+    """Return a dataset's length, and a sample of each attribute that has an entry for each item."""
     try:
         rows = len(dataset)
     except (NotImplementedError, TypeError):  # An inner dataset need not have a length.
         return []
-    marks = [rows, _sample_of(dataset)]
-    is_known = type(dataset) in (Subset, TensorDataset)
+    found = [rows, _sample_of(dataset)]
     attributes = getattr(dataset, "__dict__", {}).values()
     for value in dataset.datasets if isinstance(dataset, ConcatDataset) else attributes:
         for part in value[:_SAMPLED_ROWS] if type(value) is tuple else [value]:
             if isinstance(part, Dataset) and depth:
-                marks.append(_marks(part, guess, depth - 1))
-            elif (guess or is_known) and _length(part) == rows:
-                marks.append(_sample_of(part))
-    return marks
+                found.append(_describe(part, depth - 1))
+            elif _length(part) == rows:
+                found.append(_sample_of(part))
+    return found
 
 
 def _length(value: Any) -> int | None:
@@ -79,10 +76,31 @@ def _sample_of(value: Any) -> list[Any] | None:
 
 
 def portable(item: Any, depth: int) -> Any:
-    """What is the same of an entry on every machine: of a path, only the file's name."""
+    """Reduce an entry to its numbers and file names, which are the same on every machine."""
     if isinstance(item, str | PurePath):
         return os.path.basename(item)
     if isinstance(item, list | tuple | dict) and depth:
         parts = item.values() if isinstance(item, dict) else item
         return [portable(part, depth - 1) for part in itertools.islice(parts, _SAMPLED_ROWS)]
     return item if isinstance(item, (Tensor, np.ndarray, *NUMBERS)) else None
+
+
+def field_digests(item: Any) -> dict[str, str]:
+    """Digest each leaf of a loaded row or batch, by its path, for ranks to compare.
+
+    Unknown objects count by their attributes, and an absolute path by its file name.
+    """
+    with suppress(ValueError):  # The attributes of an object may refer back to it.
+        item = apply(_comparable, apply(_comparable, item, is_values), is_values)
+    leaves, spec = _spec.split(item, is_values)
+    return dict(zip(map(str, _spec.paths(spec)), map(digest, leaves), strict=True))
+
+
+def _comparable(leaf: Any) -> Any:
+    if is_text(leaf):
+        return [_comparable(text) for text in leaf]
+    if isinstance(leaf, str | PurePath):
+        return os.path.basename(leaf) if os.path.isabs(leaf) else leaf
+    if hasattr(leaf, "shape") or callable(leaf) or is_image(leaf):
+        return leaf
+    return getattr(leaf, "__dict__", leaf)

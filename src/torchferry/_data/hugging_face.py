@@ -30,7 +30,7 @@ def is_arrow_dataset(data: Any) -> bool:
 
 
 def arrow_table_of(data: Any) -> "pyarrow.Table | None":
-    """The rows of such a Dataset. They are copied only if it was shuffled, filtered or the like."""
+    """Return such a Dataset's table. It is copied only if it was shuffled, filtered or the like."""
     if not is_arrow_dataset(data):
         return None
     table = _Table(data, data.column_names)
@@ -59,7 +59,8 @@ class _Table:
         if isinstance(rows, slice) or not len(rows):
             return self._table[rows if isinstance(rows, slice) else slice(0, 0)]
         # Arrow would join all its chunks to gather, and they may be larger than memory.
-        (batches, starts), order = self._chunks, np.argsort(rows, kind="stable")
+        batches, starts = self._chunks
+        order = np.argsort(rows, kind="stable")
         rising = rows[order]
         numbers, firsts = np.unique(np.searchsorted(starts, rising, "right") - 1, return_index=True)
         parts = [
@@ -101,7 +102,7 @@ class ArrowDatasetSource(DatasetSource):
         return {name: _collated(name, table[name]) for name in self._names}
 
     def peek(self, rows: Index) -> Any:
-        """With the unused columns too, if they can be collated: stored fingerprints cover them."""
+        """Take the unused columns too, if they can be collated: stored fingerprints cover them."""
         try:
             return ArrowDatasetSource(self.dataset, Reading()).take(rows)
         except (TypeError, ValueError):
@@ -117,7 +118,7 @@ class ArrowDatasetSource(DatasetSource):
         return np.asarray(np.sum(lengths, axis=0), np.int64)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A Dataset on disk is pickled as its paths, and a table as its values."""
+        # A Dataset on disk is pickled as its paths, but a table would be as its values.
         return {key: value for key, value in vars(self).items() if key != "_tables"}
 
 
@@ -126,12 +127,16 @@ def _is_text(kind: Any) -> bool:
 
 
 def _collated(name: str, column: Any) -> Any:
-    types, values, shape = sys.modules["pyarrow"].types, column.combine_chunks(), [len(column)]
+    """Return one column of a batch as default collation of its items would give it."""
+    types = sys.modules["pyarrow"].types
+    values = column.combine_chunks()
+    shape = [len(column)]
     kind = values.type
     if (types.is_list(kind) or types.is_fixed_size_list(kind)) and not values.null_count:
         sizes = values.value_lengths().to_numpy()
         if sizes[0] and (sizes == sizes[0]).all():
-            values, shape = values.flatten(), [*shape, int(sizes[0])]
+            values = values.flatten()
+            shape = [*shape, int(sizes[0])]
     is_float = types.is_floating(values.type)
     if (is_float or types.is_signed_integer(values.type)) and not values.null_count:
         # Items hold Python's numbers, which have 64 bits.

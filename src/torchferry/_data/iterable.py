@@ -6,84 +6,95 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torchferry._batch.index import count
-from torchferry._batch.rows import as_fields, count_rows, guess_fields, is_leaf, rows_in
+from torchferry._batch.rows import as_fields, count_rows, is_leaf, rows_in, size_of_batch
 from torchferry._convert.arrays import is_image
 from torchferry._convert.values import NUMBERS
-from torchferry._data import generators
+from torchferry._data.generators import Generators
 from torchferry._data.resume import warn_inexact
-from torchferry._data.shard import LaterBatches, in_lockstep, no_one_order, open_together
-from torchferry._data.source import Chunk, Fingerprint, Shard, StreamSource, Traits
+from torchferry._data.shard import SharedStream, in_lockstep
+from torchferry._data.source import Chunk, Shard, StreamSource, Traits
 from torchferry._progress import length_of
+from torchferry._strategy import Strategy
 from torchferry.tree import _spec
 
 
 class IterableSource(StreamSource):
-    """A loader that can only be read from its start. Ranks each read all, and keep their turn."""
+    """A loader that can only be read from its start. Every rank reads all, and keeps its turn."""
+
+    _generators: Generators | None = None
+    _shared: SharedStream | None = None  # The open epoch, if all ranks read it.
 
     def __init__(self, loader: Iterable[Any], **traits: Any) -> None:
         self.loader = loader
         is_sequence = isinstance(loader, list | tuple)
-        found: dict[str, Any] = {
+        defaults: dict[str, Any] = {
             "length": length_of(loader),
             "is_length_exact": is_sequence,
             "is_batched": hasattr(loader, "batch_size"),
             "is_shuffled": getattr(loader, "shuffle", None) is True,
+            "is_local": has_distributed_sampler(loader),
             "is_iterator": isinstance(loader, Iterator),
             "is_prefetch_safe": type(loader) in (list, tuple),
             "resumes": "settled" if is_sequence or isinstance(loader, range) else "replay",
         }
-        self.traits = Traits(**found | traits)
-        self._generators: list[Any] | None = None
-        self._later_batches: LaterBatches | None = None
+        self.traits = Traits(**defaults | traits)
 
     def chunks(self, shard: Shard, epoch: int | None = None, skip: int = 0) -> Iterator[Chunk]:
-        if epoch is not None:
-            self._set_epoch(epoch)
+        self._set_epoch(epoch)
         if shard.is_whole:
             return self._without_empty(self._all_chunks(), shard)
-        self._later_batches = None
         chunks = self._local_chunks(shard) if self.traits.is_local else self._own_chunks(shard)
         chunks = self._without_empty(chunks, shard)
         if shard.mode == "lockstep":
             chunks = in_lockstep(chunks, lambda chunk: self._count(chunk, shard), shard.strategy)
+        shared = self._shared
+        self._shared = None
         # Only in `fit`, `Recipe` and `evaluate` do all ranks come to the end of the stream.
-        if self._later_batches is None or not (shard.mode == "lockstep" or shard.has_target):
-            return chunks
-        return itertools.chain(chunks, self._later_batches.compare(shard.strategy))
+        if shared is not None and (shard.mode == "lockstep" or shard.has_target):
+            return _checked_at_end(chunks, shared)
+        return chunks
 
-    def _without_empty(self, chunks: Iterator[Chunk], shard: Shard) -> Iterator[Chunk]:
-        """A piece of a stream may have no rows, and a loss over none is NaN."""
-        if not shard.has_target or self.traits.is_batched or self.traits.is_length_exact:
-            return chunks
-        return (chunk for chunk in chunks if chunk.rows is not None or not _is_empty(chunk.data))
-
-    def _set_epoch(self, epoch: int) -> None:
+    def _set_epoch(self, epoch: int | None) -> None:
         for owner in self._epoch_owners():
-            if set_epoch := getattr(owner, "set_epoch", None):
+            if epoch is not None and (set_epoch := getattr(owner, "set_epoch", None)):
                 set_epoch(epoch)
 
     def _epoch_owners(self) -> list[object]:
+        """Return the objects that may have a `set_epoch`."""
         return [self.loader, getattr(self.loader, "dataset", None)]
 
     def _all_chunks(self) -> Iterator[Chunk]:
         return map(Chunk, self.loader)
 
     def _local_chunks(self, shard: Shard) -> Iterator[Chunk]:
+        """Open a loader that holds only this rank's rows."""
         if shard.mode == "ordered":
-            raise no_one_order()
+            raise ValueError(
+                "This loader is in dist.local or has a distributed sampler, so the ranks' rows "
+                "have no one order. Give every rank all of the data, or drop distributed=True to "
+                "let each predict its own."
+            )
         return self._all_chunks()
 
     def _own_chunks(self, shard: Shard) -> Iterator[Chunk]:
-        chunks, is_alike = open_together(self._all_chunks, self.traits.length, shard.strategy)
-        if not is_alike and shard.mode == "ordered":
-            raise no_one_order()
-        if not is_alike or shard.mode == "ordered":
-            return chunks
-        self._later_batches = LaterBatches()
-        return self._deal(self._later_batches.watch(chunks), shard)
+        """Open this rank's part of a loader that every rank holds."""
+        self.load_state_dict(self._common_state(shard.strategy))
+        self._shared = SharedStream(self._all_chunks, shard.strategy)
+        chunks = self._shared.chunks
+        return chunks if shard.mode == "ordered" else self._divide(chunks, shard.strategy)
 
-    def _deal(self, chunks: Iterator[Chunk], shard: Shard) -> Iterator[Chunk]:
-        return itertools.islice(chunks, shard.strategy.rank, None, shard.strategy.world_size)
+    def _common_state(self, strategy: Strategy) -> Any:
+        """Return the state from which all ranks read, so that they shuffle alike."""
+        return strategy.broadcast(self.state_dict)
+
+    def _divide(self, chunks: Iterator[Chunk], strategy: Strategy) -> Iterator[Chunk]:
+        return itertools.islice(chunks, strategy.rank, None, strategy.world_size)
+
+    def _without_empty(self, chunks: Iterator[Chunk], shard: Shard) -> Iterator[Chunk]:
+        """Drop the items of a stream that have no rows, since a loss over none is NaN."""
+        if not shard.has_target or self.traits.is_batched or self.traits.is_length_exact:
+            return chunks
+        return (chunk for chunk in chunks if chunk.rows is not None or not _is_empty(chunk.data))
 
     def _count(self, chunk: Chunk, shard: Shard) -> int:
         if chunk.rows is not None:
@@ -93,30 +104,29 @@ class IterableSource(StreamSource):
     def length(self, shard: Shard) -> int | None:
         return self.traits.length if shard.is_whole else None
 
-    def fingerprint(self) -> Fingerprint | None:
-        return None
-
-    def targets(self) -> Any:
-        return None
-
-    def resume_hazards(self, epochs_done: int) -> list[str]:
-        return []
-
     def state_dict(self) -> Any:
-        return [generators.get_state(generator) for generator in self._find_generators()]
+        return self._found_generators().states()
 
     def load_state_dict(self, state: Any, /) -> None:
-        found = self._find_generators()
-        if len(state) != len(found):
+        if not self._found_generators().restore(state):
             warn_inexact("it is not built like the one that was saved")
-            return
-        for generator, saved in zip(found, state, strict=True):
-            generators.set_state(generator, saved)
 
-    def _find_generators(self) -> list[Any]:
+    def _found_generators(self) -> Generators:
         if self._generators is None:
-            self._generators = generators.find_generators(self.loader)
+            self._generators = Generators(self.loader)
         return self._generators
+
+
+def has_distributed_sampler(loader: object) -> bool:
+    """Whether a loader's sampler or batch sampler has `num_replicas`, and so divides the rows."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    samplers = [getattr(owner, "sampler", None) for owner in (loader, batch_sampler)]
+    return any(hasattr(sampler, "num_replicas") for sampler in (*samplers, batch_sampler))
+
+
+def _checked_at_end(chunks: Iterator[Chunk], shared: SharedStream) -> Iterator[Chunk]:
+    yield from chunks
+    shared.check()
 
 
 def _is_empty(batch: Any) -> bool:
@@ -125,13 +135,13 @@ def _is_empty(batch: Any) -> bool:
 
 
 def rows_of_batch(batch: Any, traits: Traits, has_target: bool) -> int | None:
-    """The rows of a loader's batch. One for a supervised step is known to be made of fields."""
-    is_known = has_target or traits.is_collated
-    fields = as_fields(batch, collated=traits.is_collated) if is_known else guess_fields(batch)
-    rows = count_rows(fields, has_target)
+    """Count the rows of a loader's batch."""
+    if has_target or traits.is_collated:
+        batch = as_fields(batch, collated=traits.is_collated)
+    rows = size_of_batch(batch, has_target)
     if rows and traits.batch_size and rows > traits.batch_size:
         # The targets of all samples may be joined, as for CTC, or have time as their first axis.
-        first = count_rows(fields)
+        first = count_rows(batch)
         return first if first and first <= traits.batch_size else rows
     return rows
 

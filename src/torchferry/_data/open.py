@@ -14,17 +14,19 @@ from torchferry._batch.samples import Rows
 from torchferry._convert import arrays, frames
 from torchferry._convert.values import is_tree
 from torchferry._data.columns import Columns
-from torchferry._data.dataloader import DataLoaderSource
+from torchferry._data.dataloader import DataLoaderSource, StatefulLoaderSource
 from torchferry._data.dataset import DatasetSource, is_dataset
 from torchferry._data.hugging_face import ArrowDatasetSource, is_arrow_dataset
 from torchferry._data.iterable import IterableSource, warn_of_samples
 from torchferry._data.samples import RowsSource, RowsStream
-from torchferry._data.source import IndexedSource, Reading, Shard, StreamSource
-from torchferry._data.stateful_loader import StatefulLoaderSource, keeps_its_place
+from torchferry._data.source import IndexedSource, OwnLoader, Reading, Shard, StreamSource
+from torchferry._data.windows import Windows
 
 
 def open_source(data: Any, reading: Reading = Reading()) -> IndexedSource | StreamSource:  # noqa: B008
-    """The source over what `predict`, `fit` or `evaluate` was given."""
+    """Return the source over what `predict`, `fit` or `evaluate` was given."""
+    if isinstance(data, IndexedSource | Windows):
+        return data
     if isinstance(data, Rows):
         return RowsSource(data, reading) if data._is_indexed else RowsStream(data, reading)
     if hasattr(type(data), "_ferry_windows"):  # A table of files, which is built on this package.
@@ -36,19 +38,19 @@ def open_source(data: Any, reading: Reading = Reading()) -> IndexedSource | Stre
             "For rows write ferry.Rows(data) or ferry.stack(data), or ferry.Ragged(data). "
             "For batches write DataLoader(data, batch_size=None), or iter(data) for one pass."
         )
-    if not _looks_like_columns(data):
-        if is_dataset(data):
-            is_arrow = is_arrow_dataset(data)
-            return ArrowDatasetSource(data, reading) if is_arrow else DatasetSource(data)
-        if isinstance(data, Iterable):
-            if isinstance(data, IterableDataset) and reading.batch_size:
-                warn_of_samples("data is an IterableDataset, and batch_size is given")
-            return _stream_of(data)
-    return Columns(data, reading)
+    if _looks_like_columns(data):
+        return Columns(data, reading)
+    if is_dataset(data):
+        return ArrowDatasetSource(data, reading) if is_arrow_dataset(data) else DatasetSource(data)
+    if not isinstance(data, Iterable):
+        return Columns(data, reading)  # It raises, and lists what data can be.
+    if isinstance(data, IterableDataset) and reading.batch_size:
+        warn_of_samples("data is an IterableDataset, and batch_size is given")
+    return open_stream(data)
 
 
 def open_loader(loader: Iterable[Any]) -> StreamSource:
-    """The source over what must be batches. Stepping through rows would go wrong silently."""
+    """Return the source over a loader. Columns and Datasets raise: their items are no batches."""
     if type(loader) is tuple:
         holds_rows = bool(loader) and all(map(arrays.is_array_like, loader))
     elif isinstance(loader, list | range):
@@ -65,23 +67,23 @@ def open_loader(loader: Iterable[Any]) -> StreamSource:
 
 
 def open_stream(loader: Iterable[Any]) -> StreamSource:
-    """The source over any iterable, or over the loader inside what `dist.shard` returned."""
-    return _stream_of(getattr(loader, "_ferry_unsharded", loader))
+    """Return the source over any iterable, whose items are taken for batches."""
+    if isinstance(loader, OwnLoader):
+        return loader._as_source()
+    if not isinstance(loader, DataLoader):
+        return IterableSource(loader)
+    is_stateful = StatefulLoaderSource.accepts(loader)
+    return StatefulLoaderSource(loader) if is_stateful else DataLoaderSource(loader)
 
 
 def shard_of(loader: object) -> Shard:
-    """The part of that source which iterating over the loader gives."""
-    return getattr(loader, "_ferry_shard", Shard())
+    """Return the part of a loader's source that iterating over the loader yields."""
+    return loader._shard if isinstance(loader, OwnLoader) else Shard()
 
 
-def _stream_of(loader: Iterable[Any]) -> StreamSource:
-    # Our own loaders are built on this module, so they make their sources themselves.
-    if (own := getattr(loader, "_ferry_source", None)) is not None:
-        source: StreamSource = own()
-        return source
-    if keeps_its_place(loader):
-        return StatefulLoaderSource(loader)
-    return DataLoaderSource(loader) if isinstance(loader, DataLoader) else IterableSource(loader)
+def is_local(loader: Iterable[Any]) -> bool:
+    """Whether iterating over a loader yields only this rank's rows."""
+    return not shard_of(loader).is_whole or open_stream(loader).traits.is_local
 
 
 def _looks_like_columns(data: object) -> bool:

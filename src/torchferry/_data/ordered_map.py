@@ -1,4 +1,4 @@
-"""The one read-ahead: a map that starts items early and yields their results in order."""
+"""Read-ahead: a map that starts items early and yields their results in order."""
 
 import itertools
 from collections import deque
@@ -50,7 +50,7 @@ def ordered_map(
 def map_in_waves(
     fn: Callable[[T], U], items: Iterable[T], executor: Executor, size: int
 ) -> Generator[U, None, None]:
-    """The same, but `size` items at a time, so that the executor is idle whenever it yields."""
+    """Like `ordered_map`, but `size` items at a time, so that no worker is busy at a yield."""
     source = iter(items)
     with executor:
         while True:

@@ -42,30 +42,34 @@ class InputPipeline:
         *,
         for_model: bool = True,
     ) -> None:
-        self.prepare, self.place, self.device, self.for_model = prepare, place, device, for_model
+        self.prepare = prepare
+        self.place = place
+        self.device = device
+        self.for_model = for_model
         self.streams = copy_streams(device)
         self._pins = self.streams is not None
 
-    def read(self, task: BatchRef) -> Any:
-        """The rows of a task, on the host."""
-        is_final = self.prepare is None or task.source.is_prepared
-        return task.source.take(task.rows, self._pins and is_final)
+    def read(self, ref: BatchRef) -> Any:
+        """Read a batch's rows on the host."""
+        is_final = self.prepare is None or ref.source.is_prepared
+        return ref.source.take(ref.rows, self._pins and is_final)
 
-    def send(self, task: BatchRef, batch: Any) -> Any:
-        """What `read` gave, prepared and on the device."""
-        return self._upload(self._prepared(task, batch))()
+    def send(self, ref: BatchRef, batch: Any) -> Any:
+        """Prepare what `read` returned, and put it on the device."""
+        return self._upload(self._prepared(ref, batch))()
 
-    def load(self, task: BatchRef) -> Any:
-        return self.send(task, self.read(task))
+    def load(self, ref: BatchRef) -> Any:
+        """Read a batch, prepare it, and put it on the device."""
+        return self.send(ref, self.read(ref))
 
-    def stages(self, task: BatchRef) -> Loaded:
-        """`load`, with what it was on the way."""
-        raw = self.read(task)
-        prepared = self._prepared(task, raw)
-        return Loaded(Chunk(task.source, task.rows), raw, prepared, self._upload(prepared)())
+    def stages(self, ref: BatchRef) -> Loaded:
+        """Like `load`, but also return the batch as read and as prepared."""
+        raw = self.read(ref)
+        prepared = self._prepared(ref, raw)
+        return Loaded(Chunk(ref.source, ref.rows), raw, prepared, self._upload(prepared)())
 
-    def _prepared(self, task: BatchRef, batch: Any) -> Any:
-        if self.prepare is None or task.source.is_prepared:
+    def _prepared(self, ref: BatchRef, batch: Any) -> Any:
+        if self.prepare is None or ref.source.is_prepared:
             return batch
         return self._pinned(self.prepare(batch))
 
@@ -92,14 +96,16 @@ class InputPipeline:
             if chunk.rows is None or traits.is_collated:
                 batch = as_fields(batch, collated=traits.is_collated)
         if self.prepare is not None:
-            batch, is_own = self.prepare(batch), False
+            batch = self.prepare(batch)
+            is_own = False
         return chunk, raw, batch if is_own else self._pinned(batch)
 
     def _pinned(self, batch: Any) -> Any:
-        """A loader, or `prepare`, may write its next batch into the same memory."""
+        """Copy a batch into pinned memory, since a loader or `prepare` may reuse its buffers."""
         return copied(batch, pin=True) if self._pins else batch
 
     def _upload(self, batch: Any) -> Callable[[], Any]:
+        """Start to send a batch to the device, and return the function that receives it."""
         if self.streams is not None:
             return self.streams.upload(self.place, batch)
         inputs = self.place(batch, move_and_cast)
@@ -108,6 +114,8 @@ class InputPipeline:
     def _upload_ahead(
         self, hosts: Iterator[_OnHost], depth: int
     ) -> Iterator[tuple[_OnHost, Callable[[], Any]]]:
+        """Pin and upload the next `depth` batches on a thread."""
+
         def upload(item: tuple[_OnHost, Context]) -> tuple[_OnHost, Callable[[], Any]]:
             host, context = item
             with context():

@@ -76,6 +76,7 @@ def reader_for(
 
 
 def _frame(table: _T) -> Reader:
+    """Return a reader that gives rows as a frame or a series of the same library."""
     texts = [series for series in frames.series_of(table) if frames.kind_of(series) == "text"]
 
     def lengths(index: Index) -> Array:
@@ -100,7 +101,7 @@ def _dense(column: Tensor | Array, read: Callable[[Index], Tensor]) -> Reader:
 
 
 def _from_objects(array: Array, *, stack_vectors: bool = False) -> Array | list[Any]:
-    """An array of objects as the list that it stands for, or as a matrix if it holds vectors."""
+    """Turn an array of objects into a list, or into a matrix if it holds equally long vectors."""
     array = arrays.fill_masked(array)
     if not array.size and array.ndim == 1:
         return np.empty(0)
@@ -173,7 +174,7 @@ def _text(rows: int, fetch: Callable[[Index], list[Any]]) -> Reader:
 
 
 def _stored(source: Indexable, rows: int) -> Reader:
-    """The reader of an array on disk or a `Chunks`, whose first row shows what it holds."""
+    """Return the reader of an array on disk or a `Chunks`, whose first row shows what it holds."""
 
     def fetch(index: Index) -> Any:
         return source[index] if isinstance(source, Chunks) else take(source, index)
@@ -195,6 +196,7 @@ def _stored(source: Indexable, rows: int) -> Reader:
 
 
 def _tabular(table: Table, *, keep_missing: bool = False) -> Reader:
+    """Return a reader that gives a frame's or a series' rows as a tensor, or as a list of text."""
     if frames.is_frame(table):
         blocks, dtype = frames.to_blocks(table)
         width = frames.width_of(blocks)
@@ -236,7 +238,7 @@ def _tabular(table: Table, *, keep_missing: bool = False) -> Reader:
 
 
 def _labels(table: Table) -> Reader:
-    """The reader of a label column, which neither rounds ids nor turns them into codes."""
+    """Return the reader of a label column, which neither rounds ids nor turns them into codes."""
     if frames.is_frame(table):
         exact.check_matrix(table)
         return _tabular(table)

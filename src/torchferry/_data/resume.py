@@ -15,7 +15,7 @@ class Bookmarking(Protocol):
     """A stream that can return to a place in an epoch without reading up to it."""
 
     def bookmark(self, position: int) -> Any:
-        """The place after this many batches, or `None` if the stream is not there."""
+        """Return the stream's state after this many batches, or `None` if it is not there."""
 
     def reopen(self, shard: Shard, epoch: int, position: int, bookmark: Any) -> Iterator[Chunk]: ...
 
@@ -29,7 +29,9 @@ class ResumableIterator:
     """
 
     def __init__(self, source: StreamSource, shard: Shard) -> None:
-        self._source, self._shard, self._resumes = source, shard, source.traits.resumes
+        self._source = source
+        self._shard = shard
+        self._resumes = source.traits.resumes
         self.epochs_done = 0
         self.position = 0  # The owner counts here what it has finished with, not what it has read.
         self.is_open = False
@@ -39,30 +41,34 @@ class ResumableIterator:
         self._bookmark: Any = None  # A loaded one, until its epoch is reopened.
 
     def chunks(self) -> Iterator[Chunk]:
-        """The rest of this epoch, or the next epoch if none is open."""
+        """Return the rest of this epoch, or open the next epoch if none is open."""
         if self._iterator is None:
             if self.is_open and self._epoch_start is not None:
                 self._iterator = self._replay(self._epoch_start, self.epochs_done, self.position)
             else:
                 self._check_last_epoch()
                 self._iterator = self._open()
-        self.is_open, self._bookmark = True, None
+        self.is_open = True
+        self._bookmark = None
         return self._iterator
 
     def begin_epoch(self) -> None:
         """Count an epoch as open before its first batch is asked for."""
         self._check_last_epoch()
-        self.is_open, self._epoch_start = True, None
+        self.is_open = True
+        self._epoch_start = None
 
     def end_epoch(self) -> None:
-        self.epochs_done, self.position = self.epochs_done + 1, 0
-        self.is_open, self._iterator = False, None
+        self.epochs_done = self.epochs_done + 1
+        self.position = 0
+        self.is_open = False
+        self._iterator = None
 
     def close(self) -> None:
         self._iterator = None
 
     def rewind(self) -> None:
-        """Drop an iterator that has failed or read ahead, so that the place is found afresh."""
+        """Drop an iterator that has failed or read ahead, so that the epoch is reopened."""
         if not self._source.traits.is_iterator:
             self._iterator = None
         if self.is_open and not self.position and self._epoch_start is not None:
@@ -70,7 +76,7 @@ class ResumableIterator:
             self._epoch_start = None
 
     def state_dict(self) -> dict[str, Any]:
-        """The keys are those of the checkpoint format."""
+        """Return the position, under the keys of the checkpoint format."""
         bookmark = self._bookmark
         if self._iterator is not None and isinstance(self._source, Bookmarking):
             bookmark = self._source.bookmark(self.position)
@@ -84,9 +90,12 @@ class ResumableIterator:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.epochs_done, self.position = state["passes"], state["position"]
-        self.is_open, self._epoch_start = state["is_open"], state["opening"]
-        self._iterator, self._is_unchecked = None, not self.is_open
+        self.epochs_done = state["passes"]
+        self.position = state["position"]
+        self.is_open = state["is_open"]
+        self._epoch_start = state["opening"]
+        self._iterator = None
+        self._is_unchecked = not self.is_open
         self._bookmark = state.get("bookmark") if self._shard.is_whole else None
         self._source.load_state_dict(state["own"])
         for reason in self._source.resume_hazards(self.epochs_done):
@@ -102,6 +111,7 @@ class ResumableIterator:
         return itertools.chain([first], chunks)
 
     def _replay(self, start: Mapping[str, Any], epoch: int, position: int) -> Iterator[Chunk]:
+        """Reopen an epoch from the state that it began with, and go past `position` batches."""
         if self._resumes == "state":
             return self._source.chunks(self._shard)
         now = self._source.state_dict()
@@ -118,6 +128,7 @@ class ResumableIterator:
         return chunks
 
     def _drop(self, chunks: Iterator[Chunk], count: int, first: str | None) -> None:
+        """Read and discard `count` batches, and warn if they may differ from the first time."""
         if not count:
             return
         if _digest(next(chunks, Chunk(None))) != first:
@@ -129,7 +140,7 @@ class ResumableIterator:
             warn_inexact("it draws from the global generators as it goes; give it its own")
 
     def _check_last_epoch(self) -> None:
-        """Between epochs nothing is replayed, so state that a loader hides would go unnoticed."""
+        """After a resume between epochs, replay one batch, to notice a loader's hidden state."""
         if self._is_unchecked and self._epoch_start and self._resumes == "replay":
             self._replay(self._epoch_start, self.epochs_done - 1, 1)
         self._is_unchecked = False

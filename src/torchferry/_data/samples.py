@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -9,26 +10,31 @@ from typing import Any
 import numpy as np
 
 from torchferry._batch.collate import stack
+from torchferry._batch.digest import digest
 from torchferry._batch.encoding import Encoding, Meaning
 from torchferry._batch.index import Index, count, positions
 from torchferry._batch.placing import copied
 from torchferry._batch.samples import Rows
 from torchferry._convert.arrays import Array
 from torchferry._convert.values import is_text
-from torchferry._data.fingerprint import dataset_fingerprint, portable
-from torchferry._data.source import Fingerprint, IndexedSource, Reading
+from torchferry._data.fingerprint import dataset_fingerprint, field_digests, portable, sampled_rows
+from torchferry._data.source import IndexedSource, Reading
 from torchferry._data.windows import Windows
 from torchferry.tree import _spec
 
-_WINDOW_ROWS, _WINDOW_BYTES = 4096, 2**26
-_SHUFFLE_ROWS, _SHUFFLE_BYTES = 2**20, 2**29
+_WINDOW_ROWS = 4096
+_WINDOW_BYTES = 2**26
+_SHUFFLE_ROWS = 2**20
+_SHUFFLE_BYTES = 2**29
 
 
 class RowsSource(IndexedSource):
     """Loads rows on threads, from the moment that they are announced. `first` numbers row 0."""
 
     def __init__(self, rows: Rows, reading: Reading, first: int = 0) -> None:
-        self.rows, self._reading, self._first = rows, reading, first
+        self.rows = rows
+        self._reading = reading
+        self._first = first
         self._length = rows._length
         if self._length is None and rows._load is None and rows._decode is None:
             self._length = len if is_text(rows._items) else None
@@ -39,6 +45,10 @@ class RowsSource(IndexedSource):
         self._workers = rows._workers if has_work else 0
         self._started: dict[int, tuple[Any, Future[Any]]] = {}
 
+    @property
+    def data(self) -> Rows:
+        return self.rows
+
     def __len__(self) -> int:
         return len(self.rows)
 
@@ -48,8 +58,8 @@ class RowsSource(IndexedSource):
         for row in positions(rows).tolist():
             if row not in self._started:
                 item = self.rows._items[row]  # A Dataset is read on this thread alone.
-                self._started[row] = item, self._pool.submit(self._early, item, row)
-        return -(-2 * self._workers // max(count(rows), 1))
+                self._started[row] = item, self._pool.submit(self._load_ahead, item, row)
+        return math.ceil(2 * self._workers / max(count(rows), 1))
 
     def take(self, rows: Index, pin: bool = False) -> Any:
         if not count(rows):
@@ -60,7 +70,7 @@ class RowsSource(IndexedSource):
         loaded = []
         for row in numbers:
             item, future = started.get(row) or (self.rows._items[row], None)
-            value = self._early(item, row) if future is None else future.result()
+            value = self._load_ahead(item, row) if future is None else future.result()
             if not self._loads_early:
                 value = self.rows._run(self.rows._load, value, self._first + row, item)
             loaded.append(value)
@@ -78,8 +88,10 @@ class RowsSource(IndexedSource):
             return self.take(rows)
         return [portable(self.rows._items[row], 0) for row in positions(rows).tolist()]
 
-    def _early(self, item: Any, row: int) -> Any:
-        rows, row = self.rows, self._first + row
+    def _load_ahead(self, item: Any, row: int) -> Any:
+        """Decode an item and, except in training, load it. This may run on a worker thread."""
+        rows = self.rows
+        row = self._first + row
         value = rows._run(rows._decode, item, row, item)
         return rows._run(rows._load, value, row, item) if self._loads_early else value
 
@@ -93,7 +105,7 @@ class RowsSource(IndexedSource):
         items = self.rows._items
         return np.array([self._length(items[row]) for row in positions(rows).tolist()], np.int64)
 
-    def fingerprint(self) -> Fingerprint:
+    def fingerprint(self) -> str:
         items = self.rows._items
         return dataset_fingerprint(list(items) if type(items) is tuple else items)
 
@@ -104,9 +116,17 @@ class RowsSource(IndexedSource):
         return {f"{name}.classes": Meaning(list(self.rows._classes), True, fix)}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_pool"} | {
-            "_started": {}
-        }
+        state: dict[str, Any] = vars(self) | {"_started": {}}
+        state.pop("_pool", None)
+        return state
+
+
+class _Window(RowsSource):
+    """Some items of a stream. They are in memory, so ranks can compare them whatever they are."""
+
+    def fingerprint(self) -> str:
+        items = self.rows._items
+        return digest([field_digests(items[row]) for row in sampled_rows(len(items))])
 
 
 class RowsStream(Windows):
@@ -117,13 +137,19 @@ class RowsStream(Windows):
     def __init__(self, rows: Rows, reading: Reading) -> None:
         super().__init__(rows, reading, is_iterator=isinstance(rows._items, Iterator))
 
+    @property
+    def data(self) -> Rows:
+        return self.loader
+
     def windows(
         self, multiple: int | None, random: np.random.RandomState | None = None
     ) -> Iterator[IndexedSource]:
         # Batches of a given size need no more rows at a time, unless they are shuffled.
-        most_rows, most_bytes = multiple or _WINDOW_ROWS, _WINDOW_BYTES
+        most_rows = multiple or _WINDOW_ROWS
+        most_bytes = _WINDOW_BYTES
         if random is not None:
-            most_rows, most_bytes = _SHUFFLE_ROWS, _SHUFFLE_BYTES
+            most_rows = _SHUFFLE_ROWS
+            most_bytes = _SHUFFLE_BYTES
         items: list[Any] = []
         first = size = 0
         for item in self.loader._items:
@@ -131,14 +157,17 @@ class RowsStream(Windows):
             size += sum(getattr(leaf, "nbytes", 0) for leaf in _spec.split(item, is_text)[0])
             if (len(items) >= most_rows or size >= most_bytes) and not len(items) % (multiple or 1):
                 yield self._window(items, first)
-                items, first, size = [], first + len(items), 0
+                first += len(items)
+                items = []
+                size = 0
         if items:
             yield self._window(items, first)
 
     def _window(self, items: list[Any], first: int) -> RowsSource:
         rows = copy.copy(self.loader)
-        rows._items, rows._is_indexed = items, True
-        return RowsSource(rows, self.reading, first)
+        rows._items = items
+        rows._is_indexed = True
+        return _Window(rows, self.reading, first)
 
     def _epoch_owners(self) -> list[object]:
         return [self.loader._items]

@@ -1,183 +1,161 @@
-"""What sources need in order to divide their rows among the ranks."""
+"""Dividing data among the ranks, and the check that they all hold the same.
+
+The rule: every rank holds the same data, unless its loader is in `dist.local` or has a distributed
+sampler. Dividing different data would leave rows out, so the ranks first compare a sample of it.
+"""
 
 import itertools
-import warnings
-import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
 from torchferry import rng
 from torchferry._batch.digest import digest
-from torchferry._batch.index import positions
-from torchferry._convert.arrays import is_image
-from torchferry._convert.values import is_values
-from torchferry._data.generators import find_generators, get_state, preserving_generators, set_state
-from torchferry._data.source import Chunk, Fingerprint, IndexedSource, Share
+from torchferry._batch.index import count, part, positions
+from torchferry._data.fingerprint import field_digests, sampled_rows
+from torchferry._data.generators import fixed_seed
+from torchferry._data.source import Chunk, IndexedSource, Share
 from torchferry._strategy import Strategy
 from torchferry._strategy.ddp import common_seed
-from torchferry.tree import _spec
-from torchferry.tree._walk import apply
 
-_compared: set[int] = set()
+Sample = dict[str, list[str | None]]
+"""For each field of a few rows, the digests of its values."""
+
+_FINGERPRINT = "fingerprint"
+_RELOADS = 4  # A random flip, say, often gives the same item twice.
+_FIRST_BATCHES = 16
 
 
-def differs_by_rank(fingerprint: Fingerprint | None, strategy: Strategy) -> bool:
-    found = [each for each in strategy.all_gather_object(fingerprint) if each is not None]
-    if len({each.sure for each in found}) > 1:
-        return True
-    if len({each.likely for each in found}) > 1:
-        warn_may_be_split(
-            "The ranks' datasets have one length but hold different values. They are taken to be "
-            "the same data, and shared out."
+def check_same(value: object, what: str, strategy: Strategy) -> None:
+    """Raise on every rank unless all ranks pass equal values."""
+    if any(other != value for other in strategy.all_gather_object(value)):
+        raise ValueError(
+            f"The ranks hold different data: their {what} differ, so dividing it would leave rows "
+            "out. Give every rank all of the data, and the same seed for whatever makes, splits, "
+            "shuffles or augments it. If each rank holds only its own rows, pass "
+            "ferry.dist.local(loader) to fit, evaluate or Recipe, or drop distributed=True from "
+            "predict. ferry.Batches makes a loader of columns, Rows or a Dataset."
         )
-    return False
 
 
 def check_same_rows(source: IndexedSource, strategy: Strategy) -> None:
+    """Raise unless this source has the same length and the same sample of rows on every rank."""
     if strategy.world_size == 1:
         return
-    if differs_by_rank(source.fingerprint(), strategy):
-        raise ValueError(
-            "The ranks were given different data. Give each the whole of it, and seed whatever "
-            "makes or splits it: torchferry shares out the rows itself."
-        )
-    dataset = source.opaque_dataset()
-    if dataset is not None:
-        compare_items(dataset, lambda rows: [leaf_digests(dataset[row]) for row in rows], strategy)
+    check_same(len(source), "numbers of rows", strategy)
+    rows = [slice(row, row + 1) for row in sampled_rows(len(source)).tolist()]
+    check_same_sample(lambda: load_sample(source, source.take, rows, source.fingerprint), strategy)
 
 
-def warn_may_be_split(finding: str) -> None:
-    warnings.warn(
-        f"{finding} If each rank holds only its own rows, say so with ferry.dist.local(loader).",
-        stacklevel=3,
-    )
+def load_sample(
+    owner: object, load: Callable[[Any], Any], keys: Iterable[Any], fingerprint: Callable[[], Any]
+) -> Sample:
+    """Load a few rows with the global generators and `owner`'s seeded, and digest their fields."""
+    sample: Sample = defaultdict(list)
+    with fixed_seed(owner):
+        for key in keys:
+            with suppress(Exception):  # The row will fail again in its turn, with its own error.
+                for path, value in field_digests(load(key)).items():
+                    sample[path].append(value)
+        return {**sample, _FINGERPRINT: [fingerprint()]}
 
 
-def no_one_order() -> ValueError:
-    return ValueError(
-        "The ranks' streams differ: they were given different data, so their rows have no one "
-        "order. Give every rank the whole of it, "
-        "or drop distributed=True to let each predict its own."
-    )
+def check_same_sample(load: Callable[[], Sample], strategy: Strategy) -> None:
+    """Raise if a field of the sample differs between ranks, unless it also differs between loads.
 
-
-def compare_items(
-    dataset: object, load: Callable[[list[int]], Iterable[list[str]]], strategy: Strategy
-) -> None:
-    """Warn if the ranks get other items from a Dataset, given the same random state.
-
-    `load` gives the digests of the items with these numbers. Each Dataset is asked only once.
+    Such a field has random numbers that no seed reaches. Only then, or if no row could be loaded,
+    does the fingerprint count, since it also changes with a dataset's caches.
     """
-    if id(dataset) in _compared:
+    first = load()
+    samples = strategy.all_gather_object(first)
+    fields = {field for sample in samples for field in sample}
+    differing = {f for f in fields if any(sample.get(f) != first.get(f) for sample in samples)}
+    if fields != {_FINGERPRINT} and differing <= {_FINGERPRINT}:
         return
-    own, digests = find_generators(dataset), []
-    start, states = strategy.broadcast(lambda: (rng.state(), [get_state(each) for each in own]))
-    for _ in range(2):
-        # An item that fails will do so again in its turn, on one rank and with its own error.
-        with rng.fork(), preserving_generators(dataset), suppress(Exception):
-            rng.restore(start)
-            for generator, state in zip(own, states, strict=True):
-                set_state(generator, state)
-            items = load([0, len(dataset) - 1])  # type: ignore[arg-type]
-            digests.append([leaf for item in items for leaf in item])
-    # Of an item with an unseeded augmentation, the label can still be compared.
-    steady = [a if a == b else None for a, b in zip(*digests, strict=False)] if digests[1:] else []
-    leaves = zip(*strategy.all_gather_object(steady), strict=False)
-    with suppress(TypeError):  # A list cannot be weakly referred to, and costs nothing to ask.
-        weakref.finalize(dataset, _compared.discard, id(dataset))
-        _compared.add(id(dataset))
-    if any(None not in leaf and len(set(leaf)) > 1 for leaf in leaves):
-        warn_may_be_split(
-            "The ranks' datasets have one length but give different items. They are taken to be "
-            "the same data, and shared out."
-        )
-
-
-def leaf_digests(item: Any) -> list[str]:
-    return [deep_digest(leaf) for leaf in _spec.split(item, is_values)[0]]
-
-
-def deep_digest(batch: Any) -> str:
-    """`digest`, which also looks at the attributes of objects that the library does not know."""
-
-    def opened(leaf: Any) -> Any:
-        is_known = hasattr(leaf, "shape") or callable(leaf) or is_image(leaf)
-        return leaf if is_known else getattr(leaf, "__dict__", leaf)
-
-    try:
-        return digest(apply(opened, apply(opened, batch, is_values), is_values))
-    except ValueError:  # Its attributes refer back to it.
-        return digest(batch)
-
-
-def _digest_of(chunk: Chunk) -> str:
-    if chunk.rows is None:
-        return deep_digest(chunk.data)
-    return digest([chunk.data.fingerprint(), positions(chunk.rows)])
-
-
-def open_together(
-    open_chunks: Callable[[], Iterator[Chunk]], length: int | None, strategy: Strategy
-) -> tuple[Iterator[Chunk], bool]:
-    """Open a stream with one random state on all ranks, and say whether it then begins alike."""
-    chunks = _with_own_randomness(open_chunks, common_seed(strategy))
-    head = list(itertools.islice(chunks, 1))
-    beginnings = strategy.all_gather_object((*map(_digest_of, head), length))
-    return itertools.chain(head, chunks), len(set(beginnings)) == 1
-
-
-def _with_own_randomness(open_chunks: Callable[[], Iterator[Chunk]], seed: int) -> Iterator[Chunk]:
-    with rng.fork():
-        rng.seed(seed)
-        chunks, state = open_chunks(), rng.state()
-    while True:
-        with rng.fork():
-            rng.restore(state)
-            chunk, state = next(chunks, None), rng.state()
-        if chunk is None:
+    for _ in range(_RELOADS):
+        if not differing:
             return
-        yield chunk
+        again = load()
+        varying = {field for field in differing if again.get(field) != first.get(field)}
+        differing = differing.difference(*strategy.all_gather_object(varying))
+    check_same({field: first.get(field) for field in differing}, "rows", strategy)
 
 
-class LaterBatches:
-    """Digests of batches 2, 4, 8 and so on of streams that began alike, to compare at the end."""
+class SharedStream:
+    """One epoch of a stream that every rank reads in full, from the same global random state.
 
-    def __init__(self) -> None:
-        self._digests: list[str] = []
+    The first batch is compared at once. Later ones are noted for `check`, since the ranks reach
+    them at different times.
+    """
+
+    def __init__(self, open_chunks: Callable[[], Iterator[Chunk]], strategy: Strategy) -> None:
+        self._strategy = strategy
         self._count = 0
+        self._digests: list[object] = []
+        rest = self._read(open_chunks, common_seed(strategy))
+        first = list(itertools.islice(rest, 1))
+        self.check()
+        self.chunks = itertools.chain(first, rest)
 
-    def watch(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-        for chunk in chunks:
-            self._count += 1
-            if self._count > 1 and self._count.bit_count() == 1:
-                self._digests.append(_digest_of(chunk))
+    def check(self) -> None:
+        """Raise unless the ranks have read the same batches so far."""
+        check_same((self._count, self._digests), "batches", self._strategy)
+
+    def _read(self, open_chunks: Callable[[], Iterator[Chunk]], seed: int) -> Iterator[Chunk]:
+        with rng.fork():
+            rng.seed(seed)
+            chunks = open_chunks()
+            state = rng.state()
+        while True:
+            with rng.fork():
+                rng.restore(state)
+                chunk = next(chunks, None)
+                state = rng.state()
+            if chunk is None:
+                return
+            self._note(chunk)
             yield chunk
 
-    def compare(self, strategy: Strategy) -> Iterator[Chunk]:
-        """It yields nothing, so that it can be chained to the stream."""
-        if len(set(strategy.all_gather_object((self._count, *self._digests)))) > 1:
-            warn_may_be_split(
-                "The ranks' streams began alike and were shared out, but differed later, so rows "
-                "have been left out."
-            )
-        yield from ()
+    def _note(self, chunk: Chunk) -> None:
+        self._count += 1
+        # Hashing every batch on every rank would hold up the device.
+        if self._count > _FIRST_BATCHES and self._count.bit_count() > 1:
+            return
+        if chunk.rows is None:
+            self._digests.append(field_digests(chunk.data))
+        else:
+            self._digests.append(digest([chunk.data.fingerprint(), positions(chunk.rows)]))
+
+
+def split_rows(chunks: Iterator[Chunk], strategy: Strategy, *, fill: bool) -> Iterator[Chunk]:
+    """Yield this rank's rows of each chunk. With `fill`, one that gets none runs a filler batch."""
+    for chunk in chunks:
+        assert chunk.rows is not None
+        total = count(chunk.rows)
+        each, extra = divmod(total, strategy.world_size)
+        start = strategy.rank * each + min(strategy.rank, extra)
+        rows = each + (strategy.rank < extra)
+        if rows:
+            yield Chunk(chunk.data, part(chunk.rows, start, start + rows), Share(rows, total))
+        elif fill:
+            yield chunk._replace(share=Share(0, total))
 
 
 def in_lockstep(
-    chunks: Iterator[Chunk], count: Callable[[Chunk], int], strategy: Strategy
+    chunks: Iterator[Chunk], count_rows: Callable[[Chunk], int], strategy: Strategy
 ) -> Iterator[Chunk]:
-    """Equally many chunks on all ranks. One that has run out repeats its last, with no rows."""
-    spare = None
+    """Yield equally many chunks on all ranks. One that has run out repeats its last as a filler."""
+    last = None
     for number in itertools.count():
         chunk = next(chunks, None)
-        rows = 0 if chunk is None else count(chunk)
-        total, idle = strategy.all_reduce([rows, chunk is None])
+        rows = 0 if chunk is None else count_rows(chunk)
+        total, idle_ranks = strategy.all_reduce([rows, chunk is None])
         if not total:
             return
-        spare = chunk or spare
-        if idle and not number:  # A rank with no batch at all borrows one.
-            lent = strategy.all_gather_object(chunk and Chunk(chunk.read()))
-            spare = spare or next(filter(None, lent))
-        assert spare is not None
-        yield spare._replace(share=Share(rows, int(total)))
+        last = chunk or last
+        if idle_ranks and number == 0:  # A rank with no batch at all borrows one.
+            offered = strategy.all_gather_object(chunk and Chunk(chunk.read()))
+            last = last or next(filter(None, offered))
+        assert last is not None
+        yield last._replace(share=Share(rows, int(total)))

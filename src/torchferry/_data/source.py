@@ -1,5 +1,6 @@
-"""The two protocols for data, `IndexedSource` and `StreamSource`, and what they hand on."""
+"""The two kinds of data, `IndexedSource` and `StreamSource`, and the batches that they yield."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
@@ -23,17 +24,14 @@ class Stateful(Protocol):
 
 
 class Fingerprint(NamedTuple):
-    """Digests that tell one set of data from another. It is other data if `sure` differs.
+    """A stream's digest, in the form that `epochs` reads and a table of files gives."""
 
-    `likely` tells more data apart, but also changes when a dataset fills a cache or draws seeds.
-    """
-
-    sure: str
     likely: str
+    unused: str = ""
 
 
 class Reading(NamedTuple):
-    """What a source is opened for."""
+    """How the caller will use a source's batches."""
 
     is_raw: bool = False  # For `prepare`, which wants frames as frames, and rows as a list.
     has_label: bool = False  # All but the first field are labels, which keep their values.
@@ -42,7 +40,7 @@ class Reading(NamedTuple):
     columns: frozenset[str] | None = None  # The only keys of a batch that anything will look at.
 
 
-class IndexedSource(Protocol):
+class IndexedSource(ABC):
     """Data whose rows can be read in any order. A new one needs only `__len__` and `take`."""
 
     varies: bool = False  # Whether rows vary in length, as text does.
@@ -50,44 +48,43 @@ class IndexedSource(Protocol):
     is_prepared: bool = False  # Whether `prepare` has seen the rows already.
     reads_files: bool = False  # Whether each row is a file, slow to decode and perhaps damaged.
 
+    @abstractmethod
     def __len__(self) -> int: ...
 
+    @abstractmethod
     def take(self, rows: Index, pin: bool = False) -> Any:
-        """A batch of these rows, in memory of its own. `pin` asks for pinned memory."""
+        """Return a batch of these rows, in memory of its own. `pin` asks for pinned memory."""
 
     def peek(self, rows: Index) -> Any:
         """Like `take`, for a fingerprint: with each file's name in place of its content."""
         return self.take(rows)
 
     def lengths(self, rows: Index) -> Array:
-        """How long each of these rows is."""
+        """Return the length of each of these rows."""
         return np.ones(count(rows), np.int64)
 
     def announce(self, rows: Index) -> int:
-        """Say that these rows will be taken soon. It returns how many batches of notice help."""
+        """Start to load rows that will be taken soon. Return how many batches ahead to do so."""
         return 0
 
     def targets(self) -> Any:
-        """The whole column of targets, uncopied, if that is a plain array or tensor."""
+        """Return the whole column of targets, uncopied, if that is a plain array or tensor."""
         return None
 
     def can_split(self) -> bool:
         """Whether `take` can give fewer rows than all."""
         return True
 
-    def fingerprint(self) -> Fingerprint | None:
-        return None
-
-    def opaque_dataset(self) -> Any:
-        """The Dataset behind it, if only loading items can show what that holds."""
+    def fingerprint(self) -> str | None:
+        """Digest a sample of the data, to tell it from other data. Checkpoints store this."""
         return None
 
     def signature(self) -> object:
-        """Equal for data whose rows cost a model the same. `None` if that is unknown."""
+        """Return a key that is equal for data whose rows cost a model the same, if known."""
         return None
 
     def encoding(self) -> Encoding:
-        """What the numbers from frames mean."""
+        """Return the column names and categories behind the numbers that frames become."""
         return {}
 
 
@@ -126,7 +123,7 @@ class Shard(NamedTuple):
 
 
 class Share(NamedTuple):
-    """A step's rows on this rank, and on all. A rank with none runs a batch to keep in step."""
+    """A step's rows on this rank, and on all. A filler batch, run to keep in step, has none."""
 
     rows: int
     total: int
@@ -159,7 +156,7 @@ class Traits:
     is_shuffled: bool = False
     drops_last: bool = False  # It is known to leave out the rows of a short last batch.
     deals_windows: bool = False  # It has so many windows that each can go to one rank.
-    is_local: bool = False  # It holds only this rank's rows.
+    is_local: bool = False  # It is in `dist.local`, or has a distributed sampler.
     is_iterator: bool = False  # It cannot be opened again.
     is_endless: bool = False
     is_prefetch_safe: bool = False  # Reading it early changes no generator of this process.
@@ -182,20 +179,32 @@ class StreamSource(Stateful, Protocol):
     def length(self, shard: Shard) -> int | None:
         """How many chunks an epoch has on this rank, if that is known."""
 
-    def fingerprint(self) -> Fingerprint | None: ...
+    def fingerprint(self) -> Fingerprint | None:
+        return None
 
     def targets(self) -> Any:
         """As for an indexed source, if every rank cuts its batches from the same one."""
+        return None
 
     def resume_hazards(self, epochs_done: int) -> list[str]:
-        """Why a resume may not be exact."""
+        """Return the reasons why a resume may not be exact."""
+        return []
+
+
+class OwnLoader:
+    """Base of this library's loaders, which open themselves as a source."""
+
+    _shard = Shard()  # The part of that source which iterating over the loader yields.
+
+    def _as_source(self) -> StreamSource:
+        raise NotImplementedError
 
 
 Unread = TypeVar("Unread", BatchRef, Chunk)
 
 
 def announced(batches: Iterable[Unread]) -> Iterator[Unread]:
-    """Give each source the notice that it asks for, so that it can load rows early."""
+    """Yield the batches, telling each source of its rows early enough to load them ahead."""
 
     def announce(batch: Unread) -> int:
         source: IndexedSource = batch[0]

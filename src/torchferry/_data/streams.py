@@ -31,7 +31,8 @@ class CopyStreams:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._up, self._down = torch.Stream(device), torch.Stream(device)
+        self._up = torch.Stream(device)
+        self._down = torch.Stream(device)
 
     def upload(self, place: Place, batch: Any) -> Callable[[], Any]:
         """Start to send a batch. The consumer calls the result to receive it.
@@ -94,7 +95,7 @@ class CopyStreams:
 
 
 def _pinned(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A new tensor object in pinned memory. If that takes a copy, it also narrows the dtype."""
+    """Return a new tensor object in pinned memory. If that takes a copy, narrow the dtype too."""
     if tensor.is_pinned() and supported(tensor.dtype, device) == tensor.dtype:
         return tensor.detach()
     narrower = dtype if dtype.itemsize <= tensor.dtype.itemsize else tensor.dtype
@@ -111,7 +112,7 @@ _streams_of = functools.cache(CopyStreams)
 
 
 def thread_context(device: torch.device | None) -> Context:
-    """This thread's stream and modes, which other threads do not inherit, for one to enter."""
+    """Capture this thread's stream and modes, for a worker thread to enter."""
     stream = torch.accelerator.current_stream(device) if copies_async(device) else None
     kinds = {"cpu", device.type} if device is not None and is_accelerator(device) else {"cpu"}
     casts = [
@@ -137,5 +138,5 @@ def thread_context(device: torch.device | None) -> Context:
 
 
 def on_stream(stream: torch.Stream) -> torch.Stream:
-    """A twin to enter, since `with stream:` keeps its state in the stream and serves one thread."""
+    """Return a copy of a stream to enter, since `with stream:` serves one thread at a time."""
     return torch.Stream(stream.stream_id, stream.device_index, stream.device_type)

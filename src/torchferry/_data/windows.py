@@ -27,7 +27,7 @@ class Windows(IterableSource):
         raise NotImplementedError
 
     def encoding(self) -> Encoding:
-        """What the numbers from frames mean, in every window."""
+        """Return the column names and categories that every window shares."""
         return {}
 
     def _all_chunks(self) -> Iterator[Chunk]:

@@ -6,7 +6,6 @@ Containers are tuples, lists, deques, mappings, named tuples, dataclasses, attrs
 ValueError.
 """
 
-import builtins
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -34,8 +33,8 @@ def map(fn: Callable[..., Any], data: Any, *rest: Any, is_leaf: IsLeaf = None) -
     """
     if not rest:
         return _walk.apply(fn, data, is_leaf)
-    groups, spec = _matched(data, rest, is_leaf)
-    return _spec.build(spec, [fn(*group) for group in groups])
+    columns, spec = _matched(data, rest, is_leaf)
+    return _spec.combine(fn, columns, spec, "data")
 
 
 def map_with_path(fn: Callable[..., Any], data: Any, *rest: Any, is_leaf: IsLeaf = None) -> Any:
@@ -44,9 +43,8 @@ def map_with_path(fn: Callable[..., Any], data: Any, *rest: Any, is_leaf: IsLeaf
     >>> map_with_path(lambda path, leaf: f"data{path}", {"x": [0]})
     {'x': ["data['x'][0]"]}
     """
-    groups, spec = _matched(data, rest, is_leaf)
-    pairs = builtins.zip(_spec.paths(spec), groups, strict=True)
-    return _spec.build(spec, [fn(path, *group) for path, group in pairs])
+    columns, spec = _matched(data, rest, is_leaf)
+    return _spec.combine(fn, [_spec.paths(spec), *columns], spec, "data")
 
 
 def leaves(data: Any, *, is_leaf: IsLeaf = None) -> list[Any]:
@@ -98,14 +96,9 @@ def zip(trees: Iterable[Any], *, is_leaf: IsLeaf = None) -> Any:
     trees = list(trees)
     if not trees:
         raise ValueError("zip needs at least one tree to take the structure from.")
-    groups, spec = _matched(trees[0], trees[1:], is_leaf)
-    return _spec.build(spec, [list(group) for group in groups])
+    columns, spec = _matched(trees[0], trees[1:], is_leaf)
+    return _spec.combine(lambda *leaves: list(leaves), columns, spec, "data")
 
 
-def _matched(data: Any, rest: Iterable[Any], is_leaf: IsLeaf) -> tuple[Iterable[Any], _spec.Spec]:
-    first, spec = _spec.split(data, is_leaf)
-    others = [
-        _spec.align(spec, other, is_leaf, names=("trees[0]", f"trees[{number}]"))
-        for number, other in enumerate(rest, 1)
-    ]
-    return builtins.zip(first, *others, strict=True), spec
+def _matched(data: Any, rest: Iterable[Any], is_leaf: IsLeaf) -> tuple[list[list[Any]], _spec.Spec]:
+    return _spec.match({f"trees[{n}]": tree for n, tree in enumerate([data, *rest])}, is_leaf)

@@ -1,23 +1,18 @@
 """The registry of container classes, and how each kind is flattened and rebuilt."""
 
+import copy
 import dataclasses
 import sys
-from collections import deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
-from torchferry.tree._mappings import (
-    Parts,
-    build_mapping,
-    build_tensordict,
-    split_mapping,
-    split_tensordict,
-)
 from torchferry.tree._objects import attributes, with_attributes
 from torchferry.tree._paths import Attribute, LeafError
 
 T = TypeVar("T")
+Parts = tuple[Sequence[Any], Sequence[Any], Any]
 
 
 class Node(NamedTuple):
@@ -77,6 +72,105 @@ def _build_record(cls: type, keys: Sequence[Any], values: list[Any], state: dict
     )
 
 
+class _MappingState(NamedTuple):
+    """A mapping's state other than its items."""
+
+    state: dict[str, Any]
+    mirrors: list[str]  # Attributes that repeat an item, as in a ModelOutput.
+    stores: dict[str, Any]  # Attributes that hold all the items, as in a UserDict; emptied.
+    factory: Callable[[], object] | None
+    is_own_dict: bool  # The `self.__dict__ = self` idiom.
+
+
+def _split_mapping(mapping: Mapping[Any, Any]) -> Parts:
+    items = dict(mapping.items())
+    state = attributes(mapping)
+    mirrors = [name for name in state if name in items and state[name] is items[name]]
+    stores = {}
+    for name, held in state.items():
+        is_store = type(held) in (dict, OrderedDict, defaultdict) and held.keys() == items.keys()
+        if is_store and all(held[key] is value for key, value in items.items()):
+            stores[name] = copy.copy(held)
+            stores[name].clear()
+    for name in (*mirrors, *stores):
+        state.pop(name, None)
+    factory = mapping.default_factory if isinstance(mapping, defaultdict) else None
+    is_own_dict = isinstance(mapping, dict) and getattr(mapping, "__dict__", None) is mapping
+    return (
+        tuple(items),
+        list(items.values()),
+        _MappingState(state, mirrors, stores, factory, is_own_dict),
+    )
+
+
+def _build_mapping(
+    cls: type[Any], keys: Sequence[Any], values: list[Any], context: _MappingState
+) -> Any:
+    items = dict(zip(keys, values, strict=True))
+    if issubclass(cls, dict):
+        base: Any = OrderedDict if issubclass(cls, OrderedDict) else dict
+        mapping = base.__new__(cls)
+        for key, value in items.items():
+            base.__setitem__(mapping, key, value)
+        if context.factory is not None:
+            object.__setattr__(mapping, "default_factory", context.factory)
+        if context.is_own_dict:
+            object.__setattr__(mapping, "__dict__", mapping)
+    elif context.stores or (items and len(context.mirrors) == len(items)):
+        mapping = object.__new__(cls)
+    else:
+        return _construct(cls, items, context)
+    stores = {name: copy.copy(empty) for name, empty in context.stores.items()}
+    for store in stores.values():
+        store.update(items)
+    mirrors = {name: items[name] for name in context.mirrors}
+    return with_attributes(mapping, context.state | mirrors | stores)
+
+
+def _construct(cls: type[Any], items: dict[Any, Any], context: _MappingState) -> Any:
+    """Rebuild through its constructor a mapping that hides where it keeps its items."""
+    try:
+        mapping = cls(items)
+        faithful = len(mapping) == len(items) and all(mapping[key] is items[key] for key in items)
+    except Exception:  # A constructor that we guessed at can fail in any way.
+        faithful = False
+    if not faithful:
+        raise LeafError(
+            TypeError,
+            f"is a {cls.__name__}, a mapping that cannot be rebuilt from its items. "
+            "Pass dict(it), or describe the class with ferry.tree.register.",
+        )
+    # Settings are carried over. Anything larger may be the old storage.
+    settings = {
+        name: value
+        for name, value in context.state.items()
+        if value is None or isinstance(value, str | int | float)
+    }
+    return with_attributes(mapping, settings)
+
+
+def _split_tensordict(mapping: Any) -> Parts:
+    """Flatten a TensorDict. An entry with a Python value a row, such as text, becomes a list."""
+    items = dict(mapping.items())
+    stack = sys.modules["tensordict"].NonTensorStack
+    listed = {key: value.tolist() for key, value in items.items() if isinstance(value, stack)}
+    return tuple(items), list((items | listed).values()), (len(mapping.batch_size), tuple(listed))
+
+
+def _build_tensordict(
+    cls: type[Any], keys: Sequence[Any], values: list[Any], context: tuple[int, tuple[Any, ...]]
+) -> Any:
+    """Rebuild a TensorDict, with the device and batch shape of its new values."""
+    batch_axes, listed = context
+    items = dict(zip(keys, values, strict=True))
+    for key in listed:
+        if type(items[key]) is list and items[key]:
+            items[key] = sys.modules["tensordict"].NonTensorStack.from_list(items[key])
+    mapping = cls(items)
+    mapping.auto_batch_size_(batch_axes)
+    return mapping
+
+
 _PLAIN_SEQUENCE = Node(
     lambda sequence: (range(len(sequence)), sequence, None),
     lambda cls, keys, values, context: cls(values),
@@ -115,9 +209,9 @@ def _classify(cls: type) -> Node | None:
     ):
         return None
     if cls is getattr(sys.modules.get("tensordict"), "TensorDict", None):
-        return Node(split_tensordict, build_tensordict)
+        return Node(_split_tensordict, _build_tensordict)
     if issubclass(cls, Mapping):
-        return Node(split_mapping, build_mapping)
+        return Node(_split_mapping, _build_mapping)
     if issubclass(cls, tuple | list | deque):
         return Node(_split_sequence, _build_sequence)
     if (

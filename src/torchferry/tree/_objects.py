@@ -30,7 +30,7 @@ def _cached_properties(cls: type) -> frozenset[str]:
 
 
 def attributes(value: object) -> dict[str, Any]:
-    """Every attribute that is set, less cached properties, which describe the old contents."""
+    """Return the attributes that are set, but not cached properties, which would go stale."""
     cls: type = type(value)
     try:
         found = dict(object.__getattribute__(value, "__dict__"))

@@ -28,7 +28,8 @@ class LeafError(Exception):
 
     def __init__(self, kind: type[Exception], message: str) -> None:
         super().__init__(kind, message)
-        self.kind, self.message = kind, message
+        self.kind = kind
+        self.message = message
         self.parents: list[tuple[object, Hashable]] = []
 
     def add_parent(self, container: object, key: Hashable) -> None:

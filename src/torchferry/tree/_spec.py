@@ -1,6 +1,6 @@
 """Tree specs: the structure of a tree, apart from its leaves."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torchferry.tree._nodes import node_of
@@ -20,7 +20,10 @@ class Spec:
         children: Sequence["Spec"] = (),
         rest: Any = None,
     ) -> None:
-        self.cls, self.keys, self.children, self.rest = cls, keys, tuple(children), rest
+        self.cls = cls
+        self.keys = keys
+        self.children = tuple(children)
+        self.rest = rest
         self.count: int = 1 if cls is None else sum([child.count for child in children])
 
     def __eq__(self, other: object) -> bool:
@@ -141,6 +144,25 @@ def align(
             child, value, is_leaf, names=names, prefix=prefix, whole=whole, path=(*path, key)
         )
     return leaves
+
+
+def match(trees: Mapping[str, Any], is_leaf: IsLeaf) -> tuple[list[list[Any]], Spec]:
+    """Flatten trees of one structure, in the first one's order. Errors call each by its key."""
+    (first, tree), *others = trees.items()
+    leaves, spec = split(tree, is_leaf, first)
+    aligned = [align(spec, other, is_leaf, names=(first, name)) for name, other in others]
+    return [leaves, *aligned], spec
+
+
+def combine(fn: Callable[..., Any], columns: list[list[Any]], spec: Spec, name: str) -> Any:
+    """Build a tree whose leaves are `fn` of the matching entries of each column."""
+    results: list[Any] = []
+    try:
+        for arguments in zip(*columns, strict=True):
+            results.append(fn(*arguments))
+    except LeafError as error:
+        raise error.at(f"{name}{paths(spec)[len(results)]}") from None
+    return build(spec, results)
 
 
 def _mismatch(names: tuple[str, str], path: tuple[Any, ...], ours: str, theirs: str) -> ValueError:

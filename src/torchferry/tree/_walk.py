@@ -33,7 +33,8 @@ def _walk(fn: Callable[[Any], Any], data: Any, is_leaf: IsLeaf, depth: int) -> A
     # The three built-in containers need no splitting, and a leaf no call of its own to be
     # recognised. Either would double the cost.
     if cls is tuple or cls is list:
-        keys, values = None, data
+        keys = None
+        values = data
     elif cls is dict:
         items = {}
         try:

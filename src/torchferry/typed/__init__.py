@@ -19,10 +19,10 @@ from torch.compiler import is_dynamo_compiling
 
 from torchferry import tree
 from torchferry._base.torch_private import run_plainly
+from torchferry._convert import arrays, subclasses
 from torchferry._convert.tensors import tensor, to_tensor
 from torchferry.typed import _rules
-from torchferry.typed._rules import TYPING_ARGUMENTS, Meta, propagate
-from torchferry.typed._shortcuts import SHORTCUTS
+from torchferry.typed._rules import SHORTCUTS, TYPING_ARGUMENTS, Meta, propagate
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -49,7 +49,7 @@ def _register(cls: type) -> None:
     torch.serialization.add_safe_globals([cls])  # Or `torch.load` would reject its files.
 
 
-class TensorBase(Tensor):
+class TensorBase(Tensor, subclasses.Typed):
     """A tensor whose class and `meta` persist through operations, indexing, moves and saving.
 
     It shares the memory and autograd history of `data`. An operation with a parameter, or with an
@@ -118,24 +118,20 @@ class TensorBase(Tensor):
         return f"{text[:-1]}, meta={self.meta!r})" if self.meta else text
 
     def __format__(self, spec: str) -> str:
-        return format(self._ferry_plain(), spec) if spec or self.ndim == 0 else str(self)
+        return format(arrays.plain(self), spec) if spec or self.ndim == 0 else str(self)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         # torch's own way would bring back a tensor that needs gradients as no longer a leaf.
-        values = self._ferry_plain().detach()
+        values = arrays.plain(self).detach()
         return _rebuild, (type(self), values, self.requires_grad, vars(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "TensorBase":
-        values = copy.deepcopy(self._ferry_plain().detach(), memo)
+        values = copy.deepcopy(arrays.plain(self).detach(), memo)
         memo[id(self)] = clone = _rebuild(type(self), values, self.requires_grad, {})
         vars(clone).update(copy.deepcopy(vars(self), memo))
         if self.is_leaf:
             clone.grad = copy.deepcopy(self.grad, memo)
         return clone
-
-    def _ferry_plain(self) -> Tensor:
-        """How the layers below, which cannot import this module, strip the type."""
-        return self.as_subclass(Tensor)
 
 
 class TensorCategory(TensorBase):
@@ -164,7 +160,7 @@ class TensorImageBW(TensorImage):
     """An image of one channel, drawn in grey."""
 
 
-class TensorMask(TensorImageBase):
+class TensorMask(TensorImageBase, subclasses.Mask):
     """A class index for each pixel, drawn as translucent colours over what the axes hold."""
 
     _ferry_is_mask = True  # Read by `plot`.
@@ -196,9 +192,7 @@ def plain(data: Any) -> Any:
     >>> plain({"label": TensorCategory(3)})
     {'label': tensor(3)}
     """
-    return tree.map(
-        lambda leaf: leaf._ferry_plain() if isinstance(leaf, TensorBase) else leaf, data
-    )
+    return tree.map(arrays.plain, data)
 
 
 def _retyped(values: Tensor, cls: type[_T], meta: Meta) -> _T:
@@ -219,7 +213,9 @@ def _rebuild(cls: type[_T], values: Tensor, requires_grad: bool, attributes: Met
 
 
 for _name, _shortcut in SHORTCUTS.items():
-    _shortcut.__module__, _shortcut.__qualname__ = __name__, f"TensorBase.{_name}"  # For pickle.
+    # pickle finds a method by these names.
+    _shortcut.__module__ = __name__
+    _shortcut.__qualname__ = f"TensorBase.{_name}"
     _shortcut.__name__ = _name
     setattr(TensorBase, _name, _shortcut)
 _register(TensorBase)

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from torchferry import tree
-from torchferry._base.torch_private import attribute_getters
+from torchferry._base.torch_private import attribute_getters, run_plainly
 
 Meta = dict[str, Any]
 
@@ -38,7 +39,8 @@ def propagate(inputs: Sequence[Any], output: Any) -> None:
                 shared = shared_meta(shared, value.meta)
             elif cls in CLASSES:
                 if kind is None:
-                    kind, shared = cls, value.meta
+                    kind = cls
+                    shared = value.meta
                     continue
                 if issubclass(cls, kind):
                     kind = cls
@@ -91,3 +93,54 @@ def _same(a: object, b: object) -> bool:
     except (RuntimeError, TypeError, ValueError):  # An object that holds arrays, say.
         return False
     return isinstance(equal, bool | np.bool_) and bool(equal)
+
+
+# Fast paths for common methods: `__torch_function__` alone outweighs a tiny operation.
+
+_SIMPLE_OPERANDS = {int, float, slice, tuple, Tensor}
+
+
+def _of_one_tensor(operator: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or type(self) not in ORDINARY_CLASSES:
+            return operator(self, *args, **kwargs)
+        result = run_plainly(operator, (), (self, *args), kwargs)
+        if type(result) is Tensor:
+            result.__class__ = type(self)
+            result.meta = self.meta.copy()  # type: ignore[attr-defined]
+        return result
+
+    return method
+
+
+def _of_two_operands(operator: Callable[..., Any]) -> Callable[..., Any]:
+    both_propagate = operator not in TYPING_ARGUMENTS
+
+    def method(self: Any, other: Any) -> Any:
+        kind = type(other)
+        is_simple = kind in _SIMPLE_OPERANDS or kind is type(self)
+        if is_dynamo_compiling() or not is_simple or type(self) not in ORDINARY_CLASSES:
+            return operator(self, other)
+        result = run_plainly(operator, (), (self, other), {})
+        if type(result) is Tensor:
+            shared = (
+                shared_meta(self.meta, other.meta)
+                if both_propagate and kind in CLASSES
+                else self.meta
+            )
+            result.__class__ = type(self)
+            result.meta = shared.copy()  # type: ignore[attr-defined]
+        return result
+
+    return method
+
+
+SHORTCUTS = {
+    name: shortcut(getattr(Tensor, name))
+    for shortcut, names in [
+        (_of_one_tensor, "view reshape flatten permute transpose squeeze unsqueeze"),
+        (_of_one_tensor, "sum mean argmax clone float long"),
+        (_of_two_operands, "__getitem__ __add__ __sub__ __mul__ __truediv__"),
+    ]
+    for name in names.split()
+}
