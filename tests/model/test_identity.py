@@ -225,6 +225,56 @@ job(
     ("return 1", "return 2", "the code of scorer.Router.on_text"),
 )
 job(
+    "names in other places",
+    """
+    import os, tools
+    args = argparse.Namespace(path="a", output="b", user="c", shape="d", known=True)
+    TEMPLATE = "Hello {args.user}"
+    __LIMIT = 1
+    def wait():
+        import tools.lazy
+        return tools.lazy.VALUE
+    def model(x):
+        match args:
+            case argparse.Namespace(shape="round"): x = tools.late(), wait(), __LIMIT
+        return {"output": os.path.basename(x) + TEMPLATE.format(args=args)}, args.known
+    # file: tools/__init__.py
+    def late(): pass
+    # file: tools/lazy.py
+    VALUE = 5
+    """,
+    ('"c"', '"e"', "args.user in scorer"),
+    ('"d"', '"e"', "args.shape in scorer"),
+    ("LIMIT = 1", "LIMIT = 2", "__LIMIT in scorer"),
+    ("VALUE = 5", "VALUE = 6", "VALUE in lazy"),
+    ('"a"', '"e"'),
+    ('"b"', '"e"'),
+)
+job(
+    "subclasses",
+    """
+    import pydantic
+    class Settings(pydantic.BaseModel, extra="allow"):
+        top: int = 1
+    class Answer(pydantic.BaseModel):
+        age: int = pydantic.Field(le=120)
+    class Table(dict):
+        def __missing__(self, key): return 7
+    class Worker(threading.Thread):
+        def __getstate__(self): return {}
+        def score(self, x): return x > self.level, SETTINGS, TABLE[x], Answer(age=x)
+    SETTINGS, TABLE, worker = Settings(extra=2), Table(a=3), Worker()
+    worker.level = 4
+    model = worker.score
+    """,
+    ("extra=2", "top=5, extra=2", "SETTINGS.top in scorer", "SETTINGS in scorer"),
+    ("extra=2", "extra=5", "SETTINGS in scorer"),
+    ("le=120", "le=99", "the code of class Answer"),
+    ("a=3", "a=5", "TABLE in scorer"),
+    ("return 7", "return 5", "the code of scorer.Table.__missing__"),
+    ("level = 4", "level = 5", "model.level"),
+)
+job(
     "values",
     """
     import decimal, pandas as pd, polars as pl, pyarrow as pa, scipy.sparse
@@ -410,6 +460,7 @@ job(
     class Normalize:
         def __init__(self, mean): self.mean = mean
     """,
+    ("import vision", "import vision; vision.Normalize.__call__ = lambda self, x: x", ...),
     ("224", "256", "model.transforms"),
     ("224", "224, vision.Mode.NEAREST", "model.transforms"),
     ("vision.Resize", "vision.Crop", "model.transforms"),
@@ -546,7 +597,15 @@ def identify(source, folder, run_name):
 @pytest.fixture(scope="module")
 def identities(tmp_path_factory):
     """For each job, its identity as a script, and a list of those of its edits, the first empty."""
-    for library in ("sentence_transformers", "peft", "sklearn", "polars", "pandas", "pyarrow"):
+    for library in (
+        "sentence_transformers",
+        "peft",
+        "sklearn",
+        "pydantic",
+        "polars",
+        "pandas",
+        "pyarrow",
+    ):
         if importlib.util.find_spec(library) is None:
             pytest.skip(f"needs {library}")
     folders = {name: tmp_path_factory.mktemp("jobs") for name in ("__main__", "scorer")}

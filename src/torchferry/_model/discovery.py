@@ -3,10 +3,12 @@
 import dis
 import functools
 import sys
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
+
+from torchferry._model.user_code import closure_of
 
 _MAX_DEPTH = 8
 _LIBRARIES = frozenset({"torch", "numpy", "torchferry", "transformers", *sys.stdlib_module_names})
@@ -40,7 +42,7 @@ def _referents(value: object, names: frozenset[str]) -> tuple[list[Any], frozens
         return parts, names
     if isinstance(value, FunctionType):
         global_names, names = _names(value.__code__)
-        parts += [cell.cell_contents for cell in value.__closure__ or () if _is_filled(cell)]
+        parts += closure_of(value).values()
         parts += [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
         parts += [value.__globals__[name] for name in global_names if name in value.__globals__]
     elif isinstance(value, MethodType):
@@ -75,14 +77,6 @@ def _is_library_code(value: object) -> bool:
     if isinstance(value, FunctionType) and not value.__closure__:
         return str(value.__module__).partition(".")[0] in _LIBRARIES
     return False
-
-
-def _is_filled(cell: CellType) -> bool:
-    try:
-        cell.cell_contents  # noqa: B018
-    except ValueError:
-        return False
-    return True
 
 
 @functools.lru_cache(maxsize=1024)

@@ -21,7 +21,7 @@ from collections.abc import Iterable, Mapping, MappingView
 from contextlib import suppress
 from enum import Enum
 from operator import attrgetter
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ import torch
 import xxhash
 from torch import Tensor, fx, nn
 
+from torchferry._base.torch_private import own_tensors
 from torchferry._convert import frames
 from torchferry._model import user_code
 from torchferry._model.optimized import Optimization
@@ -39,26 +40,33 @@ Identity = dict[str, str]
 _PYTHON = "the Python version"
 _CODE = "the code of "
 _MAX_DEPTH = 40
+_IN_EVERY_MODULE = frozenset(vars(nn.Module()))
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _WRAPPERS = ("DataParallel", "DistributedDataParallel", "OptimizedModule")
 _FIELDS = ("__annotations__", "__pydantic_fields__")
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
-_OPAQUE = re.compile(
-    r"_?(logging|loguru|tqdm|rich|wandb|mlflow|IPython|ipywidgets|torch\.utils\.tensorboard"
+_OPAQUE = (
+    r"_?(logging|loguru|tqdm|rich|wandb|mlflow|torch\.utils\.tensorboard|IPython|ipykernel|comm"
     r"|thread|threading|queue|concurrent|multiprocessing|asyncio|subprocess|weakref|itertools"
-    r"|io|tempfile|os\._Environ|socket|ssl|http|requests|urllib3|httpx\d?|sqlalchemy|redis"
-    r"|random|numpy\.random|torch\._C\.Generator|torch\.(device|cuda|_dynamo))\b"
+    r"|io|tempfile|os\._Environ|socket|ssl|http\.client|requests|urllib3|httpx\d?|sqlalchemy|redis"
+    r"|random|numpy\.random|torch\._C\.Generator|torch\.(device|_dynamo))\b.*"
+)
+# Bases that read no attribute of their subclasses.
+_NEUTRAL = (
+    r"builtins\.object|abc\.ABC|typing\.(Generic|Protocol)|argparse\.(Namespace|_AttributeHolder)"
+    r"|types\.SimpleNamespace|torch\.(nn\.modules\.module|fx\.graph_module|export\._unlift)\..*"
 )
 _HUGGING_FACE = (
-    r"\w*name_or_path|\w+_file|\w+_version|_commit_hash|_original_object_hash|\w*device(_map)?"
-    r"|call_count|_batch_size|_num_workers|init_kwargs|files_loaded|deprecation_warnings|verbose"
-    r"|_?model_card\w*|\w+_caches?|_caches|_prompt_length_mapping|_modules_placed|inference_mode"
-    r"|batch_size|show_progress_bar|_\w+_plan|_keys_to_ignore\w+|_weight_conversions|architectures"
+    r"\w*name_or_path|\w+_file|files_loaded|init_kwargs|_commit_hash|_?model_card\w*"  # Folders.
+    r"|(transformers|peft)_version|architectures|_keys_to_ignore\w+|_weight_conversions"  # Saving.
+    r"|\w*device(_map)?|_\w+_plan|_modules_placed|_?batch_size|_num_workers|inference_mode"
+    r"|call_count|_\w*caches?|_prompt_length_mapping|_original_object_hash"  # Left by calls.
+    r"|verbose|show_progress_bar|deprecation_warnings"
 )
+# By the package of an object's class, or of one of its bases.
 _BOOKKEEPING = {
-    "torch": r"training|_is_hf_initialized|_compiled_call_impl|_flat_weight\w+|_\w*hooks?(_\w+)?"
-    r"|_parameters|_buffers|_modules|_non_persistent_buffers_set",
+    "torch": r"_is_hf_initialized|_compiled_call_impl|_flat_weight\w+",
     "transformers": _HUGGING_FACE,
     "sentence_transformers": _HUGGING_FACE,
     "peft": _HUGGING_FACE,
@@ -67,11 +75,6 @@ _BOOKKEEPING = {
     "sklearn": r"_sklearn_version|_stop_words_id|n_jobs|verbose|refit_time_|cv_results_",
     "torchferry": r"batch_size|device|threads|progress|report|_known|_one_batch",
 }
-# Bases that read no attribute of their subclasses.
-_NEUTRAL = re.compile(
-    r"builtins\.object|abc\.ABC|typing\.\w+|argparse\.\w+|types\.SimpleNamespace"
-    r"|torch\.nn\.modules\.module\.Module|torch\.(fx\.graph_module|export\._unlift)\..*"
-)
 # An object's state shows what these did.
 _LIFECYCLE = re.compile(r"__(new|init|post_init|del|[gs]etstate|reduce|reduce_ex|repr)__")
 
@@ -83,13 +86,7 @@ def identity_of(parts: Mapping[str, object], *, opaque: Iterable[object] = ()) -
     ['top_k']
     """
     walk = _Walk({"forward"}, set(), {id(value): (value, "opaque") for value in opaque})
-    while True:
-        walk.run(parts)
-        # Code that was met late may name what was passed over earlier.
-        if not any(map(walk.counts, walk.passed_over)):
-            if not walk.read_by_libraries - walk.implied:
-                break
-            walk.implied |= walk.read_by_libraries
+    while not walk.run(parts):
         walk = _Walk(walk.named, walk.implied, walk.settled)
     entries = {name: _hash(sorted(digests))[:16] for name, digests in walk.entries.items()}
     return {_PYTHON: _hash(sys.version_info[:2])[:16]} | entries
@@ -136,8 +133,8 @@ class _Walk:
         self.implied = implied  # Those that libraries may read.
         self.settled = settled  # The digests that another pass would not change, by id.
         self.entries: defaultdict[str, set[str]] = defaultdict(set)
-        self.passed_over: set[str] = set()
-        self.read_by_libraries: set[str] = set()
+        self._passed_over: set[str] = set()
+        self._read_by_libraries: set[str] = set()
         self._seen: dict[int, tuple[object, str]] = {}
         self._numbers: defaultdict[str, dict[int, int]] = defaultdict(dict)
         self._classes: set[tuple[type, bool]] = set()
@@ -145,12 +142,20 @@ class _Walk:
         self._depth = 0
         self._effects = 0
 
-    def run(self, parts: Mapping[str, object]) -> None:
+    def run(self, parts: Mapping[str, object]) -> bool:
+        """Fill `entries`, and return whether they are complete, or another pass is needed."""
+        num_imported = len(sys.modules)
         for name, value in parts.items():
             if value is not None:
                 self.record(name, self.visit(value, _Place(name)))
         for number, (value, place) in enumerate(self._postponed):
             self.record(place.label(), (number, self.visit(value, place)))
+        # Code that was met late may name what was passed over, or import into a package.
+        if len(sys.modules) != num_imported or any(map(self.counts, self._passed_over)):
+            return False
+        is_complete = self._read_by_libraries <= self.implied
+        self.implied |= self._read_by_libraries
+        return is_complete
 
     def record(self, label: str, content: object) -> None:
         self._effects += 1
@@ -169,7 +174,7 @@ class _Walk:
     def select(self, namespace: Mapping[str, Any]) -> dict[str, Any]:
         """Return the attributes that count."""
         self._effects += 1
-        self.passed_over.update(name for name in namespace if not self.counts(name))
+        self._passed_over.update(name for name in namespace if not self.counts(name))
         return {name: value for name, value in namespace.items() if self.counts(name)}
 
     def visit(self, value: Any, place: _Place) -> object:
@@ -240,7 +245,8 @@ class _Walk:
             case Tensor():
                 return self._tensor(value, place)
             case np.ndarray() | np.generic():
-                return self._array(np.asarray(value), place), self._mask(value, place)
+                mask = self.visit(getattr(value, "_mask", None), place)
+                return self._array(np.asarray(value), place), mask
             case Enum():
                 described = cls.__name__, value.name, self.visit(value.value, place.below())
                 self._seen[id(value)] = value, _hash(described)  # Its class leads back to it.
@@ -274,7 +280,7 @@ class _Walk:
         reference = self.reference(name, function)
         self._seen[id(function)] = function, _hash(reference)
         code = user_code.read_code(function.__code__)
-        self.named |= code.attributes
+        self.named |= user_code.attributes_of(function)
         values |= self.select(_without_dunders(vars(function)))
         names = code.globals
         if "globals" in names or "eval" in names:
@@ -313,6 +319,8 @@ class _Walk:
         for name, value in sorted(values.items()):
             if _names_a_device(name, value):
                 continue
+            if type(value) is str:
+                self.named |= user_code.template_attributes(value)
             digest = self.visit(value, _Place(name, scope))
             is_definition = issubclass(type(value), type | FunctionType) and value.__name__ == name
             if is_definition or issubclass(type(value), ModuleType):
@@ -333,15 +341,14 @@ class _Walk:
                 members |= _special_members(base, is_called)
                 content = self._contents(dict(sorted(members.items())), _Place(base.__name__))
                 self.record(f"{_CODE}class {base.__name__}", (reference, content))
+            if not traits.own_bases and (patches := user_code.patches_of(cls)):
+                content = self._contents(patches, _Place(cls.__name__))
+                self.record(f"{_CODE}class {cls.__name__}", content)
         return references, traits.library_base
 
     def _object(self, value: Any, place: _Place) -> object:
         cls: type = type(value)
-        if frames.is_tabular(value) and not cls.__module__.startswith("pandas"):
-            # Their pickles show how the rows happen to be chunked.
-            columns = frames.series_of(frames.wrap(value))
-            return [(c.name, str(c.dtype), self.items(c.to_list(), place)) for c in columns]
-        if isinstance(value, set | frozenset | MappingView) or cls is type(vars(type)):
+        if isinstance(value, set | frozenset | MappingView | MappingProxyType):
             contents, state = self._contents(value, place), getattr(value, "__dict__", {})
         else:
             pickled, state = _pickled(value)
@@ -356,7 +363,7 @@ class _Walk:
         if traits.is_namespace:
             everything = {*state, *(key for base in traits.own_bases for key in vars(base))}
             if not callable(value) and (place.is_in_library or self.named.isdisjoint(everything)):
-                self.read_by_libraries |= everything
+                self._read_by_libraries |= everything
             state = self.select(state)
         holder = place.label() if place.is_top else f"{cls.__name__} in {place.label()}"
         reference = self.reference(holder, value) if place.is_top or is_module else None
@@ -377,10 +384,10 @@ class _Walk:
         return reference, folded
 
     def _torch_module(self, module: nn.Module, place: _Place) -> object:
-        state = dict(vars(module))
-        weights = {**module._parameters, **module._buffers}
+        state = {k: v for k, v in vars(module).items() if k not in _IN_EVERY_MODULE}
+        weights: dict[str, Any] = dict(own_tensors(module))
         layers = dict(module._modules.items())
-        hooks = [self.items(state[key].values(), place.below()) for key in _HOOKS]
+        hooks = [self.items(vars(module)[key].values(), place.below()) for key in _HOOKS]
         code: object = None
         if isinstance(module, torch.jit.ScriptModule):
             code, weights = _script(module._c)
@@ -429,9 +436,6 @@ class _Walk:
         # `Tensor.numpy` would forbid the caller's tensor to be resized from then on.
         return described, xxhash.xxh3_128_digest(np.from_dlpack(flat.view(torch.uint8)).data)
 
-    def _mask(self, array: Any, place: _Place) -> object:
-        return self.visit(getattr(array, "_mask", None), place)
-
     def _array(self, array: np.ndarray[Any, Any], place: _Place) -> object:
         if array.dtype.names:  # Between the fields there may be bytes that nobody wrote.
             return [(name, self._array(array[name], place)) for name in array.dtype.names]
@@ -442,8 +446,10 @@ class _Walk:
 
 
 class _Traits(NamedTuple):
-    own_bases: list[type]
-    library_base: str
+    """Which rules apply to the instances of a class."""
+
+    own_bases: list[type]  # Those that the user wrote, which may include the class itself.
+    library_base: str  # The name of the first of the others.
     is_namespace: bool
     is_opaque: bool
     bookkeeping: re.Pattern[str]
@@ -455,8 +461,9 @@ def _traits(cls: type) -> _Traits:
     names = [f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__ if base not in own]
     packages = {name.partition(".")[0] for name in names}
     bookkeeping = "|".join(_BOOKKEEPING[package] for package in packages & _BOOKKEEPING.keys())
-    is_opaque = any(map(_OPAQUE.match, names)) and not issubclass(cls, nn.Module)
-    is_namespace = all(map(_NEUTRAL.fullmatch, names))
+    is_opaque = any(re.fullmatch(_OPAQUE, name) for name in names) and not own
+    is_opaque = is_opaque and not issubclass(cls, nn.Module)
+    is_namespace = all(re.fullmatch(f"{_NEUTRAL}|{_OPAQUE}", name) for name in names)
     return _Traits(own, names[0], is_namespace, is_opaque, re.compile(bookkeeping))
 
 
@@ -466,30 +473,33 @@ def _hash(content: Any) -> str:
 
 
 def _pickled(value: Any) -> tuple[list[Any], dict[str, Any]]:
-    """Return what an object's pickle would hold: the rest, and the attributes."""
+    """Return what an object's pickle would hold besides its attributes, and then those."""
     cls: type = type(value)
-    state = dict(getattr(value, "__dict__", {})) if cls.__dictoffset__ else {}
-    for base in _traits(cls).own_bases:
+    own_bases = _traits(cls).own_bases
+    state = dict(value.__dict__) if cls.__dictoffset__ else {}
+    for base in own_bases:
         slots = (key for key, member in vars(base).items() if type(member) is MemberDescriptorType)
         state |= {key: getattr(value, key, None) for key in slots}
     if _traits(cls).is_namespace or "__wrapped__" in state:
         return [], state
+    if frames.is_tabular(value) and not cls.__module__.startswith("pandas"):
+        with suppress(Exception):  # The pickle of an Arrow table shows how its rows are chunked.
+            columns = frames.series_of(frames.wrap(value))
+            return [(column.name, str(column.dtype), column.to_list()) for column in columns], {}
     try:
         reducer = copyreg.dispatch_table.get(cls)
         reduced = reducer(value) if reducer else value.__reduce_ex__(4)
     except Exception:
-        reduced = None
-    if not isinstance(reduced, tuple):  # It is pickled by name, or not at all.
-        return [
-            reduced,
-            getattr(value, "__module__", None) if reduced else state.get("__name__"),
-        ], state
-    arguments = reduced[1]
+        return [state.get("__name__")], state
+    if isinstance(reduced, str):
+        return [getattr(value, "__module__", None), reduced], state
+    arguments = [argument for argument in reduced[1] if argument is not cls]
     pickled, items, pairs = (*reduced, None, None, None)[2:5]
-    rest = [[a for a in arguments if a is not cls], list(items or ()), dict(pairs or ())]
-    if type(pickled) is dict and all(type(key) is str for key in pickled):
-        return rest, state if _traits(cls).own_bases else pickled
-    return [*rest, pickled], state
+    rest = [arguments, list(items or ()), dict(pairs or ())]
+    if type(pickled) is not dict or len(_without_dunders(pickled)) < len(pickled):
+        return [*rest, pickled], state
+    # A user's `__getstate__` may leave out just what is too large to pickle: the model.
+    return rest, state if own_bases else pickled
 
 
 def _settings(value: object, state: Mapping[str, Any]) -> dict[str, Any]:
@@ -515,7 +525,7 @@ def _partial_keywords(partial: functools.partial[Any]) -> dict[str, Any]:
     owner = getattr(partial.func, "__self__", partial.func)
     cls: type = type(owner)
     is_bookkeeping = _traits(cls).bookkeeping.fullmatch
-    return {k: v for k, v in partial.keywords.items() if k == "training" or not is_bookkeeping(k)}
+    return {name: value for name, value in partial.keywords.items() if not is_bookkeeping(name)}
 
 
 def _unwrapped(value: Any) -> Any:
@@ -577,8 +587,12 @@ def _special_members(cls: type, is_called: bool) -> dict[str, Any]:
     return {name: member for name, member in members.items() if not _LIFECYCLE.fullmatch(name)}
 
 
-def _without_dunders(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in values.items() if not k.startswith("__") or k == "__wrapped__"}
+def _without_dunders(values: Mapping[Any, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in values.items()
+        if type(name) is str and (name[:2] + name[-2:] != "____" or name == "__wrapped__")
+    }
 
 
 def _names_a_device(name: str, value: object) -> bool:

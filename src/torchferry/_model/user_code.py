@@ -21,9 +21,13 @@ _LIBRARY_FOLDERS = (f"{Path(os.__file__).parent}{os.sep}", f"{Path(__file__).par
 _LAYOUT = frozenset({"NOP", "EXTENDED_ARG", "PUSH_NULL"})
 _CLASS_NOTES = frozenset({"__doc__", "__firstlineno__"})
 _JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
+_LOADS_GLOBAL = frozenset({"LOAD_GLOBAL", "LOAD_NAME"})
 _LOADS_ATTRIBUTE = frozenset({"LOAD_ATTR", "LOAD_SUPER_ATTR", "IMPORT_FROM"})
 _READS_ANY = frozenset({"vars", "__dict__", "asdict", "astuple", "attrgetter", "methodcaller"})
-_CONSTANT_GETATTR = re.compile(r"\w+ (LOAD_ATTR )*LOAD_CONST (LOAD_CONST )?(PRE)?CALL")
+# What follows `getattr` in `getattr(x.y, "name", default)`.
+_CONSTANT_GETATTR = re.compile(
+    r"\w+ (LOAD_ATTR )*LOAD_CONST ((LOAD_CONST|LOAD_FAST|BUILD_LIST|BUILD_MAP) )?(PRE)?CALL"
+)
 
 ANY_ATTRIBUTE = "*"
 """Among the attributes of code that computes a name, as in `getattr(self, mode)`."""
@@ -34,7 +38,7 @@ class Code(NamedTuple):
 
     steps: list[tuple[str, Any]]
     globals: list[str]
-    attributes: set[str]
+    attributes: set[tuple[str, str]]  # Each after the global that it is taken from, or "".
     imports: list[tuple[str, tuple[str, ...] | None, int]]  # Module, names taken, and level.
 
 
@@ -43,33 +47,51 @@ def read_code(code: CodeType) -> Code:
     """Read a code object, without its file, lines and docstrings."""
     steps = _steps(code)
     found = Code([("signature", _signature(code))], [], set(), [])
+    root = ""
+    takes_names = bool({"getattr", "hasattr"}.intersection(code.co_names))
     for index, (operation, argument) in enumerate(steps):
+        named = set()
         if isinstance(argument, CodeType):
             inner = read_code(argument)
             found.globals.extend(inner.globals)
             found.attributes.update(inner.attributes)
             found.imports.extend(inner.imports)
             argument = inner.steps
-        elif operation in ("LOAD_GLOBAL", "LOAD_NAME"):
+        elif operation in _LOADS_GLOBAL:
             found.globals.append(argument)
-            if argument == "getattr":
-                following = " ".join(step[0] for step in steps[index + 1 : index + 12])
-                if not _CONSTANT_GETATTR.match(following):
-                    found.attributes.add(ANY_ATTRIBUTE)
+            following = " ".join(step[0] for step in steps[index + 1 : index + 12])
+            if argument == "getattr" and not _CONSTANT_GETATTR.match(following):
+                named = {ANY_ATTRIBUTE}
+        elif operation in _LOADS_ATTRIBUTE:
+            found.attributes.add((root, argument))
         elif operation == "IMPORT_NAME":
             found.imports.append((argument, steps[index - 1][1], steps[index - 2][1]))
-        elif operation in _LOADS_ATTRIBUTE:
-            found.attributes.add(argument)
-        elif operation == "LOAD_CONST":
-            # Text may name attributes: for `getattr`, in a `match`, or as "{row.name}".
-            texts = argument if isinstance(argument, tuple) else [argument]
-            for text in texts:
-                if isinstance(text, str):
-                    found.attributes.update(re.findall(r"^\w+$|(?<=\.)\w+(?=[.:!\[}])", text))
+        elif operation == "MATCH_CLASS":
+            named = {ANY_ATTRIBUTE} if argument else set(steps[index - 1][1])
+        elif operation == "LOAD_CONST" and isinstance(argument, str):
+            named = template_attributes(argument) | ({argument} if takes_names else set())
+        found.attributes.update(("", name) for name in named)
         found.steps.append((operation, argument))
+        if operation != "LOAD_ATTR":
+            root = argument if operation in _LOADS_GLOBAL else ""
     if _READS_ANY.intersection(code.co_names):
-        found.attributes.add(ANY_ATTRIBUTE)
+        found.attributes.add(("", ANY_ATTRIBUTE))
     return found
+
+
+def attributes_of(function: FunctionType) -> set[str]:
+    """Return the attributes that a function reads, but for those of libraries, as in `os.path`."""
+    named = set()
+    for root, attribute in read_code(function.__code__).attributes:
+        owner = function.__globals__.get(root)
+        if not issubclass(type(owner), ModuleType) or not is_library(vars(owner)):
+            named.add(attribute)
+    return named
+
+
+def template_attributes(text: str) -> set[str]:
+    """Return the attributes that a template such as "Hello {user.name}" reads."""
+    return {name for field in re.findall(r"\{ *\w+\.([\w.]+)", text) for name in field.split(".")}
 
 
 def _signature(code: CodeType) -> tuple[object, ...]:
@@ -108,7 +130,8 @@ def closure_of(function: FunctionType) -> dict[str, Any]:
 def defaults_of(function: FunctionType) -> dict[str, Any]:
     """Return a function's default arguments, by name."""
     names = function.__code__.co_varnames[: function.__code__.co_argcount]
-    positional = zip(reversed(names), reversed(function.__defaults__ or ()), strict=False)
+    values = function.__defaults__ or ()
+    positional = zip(names[len(names) - len(values) :], values, strict=False)
     return dict(positional) | (function.__kwdefaults__ or {})
 
 
@@ -135,12 +158,23 @@ def is_library(namespace: Mapping[str, Any]) -> bool:
     package = str(namespace.get("__name__")).partition(".")[0]
     if package == "__main__":
         return False
-    if not namespace.get("__file__"):  # Part of an extension, or a folder.
+    if not os.path.isabs(namespace.get("__file__") or ""):  # Part of an extension, or a folder.
         namespace = getattr(sys.modules.get(package), "__dict__", namespace)
     path = namespace.get("__file__") or next(iter(namespace.get("__path__", ())), None)
     if path is None:
         return package in sys.stdlib_module_names
     return path.startswith(_LIBRARY_FOLDERS) or bool(re.search(r"/(site|dist)-packages/", path))
+
+
+def patches_of(cls: type) -> dict[str, FunctionType]:
+    """Return the user's functions that have been put into a library's class."""
+    return {
+        name: member
+        for name, member in vars(cls).items()
+        if type(member) is FunctionType
+        and not member.__code__.co_filename.startswith("<string>")  # As a dataclass makes them.
+        and not is_library(member.__globals__)
+    }
 
 
 def globals_of(cls: type) -> Mapping[str, Any]:
