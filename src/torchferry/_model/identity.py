@@ -50,7 +50,7 @@ _OPAQUE = (
     r"_?(logging|loguru|tqdm|rich|wandb|mlflow|torch\.utils\.tensorboard|IPython|ipykernel|comm"
     r"|thread|threading|queue|concurrent|multiprocessing|asyncio|subprocess|weakref|itertools"
     r"|io|tempfile|os\._Environ|socket|ssl|http\.client|requests|urllib3|httpx\d?|sqlalchemy|redis"
-    r"|random|numpy\.random|torch\._C\.Generator|torch\.(device|_dynamo))\b.*"
+    r"|random|numpy\.random|torch\._C\.Generator|torch\.(device|_dynamo|utils\.hooks))\b.*"
 )
 # Bases that read no attribute of their subclasses.
 _NEUTRAL = (
@@ -67,6 +67,7 @@ _HUGGING_FACE = (
 # By the package of an object's class, or of one of its bases.
 _BOOKKEEPING = {
     "torch": r"_is_hf_initialized|_compiled_call_impl|_flat_weight\w+",
+    "numpy": r"filename|_sharedmask|_fill_value",
     "transformers": _HUGGING_FACE,
     "sentence_transformers": _HUGGING_FACE,
     "peft": _HUGGING_FACE,
@@ -85,7 +86,8 @@ def identity_of(parts: Mapping[str, object], *, opaque: Iterable[object] = ()) -
     >>> changes(identity_of({"top_k": 2, "call": len}), identity_of({"top_k": 1, "call": len}))
     ['top_k']
     """
-    walk = _Walk({"forward"}, set(), {id(value): (value, "opaque") for value in opaque})
+    settled = {id(value): (value, type(value).__name__) for value in opaque}
+    walk = _Walk({"forward"}, set(), settled)
     while not walk.run(parts):
         walk = _Walk(walk.named, walk.implied, walk.settled)
     entries = {name: _hash(sorted(digests))[:16] for name, digests in walk.entries.items()}
@@ -135,12 +137,12 @@ class _Walk:
         self.entries: defaultdict[str, set[str]] = defaultdict(set)
         self._passed_over: set[str] = set()
         self._read_by_libraries: set[str] = set()
-        self._seen: dict[int, tuple[object, str]] = {}
+        self._seen: dict[int, tuple[object, str]] = {}  # Holding a value reserves its id.
         self._numbers: defaultdict[str, dict[int, int]] = defaultdict(dict)
         self._classes: set[tuple[type, bool]] = set()
         self._postponed: list[tuple[object, _Place]] = []
         self._depth = 0
-        self._effects = 0
+        self._effects = 0  # A visit that adds to this cannot be skipped in the next pass.
 
     def run(self, parts: Mapping[str, object]) -> bool:
         """Fill `entries`, and return whether they are complete, or another pass is needed."""
@@ -158,6 +160,7 @@ class _Walk:
         return is_complete
 
     def record(self, label: str, content: object) -> None:
+        """Add to the entry of this name."""
         self._effects += 1
         self.entries[label].add(_hash(content))
 
@@ -204,6 +207,7 @@ class _Walk:
         return [digest]
 
     def items(self, values: Iterable[Any], place: _Place) -> list[Any]:
+        """Visit each of the values in a container."""
         values = list(values)
         if _PLAIN.issuperset(map(type, values)):
             return values
@@ -211,6 +215,7 @@ class _Walk:
         return [self.visit(value, place) for value in values]
 
     def _describe(self, value: Any, place: _Place) -> object:
+        """Return what counts of a value, as plain values in tuples and lists."""
         cls: type = type(value)
         if cls in (list, tuple, dict, set, frozenset):
             return cls.__name__, self._contents(value, place)
@@ -244,9 +249,9 @@ class _Walk:
                 return self._torch_module(value, place)
             case Tensor():
                 return self._tensor(value, place)
-            case np.ndarray() | np.generic():
-                mask = self.visit(getattr(value, "_mask", None), place)
-                return self._array(np.asarray(value), place), mask
+            case np.ndarray() | np.generic() | memoryview():
+                extras = _settings(value, getattr(value, "__dict__", {}))  # A mask, or a unit.
+                return self._array(np.asarray(value), place), self._contents(extras, place)
             case Enum():
                 described = cls.__name__, value.name, self.visit(value.value, place.below())
                 self._seen[id(value)] = value, _hash(described)  # Its class leads back to it.
@@ -283,7 +288,7 @@ class _Walk:
         self.named |= user_code.attributes_of(function)
         values |= self.select(_without_dunders(vars(function)))
         names = code.globals
-        if "globals" in names or "eval" in names:
+        if "globals" in names or "eval" in names:  # All count, but for a notebook's history.
             names = [key for key in namespace if not re.match(r"_\w*_$|_i*\d*$|In$|Out$", key)]
         used = (
             self._variables(values, name, reference),
@@ -361,20 +366,21 @@ class _Walk:
         traits = _traits(cls)
         is_module = isinstance(value, nn.Module)
         if traits.is_namespace:
-            everything = {*state, *(key for base in traits.own_bases for key in vars(base))}
+            everything = set(state).union(*map(_without_dunders, map(vars, traits.own_bases)))
             if not callable(value) and (place.is_in_library or self.named.isdisjoint(everything)):
                 self._read_by_libraries |= everything
             state = self.select(state)
         holder = place.label() if place.is_top else f"{cls.__name__} in {place.label()}"
         reference = self.reference(holder, value) if place.is_top or is_module else None
         below = place.below(not traits.own_bases and not traits.is_namespace)
+        # A mapping may show its keys, which are private, as attributes.
+        is_in_library = not traits.is_namespace and not isinstance(value, Mapping)
         folded = []
         for name, attribute in sorted(state.items()):
             if _names_a_device(name, attribute):
                 continue
             digest = self.visit(attribute, below)
             is_in_code = traits.is_namespace and name in self.named
-            is_in_library = not traits.is_namespace and not isinstance(value, Mapping)
             if place.is_top and (is_in_code or is_in_library) and not name.startswith("_"):
                 self.record(place.label(name), (reference, digest))
             elif is_module and (is_in_code or name in ("config", "generation_config", "processor")):
@@ -396,15 +402,15 @@ class _Walk:
             code = self.visit(type(module).forward, place)
         # Weight normalization and pruning compute such an attribute anew for each call.
         for name in weights:
-            if name.endswith(("_g", "_orig")):
-                state.pop(name.rpartition("_")[0], None)
+            computed, _, suffix = name.rpartition("_")
+            if suffix in ("g", "orig") and any(hooks) and isinstance(state.get(computed), Tensor):
+                del state[computed]
         described = self._class(type(module)), code
         attributes = self._attributes(module, _settings(module, state), place)
         reference = self.reference(f"module in {place.label()}", module)
         if weights:
-            self.record(
-                f"the weights of {place.label()}", (reference, self._contents(weights, place))
-            )
+            content = self._contents(weights, place)
+            self.record(f"the weights of {place.label()}", (reference, content))
         structure = hooks, self._contents(layers, place.below())
         if place.is_top:
             self.record(f"the layers of {place.label()}", (reference, structure))
@@ -418,9 +424,7 @@ class _Walk:
             return self.items(tensor.unbind(), place)
         described: list[object] = [str(tensor.dtype), tuple(tensor.shape)]
         if type(tensor) not in (Tensor, nn.Parameter):  # A quantizer keeps its scales so.
-            described.append(
-                self._attributes(tensor, _settings(tensor, vars(tensor)), place.below())
-            )
+            described.append(self._contents(_settings(tensor, vars(tensor)), place))
         if tensor.is_meta or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             return described
         tensor = tensor.detach().cpu()
