@@ -38,10 +38,10 @@ def dataset_fingerprint(dataset: object, sampler: object = None) -> str:
     chosen = None
     if type(indices) in (list, range) and all(isinstance(index, NUMBERS) for index in indices):
         chosen = _sample_of(sorted(map(int, indices)))
-    return digest([_describe(dataset, _DEPTH), chosen])
+    return digest([_summary(dataset, _DEPTH), chosen])
 
 
-def _describe(dataset: Any, depth: int) -> list[Any]:
+def _summary(dataset: Any, depth: int) -> list[Any]:
     """Return a dataset's length, and a sample of each attribute that has an entry for each item."""
     try:
         rows = len(dataset)
@@ -52,7 +52,7 @@ def _describe(dataset: Any, depth: int) -> list[Any]:
     for value in dataset.datasets if isinstance(dataset, ConcatDataset) else attributes:
         for part in value[:_SAMPLED_ROWS] if type(value) is tuple else [value]:
             if isinstance(part, Dataset) and depth:
-                found.append(_describe(part, depth - 1))
+                found.append(_summary(part, depth - 1))
             elif _length(part) == rows:
                 found.append(_sample_of(part))
     return found
