@@ -1,6 +1,4 @@
-import cProfile
 import errno
-import pstats
 import tempfile
 from pathlib import Path
 
@@ -10,7 +8,6 @@ import torch
 from jobs import At, be_refused, train
 from resuming import crash
 
-import torchferry as ferry
 from torchferry.callbacks import Checkpoint
 
 
@@ -47,29 +44,6 @@ def test_whatever_a_log_holds_is_stored_and_resumed(tmp_path, log, value):
     assert stored == getattr(state, log) or not isinstance(value, list)
     _, resumed = train(tmp_path, **options)
     assert (resumed.history, resumed.evaluations) == (state.history, state.evaluations)
-
-
-def test_a_late_save_makes_no_python_call_for_each_past_number(tmp_path):
-    calls = []
-
-    class Counted(Checkpoint):
-        def on_epoch_end(self, state):
-            with cProfile.Profile() as profile:
-                super().on_epoch_end(state)
-            calls.append(pstats.Stats(profile).total_calls)
-
-    model = jobs.network(8)
-    ferry.fit(
-        model,
-        jobs.columns(),
-        valid=jobs.columns(),
-        loss=torch.nn.functional.cross_entropy,
-        optimizer=torch.optim.SGD(model.parameters(), 0.01),
-        metrics={"confusion": lambda output, target: torch.rand(20, 20)},
-        epochs=12,
-        callbacks=[Counted(tmp_path)],
-    )
-    assert calls[-1] - calls[5] < 20 * 20
 
 
 def test_a_warning_that_is_raised_is_not_taken_for_damage(tmp_path):

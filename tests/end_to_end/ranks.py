@@ -419,7 +419,8 @@ def rows_used(data, **options):
 
     class Note:
         def on_batch_end(self, state):
-            if run_of(state).rows:  # A rank with none repeats a batch, which counts for nothing.
+            # A rank with no rows repeats a batch, which counts for nothing.
+            if run_of(state).last_step.rows:
                 seen.extend(state.device_batch[1].flatten().int().tolist())
 
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

@@ -17,7 +17,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
 import torchferry as ferry
-from torchferry._train.micro_batches import _cheapest_bounds
+from torchferry._train.micro_batches import split_cheaply
 from torchferry.callbacks import Checkpoint, Metrics
 
 
@@ -84,9 +84,9 @@ def test_the_cuts_are_the_cheapest_of_all():
     for _ in range(30):
         sizes = -np.sort(-random.integers(1, 20, 7)).astype(float)
         every = [[0, *cuts, 7] for n in range(7) for cuts in itertools.combinations(range(1, 7), n)]
-        found = _cheapest_bounds(sizes, 7, np.inf)
+        found = split_cheaply(sizes, 7, np.inf)
         assert cost(sizes, found) == min(cost(sizes, bounds) for bounds in every)
-    assert _cheapest_bounds(np.array([9.0, 2, 2, 2, 2]), 100, 4) == [0, 1, 3, 5]
+    assert split_cheaply(np.array([9.0, 2, 2, 2, 2]), 100, 4) == [0, 1, 3, 5]
 
 
 def test_auto_leaves_a_small_batch_of_one_length_whole():

@@ -1,8 +1,8 @@
-"""The data-parallel strategy: every rank holds the whole model, and DDP averages the gradients."""
+"""Data parallelism: every rank holds the whole model, and DDP averages the gradients."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple, TypeGuard, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,114 +11,52 @@ from torch.nn.parallel import DistributedDataParallel
 
 from torchferry import rng
 from torchferry._base.torch_private import no_buffer_sync, synced_buffers
-from torchferry._convert.arrays import dense, plain
-from torchferry._convert.move import detach
-from torchferry._strategy import group
-from torchferry._strategy.gradients import Replica
-from torchferry._strategy.strategy import Losses, Strategy
-from torchferry.tree._walk import apply
+from torchferry._convert.move import send_async
+from torchferry._strategy import ALONE, Strategy, group
 
-T = TypeVar("T")
+Losses = dict[str, Tensor]
+"""The losses of a forward pass by name. The one to minimise is under "loss"."""
 
 
-class DataParallel(Strategy):
-    """The ranks that `torchrun` started. All but gradients and buffers goes through gloo."""
+class Replica:
+    """This rank's copy of a run's modules, which the user has wrapped in DDP if need be."""
 
-    def __init__(self) -> None:
-        self.rank, self.world_size = group.rank(), group.world_size()
-        self._adopted: list[DistributedDataParallel] = []
-        self._replica: Replica | None = None
+    def __init__(self, strategy: Strategy = ALONE, modules: Mapping[str, nn.Module] = {}) -> None:
+        self._strategy = strategy
         self._rng_state: dict[str, Any] | None = None
-
-    def barrier(self) -> None:
-        group.barrier()
-
-    def broadcast(self, fn: Callable[[], T]) -> T:
-        host_group = group.host_group()
-        message: list[Any] = [None, None]
-        failure = None
-        if self.rank == 0:
-            try:
-                message[0] = fn()
-            except Exception as error:
-                failure = error
-                kind = next(cls for cls in type(error).__mro__ if cls.__module__ == "builtins")
-                message[1] = (RuntimeError if issubclass(kind, UnicodeError) else kind, str(error))
-        dist.broadcast_object_list(message, src=0, group=host_group)
-        if message[1] is not None:
-            kind, text = message[1]
-            raise failure or kind(f"On rank 0: {text}")
-        result: T = message[0]
-        return result
-
-    def all_reduce(self, numbers: Sequence[float], *, largest: bool = False) -> list[float]:
-        values = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-        operation = dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM
-        dist.all_reduce(values, operation, group=group.host_group())
-        return values.tolist()
-
-    def gather_object(self, value: T) -> list[T]:
-        values: list[Any] | None = [None] * self.world_size if self.rank == 0 else None
-        dist.gather_object(value, values, dst=0, group=group.host_group())
-        return values or []
-
-    def all_gather_object(self, value: T) -> list[T]:
-        values: list[Any] = [None] * self.world_size
-        dist.all_gather_object(values, value, group=group.host_group())
-        return values
-
-    def all_gather(self, data: Any) -> list[Any]:
-        packed = self.all_gather_object(apply(_pack, detach(data, cpu=True)))
-        return [apply(_unpack, tree, lambda part: type(part) is _Bytes) for tree in packed]
-
-    def adopt(self, modules: Mapping[str, nn.Module]) -> None:
-        self._adopted = wrappers_in(modules.values())
-        wrapped = {id(weight) for wrapper in self._adopted for weight in wrapper.parameters()}
-        for name, module in modules.items():
+        self._wrappers = wrappers_in(modules.values()) if strategy.world_size > 1 else []
+        wrapped = {id(weight) for wrapper in self._wrappers for weight in wrapper.parameters()}
+        for name, module in modules.items() if strategy.world_size > 1 else ():
             if any(w.requires_grad and id(w) not in wrapped for w in module.parameters()):
                 raise ValueError(
                     f"parts[{name!r}] is trainable but not wrapped, so each rank would train its "
                     "own copy. Use ferry.dist.wrap(model), here and in the step, or freeze it."
                 )
 
-    def wrap(self, modules: Mapping[str, nn.Module], weights: Sequence[Tensor]) -> None:
-        if wrappers_in(modules.values()):
-            self.adopt(modules)
-        else:
-            self._replica = Replica(modules.values(), weights)
-
-    @property
-    def _wrappers(self) -> list[DistributedDataParallel]:
-        return self._adopted if self._replica is None else [self._replica.wrapper]
-
     def begin_step(self) -> None:
-        if self._replica is not None:
-            self._replica.begin_step()
+        """Get ready for a step's first forward pass."""
 
-    def forward(self, compute: Callable[[], Losses]) -> Losses:
-        return compute() if self._replica is None else self._replica.forward(compute)
-
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
+    def forward(self, compute: Callable[..., Losses], *args: Any, is_last: bool) -> Losses:
+        """Run one forward pass of a step. The backward pass of the last averages the gradients."""
+        if is_last or not self._wrappers:
+            return compute(*args)
         with ExitStack() as stack:
             for wrapper in self._wrappers:
                 stack.enter_context(wrapper.no_sync())
-            yield
-
-    def reduce_gradients(self) -> None:
-        assert self._replica is not None
-        self._replica.reduce_gradients()
+            return compute(*args)
 
     def end_step(self) -> None:
-        if self._replica is not None:
-            self._replica.end_step()
+        """Leave the gradients of all ranks on the weights, after a step's last backward pass."""
 
     def sync_buffers(self) -> None:
+        """Give all ranks rank 0's running statistics."""
         _broadcast_buffers(self._wrappers)
 
     @contextmanager
     def evaluating(self, modules: Sequence[nn.Module]) -> Iterator[None]:
-        wrappers = dict.fromkeys([*self._wrappers, *wrappers_in(modules)])
+        """Let the ranks run the wrapped modules, and these, unequally often."""
+        others = wrappers_in(modules) if self._strategy.world_size > 1 else []
+        wrappers = dict.fromkeys([*self._wrappers, *others])
         _broadcast_buffers(wrappers)
         # DDP would send its buffers in the next forward pass, which not every rank may make.
         with ExitStack() as stack:
@@ -128,11 +66,14 @@ class DataParallel(Strategy):
 
     @contextmanager
     def own_randomness(self) -> Iterator[None]:
-        """Afterwards, generators that were alike on all ranks are alike again."""
-        seed = common_seed(self)
+        """Give each rank random numbers of its own, and make the generators alike again on exit."""
+        if self._strategy.world_size == 1:
+            yield
+            return
+        seed = common_seed(self._strategy)
         with rng.fork():
             if self._rng_state is None:
-                rng.seed(seed + self.rank)
+                rng.seed(seed + self._strategy.rank)
             else:
                 rng.restore(self._rng_state)
             try:
@@ -141,47 +82,141 @@ class DataParallel(Strategy):
                 self._rng_state = rng.state()
 
 
+class WrappedReplica(Replica):
+    """The replica that `fit` wraps itself, so that a step may leave weights unused.
+
+    DDP's `find_unused_parameters` costs a second all-reduce, a tenth of a small model's step. Here
+    every weight is tied to the loss, so that DDP never waits for one, and the flags of the weights
+    that were really used travel with the last bucket. With `is_uneven` the ranks may make unequal
+    numbers of passes in a step, and meet only after the last.
+    """
+
+    def __init__(
+        self, strategy: Strategy, modules: list[nn.Module], weights: list[Tensor], is_uneven: bool
+    ) -> None:
+        super().__init__(strategy)
+        if not all(isinstance(weight, nn.Parameter) for weight in weights):
+            raise TypeError("The optimizer holds a bare tensor. Make it an nn.Parameter for DDP.")
+        group.init()
+        self._is_uneven = is_uneven
+        self._module = _Objective([*modules, nn.ParameterList(weights)])
+        self._all_weights = list(self._module.parameters())
+        # A sparse gradient cannot share a bucket with flags, so DDP's own search is used for it.
+        self._is_sparse = any(getattr(m, "sparse", None) is True for m in self._module.modules())
+        self._unused: list[int] = []
+        self._message = torch.empty(0)
+        self._wrap()
+
+    def _wrap(self) -> None:
+        self._trainable = [weight.requires_grad for weight in self._all_weights]
+        self._weights = [weight for weight in self._all_weights if weight.requires_grad]
+        wrapper = DistributedDataParallel(self._module, find_unused_parameters=self._is_sparse)
+        self._wrappers = [wrapper]
+        if self._is_sparse:
+            return
+        wrapper.register_comm_hook(None, self._reduce)
+
+        def chain() -> Tensor:
+            loss = torch.zeros((), device=self._weights[0].device)
+            for weight in self._weights:
+                loss = _tie(loss, weight)
+            return loss
+
+        # DDP reorders its buckets once, by its first backward pass. On three or more ranks that
+        # changes how sums round, so every run, resumed or not, begins with the same pass.
+        self._module.zero_grad()
+        with torch.enable_grad():
+            wrapper(chain).backward()
+        self._module.zero_grad()
+
+    def begin_step(self) -> None:
+        # DDP knows only the weights that were trainable when it was built.
+        if self._trainable != [weight.requires_grad for weight in self._all_weights]:
+            self._wrap()
+
+    def forward(self, compute: Callable[..., Losses], *args: Any, is_last: bool) -> Losses:
+        def tied() -> Losses:
+            losses = compute(*args)
+            if not self._is_sparse:
+                losses["loss"] = _tie(losses["loss"], *self._weights)
+            return losses
+
+        if self._is_uneven:
+            return compute(*args)
+        return super().forward(self._wrappers[0], tied, is_last=is_last)
+
+    def end_step(self) -> None:
+        if self._is_uneven:  # A pass that adds nothing has DDP average what the weights hold.
+            zero = torch.zeros((), device=self._weights[0].device)
+            self._wrappers[0](lambda: _tie(zero, *self._weights)).backward()
+        if self._unused:  # A weight that no rank used has no gradient, but DDP gave it zeros.
+            users = self._message[-len(self._weights) :].tolist()
+            for number in self._unused:
+                if not users[number]:
+                    self._weights[number].grad = None
+
+    def _with_flags(self, gradients: Tensor) -> Tensor:
+        """Return a buffer with room for the gradients, and then a flag for each weight in use."""
+        flags = [weight.grad is not None for weight in self._weights]
+        self._unused = [number for number, is_used in enumerate(flags) if not is_used]
+        size = len(gradients) + len(flags)
+        if (len(self._message), self._message.dtype) != (size, gradients.dtype):
+            self._message = gradients.new_empty(size)  # It is kept: fresh memory is slow to fill.
+        used = send_async(torch.tensor(flags, dtype=gradients.dtype), gradients.device)
+        self._message[len(gradients) :].copy_(used)
+        return self._message
+
+    # DDP accepts only GradBucket as the annotation, which torch lacks if built without DDP.
+    def _reduce(self, state: None, bucket) -> torch.futures.Future[Tensor]:  # type: ignore[no-untyped-def]
+        """Average one bucket of gradients. This is DDP's communication hook."""
+        gradients = bucket.buffer()
+        message: Tensor = self._with_flags(gradients) if bucket.is_last() else gradients
+        torch.div(gradients, self._strategy.world_size, out=message[: len(gradients)])
+
+        def unpack(done: torch.futures.Future[list[Tensor]]) -> Tensor:
+            done.value()  # Raises if a rank is gone.
+            return message[: len(gradients)]  # DDP reads from the start of the storage.
+
+        reduced: torch.futures.Future[Tensor]
+        reduced = dist.all_reduce(message, async_op=True).get_future().then(unpack)
+        return reduced
+
+
+class _Objective(nn.ModuleList):
+    """All that is trained, as one module, so that DDP sees the call whatever `call=` does."""
+
+    def forward(self, compute: Callable[[], Any]) -> Any:
+        return compute()  # Given a function, DDP does not walk, move and rebuild the batch.
+
+
+class _Tie(torch.autograd.Function):
+    """The loss itself, made to depend on the weights with no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *weights: Tensor) -> Tensor:
+        ctx.count = len(weights)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return gradients[0], *[None] * ctx.count
+
+
+_tie: Callable[..., Tensor] = _Tie.apply
+
+
 def common_seed(strategy: Strategy) -> int:
-    """Rank 0's draw. Every rank draws, so that generators that were alike stay alike."""
-    seed = int(torch.randint(2**62, (), device="cpu"))
-    return strategy.broadcast(lambda: seed)
+    """Return a seed that rank 0 draws. Every rank draws, so that their generators stay alike."""
+    return strategy.on_rank_zero(int, torch.randint(2**62, (), device="cpu"))
 
 
 def wrappers_in(modules: Iterable[nn.Module]) -> list[DistributedDataParallel]:
-    """The DDP modules among these, also under `torch.compile`."""
+    """Return the DDP modules among these and their submodules."""
     inner = (module for root in modules for module in root.modules())
-    return [module for module in inner if is_wrapper(module)]
-
-
-def is_wrapper(module: object) -> TypeGuard[DistributedDataParallel]:
-    return isinstance(module, DistributedDataParallel)
+    return [module for module in inner if isinstance(module, DistributedDataParallel)]
 
 
 def _broadcast_buffers(wrappers: Iterable[DistributedDataParallel]) -> None:
     for wrapper in wrappers:
         for buffer in synced_buffers(wrapper):
             dist.broadcast(buffer, group=wrapper.process_group, group_src=0)
-
-
-class _Bytes(NamedTuple):
-    """A tensor for the wire. Pickle cannot carry every dtype, and sends all of a view's storage."""
-
-    raw: Any
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-
-
-def _pack(leaf: Any) -> Any:
-    if not isinstance(leaf, Tensor) or plain(leaf) is not leaf:
-        return leaf.clone() if isinstance(leaf, Tensor) else leaf
-    flat = dense(leaf).resolve_conj().resolve_neg().reshape(-1)
-    raw = flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
-    return _Bytes(raw, leaf.dtype, tuple(leaf.shape))
-
-
-def _unpack(leaf: Any) -> Any:
-    if not isinstance(leaf, _Bytes):
-        return leaf
-    tensor = torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu")
-    tensor.view(-1).view(torch.uint8).numpy()[:] = leaf.raw
-    return tensor

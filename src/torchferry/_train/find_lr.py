@@ -3,30 +3,62 @@
 import math
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from torchferry._base.options import check_integer
 from torchferry._batch.fields import Prepare
+from torchferry._convert.arrays import Array
 from torchferry._convert.devices import Device, as_device
 from torchferry._data.source import Stateful
 from torchferry._model.caller import Call, read_model
 from torchferry._model.discovery import find_modules
-from torchferry._train.backward import Augment
-from torchferry._train.fit import DEFAULT_SIZE, fit
+from torchferry._train.fit import fit
 from torchferry._train.loss_weight import Weigh
 from torchferry._train.micro_batches import MicroBatchSize
-from torchferry._train.optimizer import read_optimizers
+from torchferry._train.optimizer import check_optimizers, groups_of, initial_rates, update_group
 from torchferry._train.parts import Parts
-from torchferry._train.range_test import LEAST_STEPS, RangeTest, has_diverged, judge
 from torchferry._train.rollback import rolled_back
 from torchferry._train.state import State, run_of
-from torchferry._train.supervised import Loss
+from torchferry._train.supervised import Augment, Loss
+from torchferry.plot._range_test import range_test
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MIN_STEPS = 10
+_MIN_EARLY_STEPS = 4  # Those that give the level from which the loss falls, and its noise.
+_STANDARD_ERRORS = 4
+_MIN_FALL = 0.02  # Of the loss.
+
+
+@dataclass(frozen=True)
+class RangeTest:
+    """What `find_lr` found.
+
+    Attributes:
+        lrs: The learning rate of each step, for the parameter group with the largest.
+        losses: The loss of each step.
+        smoothed: Their moving average.
+        suggestion: A learning rate to train with, or `None` if the losses show none.
+        reason: Why there is no suggestion, and what to try.
+    """
+
+    lrs: list[float] = field(repr=False)
+    losses: list[float] = field(repr=False)
+    smoothed: list[float] = field(repr=False)
+    suggestion: float | None
+    reason: str | None = None
+
+    def plot(self) -> "Figure":
+        """Draw the loss against the learning rate, and return the figure."""
+        title = self.reason or f"suggestion: {self.suggestion:.2g}"
+        return range_test(self.lrs, self.losses, self.smoothed, self.suggestion, title)
 
 
 def find_lr(
@@ -38,7 +70,7 @@ def find_lr(
     start: float = 1e-7,
     end: float = 10.0,
     steps: int = 100,
-    batch_size: int = DEFAULT_SIZE,
+    batch_size: int | None = None,
     shuffle: bool = True,
     device: Device = "auto",
     prepare: Prepare | None = None,
@@ -77,8 +109,8 @@ def find_lr(
         raise ValueError(
             f"start and end must be rates with 0 < start < end, not {start!r}, {end!r}."
         )
-    lrs = np.geomspace(start, end, check_integer("steps", steps, least=LEAST_STEPS)).tolist()
-    optimizers = read_optimizers(optimizer)
+    lrs = np.geomspace(start, end, check_integer("steps", steps, least=_MIN_STEPS)).tolist()
+    optimizers = check_optimizers(optimizer)
     sweep = _Sweep(optimizers, lrs)
     # Move first: that may replace weights, and starts the device's generator.
     _parts([read_model(model, call), call, loss], optimizers, as_device(device))
@@ -111,7 +143,7 @@ def find_lr(
                 raise
     if not sweep.losses:
         raise ValueError(f"{steps} batches in a row had no label in use, so there is no loss.")
-    found = judge(sweep.lrs, sweep.losses, sweep.weights, has_stopped=sweep.lrs[-1] < lrs[-1])
+    found = _suggest(sweep.lrs, sweep.losses, sweep.weights, has_stopped=sweep.lrs[-1] < lrs[-1])
     if found.reason is not None:
         warnings.warn(found.reason, RuntimeWarning, stacklevel=2)
     return found
@@ -128,34 +160,87 @@ class _Sweep:
     """Sets each step's learning rates, records its loss, and stops the run when that diverges."""
 
     def __init__(self, optimizers: list[Optimizer], planned: list[float]) -> None:
-        self._optimizers, self._planned = optimizers, planned
-        self._ratios = _ratios(self._groups())
+        if any(group.get("lr") is None for group in groups_of(optimizers)):
+            raise ValueError("The optimizer has a group with no learning rate to vary. Give lr=.")
+        rates = initial_rates(optimizers)
+        self._ratios = [rate / max(rates) if any(rates) else 1.0 for rate in rates]
+        self._planned = planned
         self.lrs: list[float] = []
         self.losses: list[float] = []
         self.weights: list[float] = []
 
-    def _groups(self) -> list[dict[str, Any]]:
-        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
-
     def on_batch_start(self, state: State) -> None:
-        for group, ratio in zip(self._groups(), self._ratios, strict=True):
-            lr = self._planned[state.steps_done] * ratio
-            group["lr"] = group["lr"].fill_(lr) if isinstance(group["lr"], Tensor) else lr
+        groups = groups_of(run_of(state).parts.optimizers)
+        for group, ratio in zip(groups, self._ratios, strict=True):
+            update_group(group, {"lr": self._planned[state.steps_done] * ratio})
 
     def on_batch_end(self, state: State) -> None:
         run = run_of(state)
-        total, weight = run.strategy.all_reduce([state.output["loss"] * run.weight, run.weight])
+        own = run.last_step.weight
+        total, weight = run.strategy.all_reduce([state.output["loss"] * own, own])
         if weight:
             self.lrs.append(self._planned[state.steps_done - 1])
             self.losses.append(total / weight)
             self.weights.append(weight)
-            if has_diverged(self.losses):
+            if _has_diverged(self.losses):
                 state.stop()
 
 
-def _ratios(groups: list[dict[str, Any]]) -> list[float]:
-    """Each group's learning rate over the largest."""
-    if any(group.get("lr") is None for group in groups):
-        raise ValueError("The optimizer has a group with no learning rate to vary. Give it lr=.")
-    lrs = [float(group.get("initial_lr", group["lr"])) for group in groups]  # Before any schedule.
-    return [lr / max(lrs) if any(lrs) else 1.0 for lr in lrs]
+def _has_diverged(losses: Sequence[float]) -> bool:
+    """Whether the loss has doubled since the first steps, by more than their noise explains."""
+    first = losses[:-3][:_MIN_STEPS]
+    if len(first) < 3:
+        return False
+    level = np.mean(first)
+    return bool(min(losses[-3:]) > level + max(abs(level), 4 * np.std(first)))
+
+
+def _suggest(
+    lrs: list[float], losses: list[float], weights: list[float], has_stopped: bool
+) -> RangeTest:
+    """Suggest a quarter of the rate at which the loss has made nine tenths of its fall.
+
+    The lowest loss itself is a poor guide: it may lie anywhere on a plateau, up to its far edge.
+    """
+    loss = np.array(losses)
+    weight = np.array(weights)
+    # A mean over earlier steps alone would lag behind, and so suggest too high a rate.
+    reach = max(1, len(loss) // 25)
+    windows = [slice(max(step - reach, 0), step + reach + 1) for step in range(len(loss))]
+    smooth = np.array([np.average(loss[near], weights=weight[near]) for near in windows])
+    best = int(smooth.argmin())
+    early = slice(max(best // 2, _MIN_EARLY_STEPS))
+    fall = np.average(loss[early], weights=weight[early]) - smooth[best]
+
+    def without_suggestion(reason: str) -> RangeTest:
+        reason = f"No learning rate to suggest: {reason}"
+        return RangeTest(lrs, losses, smooth.tolist(), None, reason)
+
+    if has_stopped and len(loss) < _MIN_STEPS and best < _MIN_EARLY_STEPS:
+        return without_suggestion(
+            f"the loss diverged by {lrs[-1]:.2g}, almost at once. Lower start, or look "
+            "for NaN in the data."
+        )
+    if (
+        best < _MIN_EARLY_STEPS
+        or smooth[best] >= loss[0]  # It has only recovered from the first updates.
+        or fall <= _MIN_FALL * abs(smooth[best])
+        or fall <= _STANDARD_ERRORS * _standard_error(loss, weight, early, windows[best], best)
+    ):
+        return without_suggestion(
+            f"from {lrs[0]:.2g} to {lrs[-1]:.2g}, the loss did not fall by more than its noise. "
+            "Try larger batches, more steps or a wider range."
+        )
+    knee = early.stop + int(np.argmax(smooth[early.stop :] <= smooth[best] + fall / 10))
+    if not has_stopped and knee >= len(loss) - 1 - reach:
+        return without_suggestion(f"the loss was still falling at {lrs[-1]:.2g}. Raise end.")
+    return RangeTest(lrs, losses, smooth.tolist(), float(f"{lrs[knee] / 4:.2g}"))
+
+
+def _standard_error(loss: Array, weight: Array, early: slice, low: slice, best: int) -> float:
+    """Return the standard error of the difference between the losses in `early` and `low`."""
+    # Each estimates the variance of a loss of weight one. A trend adds little to them.
+    variances = np.diff(loss) ** 2 / (1 / weight[1:] + 1 / weight[:-1])
+    at_first = variances[: early.stop - 1].mean()
+    later = max(at_first, variances[early.stop - 1 : best].mean())  # Noise grows with the rate.
+    return float(np.sqrt(at_first / weight[early].sum() + later / weight[low].sum()))

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch.optim import LBFGS, Optimizer
 
-from torchferry._base.options import check_callable, check_integer
+from torchferry._base.options import check_callable, check_integer, optional_integer
 from torchferry._batch.encoding import SameEncoding
 from torchferry._batch.fields import Prepare, columns_used
 from torchferry._convert.devices import Device, as_device
 from torchferry._data.batches import batched
-from torchferry._data.epochs import Epochs
 from torchferry._data.generators import Generators
 from torchferry._data.open import open_loader
 from torchferry._data.pipeline import InputPipeline
@@ -20,31 +19,21 @@ from torchferry._data.source import Reading, Shard, Stateful
 from torchferry._model.caller import Call, Caller, read_autocast, read_model, read_prepare
 from torchferry._model.discovery import find_modules
 from torchferry._strategy import choose_strategy
-from torchferry._train.backward import Augment, Backward, BackwardInPieces, probe_of
-from torchferry._train.evaluate import Scoring, Validation
-from torchferry._train.hooks import Callback, check_callbacks
-from torchferry._train.loop import Loop, read_limits
-from torchferry._train.loss_weight import LossWeight, Weigh, Weigher
+from torchferry._strategy.ddp import Replica, WrappedReplica, wrappers_in
+from torchferry._train.epochs import Epochs, Limits
+from torchferry._train.evaluate import Scorer, Validation
+from torchferry._train.hooks import Callback, check_callbacks, runs_user_code
+from torchferry._train.loop import Loop, UserStep
+from torchferry._train.loss_weight import LossWeight, Weigh
 from torchferry._train.metrics import Metric, Metrics
-from torchferry._train.micro_batches import (
-    Cutter,
-    EpochsInPieces,
-    MicroBatchSize,
-    read_micro_batch_size,
-)
-from torchferry._train.optimizer import read_optimizers
+from torchferry._train.micro_batches import MicroBatchSize, Splitter, parse_micro_batch_size
+from torchferry._train.optimizer import check_optimizers
 from torchferry._train.parts import Parts
-from torchferry._train.periodic import UserStep
-from torchferry._train.state import ExpectedMetrics, State
-from torchferry._train.step import Update
-from torchferry._train.supervised import Loss, Supervised, check_loss
+from torchferry._train.state import Run, State
+from torchferry._train.step import Trainer
+from torchferry._train.supervised import Augment, Loss, Supervised, check_loss, is_torch_loss
 
-
-class _Default(int):
-    """A default that can be told from the same number given."""
-
-
-DEFAULT_SIZE = _Default(64)
+_BATCH_SIZE = 64
 
 
 def fit(
@@ -57,7 +46,7 @@ def fit(
     steps: int | None = None,
     valid: Any = None,
     metrics: Mapping[str, Metric] | None = None,
-    batch_size: int = DEFAULT_SIZE,
+    batch_size: int | None = None,
     shuffle: bool = True,
     device: Device = "auto",
     prepare: Prepare | None = None,
@@ -93,7 +82,7 @@ def fit(
         steps: The total of updates. With both limits, the first reached ends the run.
         valid: Data to evaluate each epoch, which gives `valid_loss` and `valid_<metric>`.
         metrics: torchmetrics objects, or functions of all validation `(outputs, targets)`.
-        batch_size: For columns and Datasets. Under `torchrun`, the rows of all ranks together.
+        batch_size: For columns and Datasets, by default 64. Under `torchrun`, all ranks' rows.
         shuffle: For columns and Datasets.
         device: Where the model is moved and trained.
         prepare: Reshapes or tokenizes each batch on the host.
@@ -108,70 +97,81 @@ def fit(
         progress: `None` shows progress once the work has taken a second.
         loss_weight: `loss_weight(batch)` is the denominator of a prepared batch's mean loss. The
             default is right for torch's cross-entropy and Hugging Face's losses, and else the rows.
-        micro_batch_size: Run each batch in pieces of this many rows, for the same update. With
-            `"auto"` they are cut to spare padding. They are halved if memory runs out.
-        augment: `augment(batch)` changes each training batch or piece, on the device.
+        micro_batch_size: Split each batch into micro-batches of this many rows, for the same
+            update. `"auto"` splits to spare padding. They are halved if memory runs out.
+        augment: `augment(batch)` changes each training batch or micro-batch, on the device.
         valid_step: `evaluate`'s `step`, in place of the model call and the loss on `valid`.
     """
-    epochs, steps = read_limits(epochs, steps)
+    limits = Limits.parse(epochs, steps)
     check_loss(loss)
-    _check_options(loss, clip_norm)
     check_callable(augment=augment, valid_step=valid_step)
+    if loss is None:
+        raise TypeError('loss is None. Give a function of (output, target), or "model".')
+    if clip_norm is not None and not (isinstance(clip_norm, int | float) and clip_norm > 0):
+        raise ValueError(f"clip_norm must be a positive number, not {clip_norm!r}.")
     if valid is None and (metrics or valid_prepare or valid_every_steps or valid_step):
         raise ValueError("metrics and valid_* are about validation data, so they need valid=.")
-    optimizers, piece_size = read_optimizers(optimizer), read_micro_batch_size(micro_batch_size)
-    given_size = None if batch_size is DEFAULT_SIZE else batch_size
-    batch_size = check_integer("batch_size", batch_size)
+    optimizers = check_optimizers(optimizer)
+    micro_batch_size = parse_micro_batch_size(micro_batch_size)
+    batch_size = optional_integer("batch_size", batch_size)
     accumulate = check_integer("accumulate", accumulate)
-    callbacks, strategy = check_callbacks(callbacks), choose_strategy()
-    precision, target = read_autocast(autocast), as_device(device)
-    same_encoding = SameEncoding("the training data")
-    order = {"shuffle": shuffle, "drop_last": drop_last}
+    callbacks = check_callbacks(callbacks)
+    metric_names = None if valid_step else _metric_names(loss, valid, metrics, callbacks)
+    precision = read_autocast(autocast)
+    device = as_device(device)
+    strategy = choose_strategy()
+
+    # The data. Frames must have the same columns and categories in training and validation.
+    encoding = SameEncoding("the training data")
+    size = batch_size or _BATCH_SIZE
     columns = None if callbacks else columns_used(prepare)  # A callback may read `state.batch`.
-    reading = Reading(prepare is not None, is_training=True, batch_size=given_size, columns=columns)
-    loader = batched(data, batch_size, reading, same_encoding, **order)
-
-    caller = Caller(read_model(model, call), call, target, precision)
-    supervised = Supervised(caller, loss)
-    weigh = LossWeight(supervised, loss_weight)
+    reading = Reading(prepare is not None, is_training=True, batch_size=batch_size, columns=columns)
+    source = open_loader(
+        batched(data, size, reading, encoding, shuffle=shuffle, drop_last=drop_last)
+    )
+    caller = Caller(read_model(model, call), call, device, precision)
+    supervised = Supervised(caller, loss, augment)
     if valid is not None:
-        columns = columns_used(valid_prepare or prepare)
-        reading = Reading(bool(prepare or valid_prepare), columns=columns)
-        held_out = batched(valid, batch_size, reading, same_encoding)
-        supervised.same_encoding = (
-            same_encoding.after_prepare() if reading.is_raw else same_encoding
-        )
+        valid_prepare = valid_prepare or prepare
+        reading = Reading(bool(valid_prepare), columns=columns_used(valid_prepare))
+        valid = batched(valid, size, reading, encoding)
+        encoding = encoding.after_prepare() if valid_prepare else encoding
+        place = caller.placer(same_encoding=encoding)
+        pipeline = InputPipeline(read_prepare(valid_prepare), place, caller.device)
+        scored = supervised if valid_step is None else Supervised(caller, None)
         tracked = Metrics(metrics, caller.device, strategy)
-        scoring = Scoring(
-            supervised,
-            weigh if valid_step is None else LossWeight(Supervised(caller, None), loss_weight),
-            tracked,
-            read_prepare(valid_prepare or prepare),
-            uses_model=valid_step is None,
-        )
-        callbacks.insert(0, Validation(scoring, held_out, valid_every_steps, valid_step))
-
-    scaler = _loss_scaler(precision, optimizers, caller.device)
-    parts = Parts(_named_parts(caller, loss, augment, optimizers, scaler), target)
-    strategy.wrap(parts.named_modules, parts.free_weights())
-    source = open_loader(loader)
-    weigher = Weigher(weigh, None if prepare or augment else source, strategy)
-    place = caller.placer(same_encoding=supervised.same_encoding)
+        scorer = Scorer(scored, loss_weight, tracked, pipeline, valid_step)
+        callbacks.insert(0, Validation(scorer, valid, valid_every_steps))
+    place = caller.placer(same_encoding=None if valid is None else encoding)
     pipeline = InputPipeline(read_prepare(prepare), place, caller.device)
+    splitter = None
+    if micro_batch_size is not None:
+        splitter = Splitter(micro_batch_size, caller, pipeline, source.traits, supervised.probe)
     shard = Shard(strategy, "lockstep", has_target=True)
-    if piece_size is None:
-        stream = Epochs(source, pipeline, shard, accumulate)
-        backward = Backward(supervised, weigher, strategy, scaler, augment)
-    else:
-        cutter = Cutter(piece_size, caller, pipeline, probe_of(supervised, augment))
-        stream = EpochsInPieces(source, pipeline, shard, accumulate, cutter)
-        backward = BackwardInPieces(supervised, weigher, strategy, scaler, augment, stream)
+    stream = Epochs(source, pipeline, shard, accumulate, splitter)
 
-    update = Update(backward, parts, clip_norm)
-    own = ExpectedMetrics(["loss"], not getattr(loss, "__module__", "").startswith("torch."))
-    loop = Loop(update, stream, parts, callbacks, progress, step_metrics=own, guards_weights=True)
+    # What is trained, and the step.
+    scaler = _loss_scaler(precision, optimizers, caller.device)
+    parts = Parts(_named_parts(caller, loss, augment, optimizers, scaler), device)
+    if strategy.world_size == 1 or wrappers_in(parts.modules):
+        replica = Replica(strategy, parts.named_modules)
+    else:
+        replica = WrappedReplica(strategy, parts.modules, parts.loose_weights(), bool(splitter))
+    run = Run(stream, callbacks, progress, parts, replica, is_fit=True, metric_names=metric_names)
+    weigh = LossWeight(supervised, loss_weight, None if prepare or augment else source, strategy)
+    trainer = Trainer(run, supervised, weigh, splitter, scaler, clip_norm)
     with torch.enable_grad(), closing(stream):
-        return loop.run(epochs, steps)
+        return Loop(trainer, run).run(limits)
+
+
+def _metric_names(
+    loss: Loss, valid: Any, metrics: Mapping[str, Metric] | None, callbacks: list[Any]
+) -> list[str] | None:
+    """Return the metrics that the run will have, unless a loss or a callback may add others."""
+    if not is_torch_loss(loss) or any(runs_user_code(c) or c._adds_metrics for c in callbacks):
+        return None
+    names = [] if valid is None else ["loss", *Metrics(metrics).named]
+    return ["loss", *(f"valid_{name}" for name in names)]
 
 
 def _loss_scaler(
@@ -191,7 +191,7 @@ def _named_parts(
     optimizers: list[Optimizer],
     scaler: torch.GradScaler | None,
 ) -> dict[str, Stateful]:
-    """The names are those of the checkpoint format."""
+    """Return all that has state, under its name in the checkpoint format."""
 
     def numbered(name: str, parts: Iterable[Stateful]) -> dict[str, Stateful]:
         return {f"{name}_{number}" if number else name: p for number, p in enumerate(parts)}
@@ -207,10 +207,3 @@ def _named_parts(
         **numbered("augment_generators", [generators] if generators.found else []),
         **numbered("scaler", [scaler] if scaler else []),
     }
-
-
-def _check_options(loss: Loss, clip_norm: float | None) -> None:
-    if loss is None:
-        raise TypeError('loss is None. Give a function of (output, target), or "model".')
-    if clip_norm is not None and not (isinstance(clip_norm, int | float) and clip_norm > 0):
-        raise ValueError(f"clip_norm must be a positive number, not {clip_norm!r}.")

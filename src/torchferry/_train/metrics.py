@@ -1,21 +1,27 @@
 """Metrics that are exact over all rows, on any number of ranks."""
 
 import inspect
+import itertools
 import warnings
-from collections.abc import Callable, Container, Mapping
-from typing import Any, Protocol, TypeGuard
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchferry._batch.collate import concat
+from torchferry._batch.index import take
 from torchferry._batch.placing import copied
+from torchferry._batch.ragged import Ragged
+from torchferry._batch.rows import count_rows, is_joined_list, is_leaf, rows_in
 from torchferry._convert.arrays import Array
 from torchferry._convert.move import detach, to_device
-from torchferry._strategy import Strategy
-from torchferry._train.broadcast import call_watching, may_broadcast
-from torchferry._train.kept_rows import Kept, joined
+from torchferry._convert.values import is_values
+from torchferry._strategy import ALONE, Strategy
 from torchferry._train.state import State
+from torchferry._train.supervised import call_checking_shapes, may_broadcast
+from torchferry.tree import _spec
 from torchferry.tree._walk import apply
 
 
@@ -36,11 +42,26 @@ def is_stateful(metric: object) -> TypeGuard[StatefulMetric]:
     return all(hasattr(metric, method) for method in ("reset", "update", "compute"))
 
 
+class Kept(NamedTuple):
+    """One batch that metric functions wait for, with the row indices that it had before sorting."""
+
+    output: Any
+    target: Any
+    rows: int | None = None
+    row_indices: Array | None = None
+
+
 class Metrics:
-    """An evaluation's metrics. Objects are updated as it goes; functions get all rows last."""
+    """The metrics of one epoch. Objects are updated as it goes, and functions get all rows last.
+
+    As a callback of an evaluation's loop, it reports them at the epoch's end.
+    """
 
     def __init__(
-        self, metrics: Mapping[str, Metric] | None, device: torch.device | None, strategy: Strategy
+        self,
+        metrics: Mapping[str, Metric] | None,
+        device: torch.device | None = None,
+        strategy: Strategy = ALONE,
     ) -> None:
         if metrics is not None and not hasattr(metrics, "items"):
             raise TypeError('metrics must map names to metrics: metrics={"accuracy": accuracy}.')
@@ -69,8 +90,9 @@ class Metrics:
             metric.reset()
 
     def update(
-        self, output: Any, target: Any, rows: int | None = None, places: Array | None = None
+        self, output: Any, target: Any, rows: int | None = None, row_indices: Array | None = None
     ) -> None:
+        """Take in one batch."""
         if not self.named:
             return
         output, target = apply(_widened, (output, target))
@@ -81,52 +103,40 @@ class Metrics:
             metric.update(output, target)
         if self._keeps_rows:
             output, target = copied(detach((output, target), cpu=True))
-            self.kept.append(Kept(output, target, rows, places))
-
-    def update_from(self, results: Any, rows: int) -> Any:
-        """Take "output" and "target" out of what a user's step returned, if there are metrics."""
-        if not self.named:
-            return results
-        self.update(*output_and_target(results), rows)
-        return {key: value for key, value in results.items() if key not in ("output", "target")}
+            self.kept.append(Kept(output, target, rows, row_indices))
 
     def on_epoch_end(self, state: State) -> None:
         state.metrics.update(self.compute(state.metrics))
         self.kept = []
 
     def compute(self, taken: Container[str]) -> dict[str, Any]:
-        """The values so far, under names that are not `taken`. Every rank calls this."""
+        """Return the values so far, under names that are not `taken`. Every rank calls this."""
         values: dict[str, Any] = {}
-        rows = self._all_rows() if self._keeps_rows else None
+        rows = None
+        if self._keeps_rows:
+            rows = _join([batch for kept in self._strategy.all_gather(self.kept) for batch in kept])
         for name, metric in self.named.items():
-            value = (
-                self._computed(metric)
-                if is_stateful(metric)
-                else _called(name, metric, *copied(rows))
-            )
-            items = value.items() if isinstance(value, Mapping) else [(None, value)]
-            for key, item in items:
-                plain = (
-                    item.tolist() if isinstance(item, Tensor | np.ndarray | np.generic) else item
-                )
+            if is_stateful(metric):
+                value = self._compute_object(metric)
+            else:
+                value = _call_function(name, metric, *copied(rows))
+            for key, item in value.items() if isinstance(value, Mapping) else [(None, value)]:
                 full_name = name if key is None else f"{name}_{key}"
                 if full_name in taken or full_name in values:
                     raise ValueError(
                         f"metrics[{name!r}] would hide another value called {full_name!r}, from "
                         "the loss, the step or a metric. Give one of them another name."
                     )
-                values[full_name] = plain
+                is_array = isinstance(item, Tensor | np.ndarray | np.generic)
+                values[full_name] = item.tolist() if is_array else item
         return values
-
-    def _all_rows(self) -> tuple[Any, Any]:
-        return joined([batch for shard in self._strategy.all_gather(self.kept) for batch in shard])
 
     def _gather(self, tensor: Tensor, group: object = None) -> list[Tensor]:
         parts = self._strategy.all_gather(tensor)
         return to_device([part for part in parts if part.shape != (0,)] or parts, tensor.device)
 
-    def _computed(self, metric: StatefulMetric) -> Any:
-        """torchmetrics gathers its states itself, but gloo cannot if a rank has had no rows."""
+    def _compute_object(self, metric: StatefulMetric) -> Any:
+        # torchmetrics gathers its states itself, but gloo cannot if a rank has had no rows.
         parts: Any = metric.modules() if isinstance(metric, nn.Module) else ()
         before = [(part, part.dist_sync_fn) for part in parts if hasattr(part, "dist_sync_fn")]
         try:
@@ -142,6 +152,7 @@ class Metrics:
 
 
 def output_and_target(results: object) -> tuple[Any, Any]:
+    """Return what a user's step gave for the metrics."""
     if not isinstance(results, Mapping) or not results.keys() >= {"output", "target"}:
         found = list(results) if isinstance(results, Mapping) else type(results).__name__
         raise ValueError(
@@ -150,8 +161,8 @@ def output_and_target(results: object) -> tuple[Any, Any]:
     return results["output"], results["target"]
 
 
-def _called(name: str, metric: Callable[..., Any], output: Any, target: Any) -> Any:
-    """scikit-learn and Keras put the truth first. Swapped, most of their scores would be wrong."""
+def _call_function(name: str, metric: Callable[..., Any], output: Any, target: Any) -> Any:
+    """Call a metric function, with the target first if it asks so, as scikit-learn's do."""
     try:
         first = next(iter(inspect.signature(metric).parameters), None)
     except ValueError:  # A built-in function with no signature.
@@ -159,10 +170,51 @@ def _called(name: str, metric: Callable[..., Any], output: Any, target: Any) -> 
     if first in ("y_true", "labels_true"):
         return metric(target, output)
     if may_broadcast(output, target):
-        return call_watching(metric, f"metrics[{name!r}]", output, target)
+        return call_checking_shapes(metric, f"metrics[{name!r}]", output, target)
     return metric(output, target)
 
 
 def _widened(leaf: Any) -> Any:
     is_narrow = isinstance(leaf, Tensor) and leaf.dtype in (torch.float16, torch.bfloat16)
     return leaf.float() if is_narrow else leaf
+
+
+def _join(batches: Sequence[Kept]) -> tuple[Any, Any]:
+    """Return all outputs and all targets, in the order of the data."""
+    order = None
+    if batches[0].row_indices is not None:
+        order = np.argsort(np.concatenate([batch.row_indices for batch in batches]))
+        order = None if (np.diff(order) > 0).all() else order
+    counts = [batch.rows for batch in batches]
+    outputs = _join_trees([batch.output for batch in batches], counts, order, "output")
+    return outputs, _join_trees([batch.target for batch in batches], counts, order, "target")
+
+
+def _join_trees(trees: list[Any], counts: list[int | None], order: Array | None, name: str) -> Any:
+    def unsort(leaf: Any) -> Any:
+        if order is None or rows_in(leaf) != len(order):
+            return leaf
+        return leaf[order] if isinstance(leaf, Ragged) else take(leaf, order)
+
+    def join(parts: Sequence[Any]) -> Any:
+        if _are_lists_of_rows(parts, counts):
+            return unsort(list(itertools.chain.from_iterable(parts)))
+        whole = concat(parts, ragged=True)
+        return whole if order is None else apply(unsort, whole, is_joined_list)
+
+    _, spec = _spec.split(trees[0], is_leaf, name)
+    names = (f"the first batch's {name}", f"a later batch's {name}")
+    leaves = [_spec.align(spec, tree, is_leaf, names=names) for tree in trees]
+    return _spec.build(spec, [join(parts) for parts in zip(*leaves, strict=True)])
+
+
+def _are_lists_of_rows(parts: Sequence[Any], counts: list[int | None]) -> bool:
+    """Whether each list has an item for each row, and not one for each head of the model."""
+    pairs = list(zip(parts, counts, strict=True))
+    if not all(type(part) is list and rows in (None, len(part)) for part, rows in pairs):
+        return False
+    return any(
+        is_values(item) or rows not in (None, count_rows(item))
+        for part, rows in pairs
+        for item in part
+    )

@@ -1,6 +1,7 @@
-"""One step of an optimizer, and the optimizers that `fit` takes."""
+"""Optimizers: one step of one, those that `fit` takes, and their groups and rates."""
 
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -45,7 +46,7 @@ def optimizer_step(optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
 
 
 def _snapshot(leaf: Any) -> Any:
-    """A copy, since the step may change the value. Reading it now would wait for the device."""
+    """Copy a loss, which the step may change. Reading it now would wait for the device."""
     return leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
 
 
@@ -53,7 +54,8 @@ def _as_float(leaf: Any) -> Any:
     return float(leaf) if isinstance(leaf, Tensor) and leaf.numel() == 1 else leaf
 
 
-def read_optimizers(given: Any) -> list[Optimizer]:
+def check_optimizers(given: Any) -> list[Optimizer]:
+    """Return `fit`'s `optimizer` as a list of optimizers that can share one loss."""
     optimizers: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
     if not optimizers or not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
         raise TypeError(
@@ -64,10 +66,50 @@ def read_optimizers(given: Any) -> list[Optimizer]:
         raise ValueError("LBFGS evaluates the loss itself, so it cannot share it with another.")
     owners: dict[int, int] = {}
     for number, optimizer in enumerate(optimizers):
-        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+        for weight in weights_of([optimizer]):
             if (owner := owners.setdefault(id(weight), number)) != number:
                 raise ValueError(
                     f"optimizer[{owner}] and optimizer[{number}] hold the same weight, which would "
                     "be stepped twice. Give each weight to one of them."
                 )
     return optimizers
+
+
+def groups_of(optimizers: Iterable[Any]) -> list[dict[str, Any]]:
+    """Return the parameter groups of all these optimizers."""
+    return [group for optimizer in optimizers for group in optimizer.param_groups]
+
+
+def weights_of(optimizers: Iterable[Any]) -> list[Tensor]:
+    """Return the weights of all these optimizers."""
+    return [w for each in optimizers for group in each.param_groups for w in group["params"]]
+
+
+def learning_rates(optimizers: Iterable[Optimizer]) -> list[float]:
+    """Return the rate of each parameter group that has one."""
+    return [float(group["lr"]) for group in groups_of(optimizers) if group.get("lr") is not None]
+
+
+def initial_rates(optimizers: Iterable[Optimizer]) -> list[float]:
+    """Return each group's rate before any scheduler changed it, or 0 if it has none."""
+    return [float(each.get("initial_lr", each.get("lr")) or 0) for each in groups_of(optimizers)]
+
+
+def update_group(group: dict[str, Any], settings: Mapping[str, Any]) -> None:
+    """Set a group's settings. A rate that is a tensor stays one: a compiled step may hold it."""
+    for key, value in settings.items():
+        if key == "lr" and isinstance(group[key], Tensor):
+            group[key].fill_(value)
+        else:
+            group[key] = value
+
+
+def on_this_thread(fn: Callable[[Optimizer], object]) -> Callable[..., None]:
+    """Return a global optimizer hook that calls `fn(optimizer)` only for this thread's steps."""
+    thread = threading.get_ident()
+
+    def hook(optimizer: Optimizer, *arguments: object) -> None:
+        if not torch.compiler.is_compiling() and threading.get_ident() == thread:
+            fn(optimizer)
+
+    return hook

@@ -5,22 +5,23 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from torchferry._batch.fields import Prepare
 from torchferry._batch.placing import Placer
 from torchferry._convert.devices import Device, as_device
-from torchferry._data.epochs import Epochs
 from torchferry._data.open import open_loader
 from torchferry._data.pipeline import InputPipeline
 from torchferry._data.source import Shard, Stateful
 from torchferry._model.caller import read_prepare
 from torchferry._strategy import choose_strategy
-from torchferry._strategy.ddp import is_wrapper
+from torchferry._strategy.ddp import Replica
+from torchferry._train.epochs import Epochs, Limits
 from torchferry._train.hooks import Callback, check_callbacks
-from torchferry._train.loop import Loop
+from torchferry._train.loop import Loop, UserStep, user_step
 from torchferry._train.parts import Parts
-from torchferry._train.periodic import Call, Evaluate, UserStep
-from torchferry._train.state import State
+from torchferry._train.periodic import Call, Evaluate
+from torchferry._train.state import Run, State
 
 Optimizers = Stateful | Sequence[Stateful] | Mapping[Any, Stateful]
 
@@ -49,18 +50,15 @@ class Recipe:
     ) -> None:
         if not callable(step):
             raise TypeError(f"step must be a function of one batch, not a {type(step).__name__}.")
-        callbacks, target, strategy = (
-            check_callbacks(callbacks),
-            as_device(device),
-            choose_strategy(),
-        )
-        held, place = Parts(parts, target), Placer(target, for_model=False)
-        strategy.adopt(held.named_modules)
-        pipeline = InputPipeline(read_prepare(prepare), place, target, for_model=False)
+        callbacks = check_callbacks(callbacks)
+        device = as_device(device)
+        strategy = choose_strategy()
+        held = Parts(parts, device)
+        replica = Replica(strategy, held.named_modules)
+        place = Placer(device, for_model=False)
+        pipeline = InputPipeline(read_prepare(prepare), place, device, for_model=False)
         epochs = Epochs(open_loader(loader), pipeline, Shard(strategy, "lockstep"))
-        self._loop = Loop(
-            lambda _, state: step(state.device_batch), epochs, held, callbacks, progress
-        )
+        self._loop = Loop(user_step(step), Run(epochs, callbacks, progress, held, replica))
         self.state = self._loop.state
         weakref.finalize(self, epochs.close)
 
@@ -79,7 +77,7 @@ class Recipe:
         callbacks: Iterable[Callback] = (),
         progress: bool | None = None,
     ) -> "Recipe":
-        """A recipe whose step is `model.train_step(batch, optimizer)`.
+        """Return a recipe whose step is `model.train_step(batch, optimizer)`.
 
         Each epoch, or each `every_steps`, it runs `model.validation_step(batch)` over `valid`.
         Without `valid` it calls `model.after_train()`, if there is one.
@@ -87,9 +85,8 @@ class Recipe:
         train_step = _method(model, "train_step")
         checks: list[Callback] = []
         if valid is not None:
-            checks.append(
-                Evaluate(_method(model, "validation_step"), valid, every_steps=every_steps)
-            )
+            validation_step = _method(model, "validation_step")
+            checks.append(Evaluate(validation_step, valid, every_steps=every_steps))
         elif hasattr(model, "after_train"):
             checks.append(Call(_method(model, "after_train"), every_steps=every_steps))
         return cls(
@@ -105,11 +102,11 @@ class Recipe:
     def run(self, epochs: int | None = None, *, steps: int | None = None) -> State:
         """Run until `epochs` epochs or `steps` steps are done in all, counting earlier runs."""
         self._loop.state = self.state
-        return self._loop.run(epochs, steps)
+        return self._loop.run(Limits.parse(epochs, steps))
 
 
 def _method(model: nn.Module, name: str) -> Callable[..., Any]:
-    if is_wrapper(model):
+    if isinstance(model, DistributedDataParallel):
         raise TypeError(
             "A wrapped model's own methods bypass DDP, and their gradients would not be shared. "
             "Wrap the networks inside it instead: self.net = ferry.dist.wrap(net)."

@@ -3,7 +3,6 @@
 import copy
 import functools
 import inspect
-import operator
 import warnings
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
@@ -13,19 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 from torch.utils.data import Sampler
 
 from torchferry import rng
 from torchferry._data.cycle import Cycle
 from torchferry._data.dataset import is_dataset
 from torchferry._data.generators import preserving_generators
-from torchferry._strategy import choose_strategy
+from torchferry._strategy import group
 from torchferry._train.parts import Parts
 from torchferry._train.signals import Signals
 
-_DICTS, _LISTS = (dict, OrderedDict, defaultdict), (list, deque)
-# Where torch's loaders and ours keep what they read from.
+_MAX_DEPTH = 6
+# The attributes in which torch's loaders and ours keep what they read from.
 _INNER = (
     *("sampler", "batch_sampler", "dataset"),
     *("loader", "_loader", "_ferry_unsharded", "_rows", "_items"),
@@ -34,7 +32,7 @@ _INNER = (
 
 @contextmanager
 def rolled_back(parts: Parts, data: Any, functions: Iterable[object]) -> Iterator[None]:
-    """Restore the parts, the data's place and every random generator on exit, in place.
+    """On exit, restore the parts, the data's place and every random generator, in place.
 
     `functions` may have generators of their own. A signal waits until all is restored.
     """
@@ -43,64 +41,55 @@ def rolled_back(parts: Parts, data: Any, functions: Iterable[object]) -> Iterato
         undo.enter_context(rng.fork())
         for owner in (data, *parts.modules, *_with_closures(functions)):
             undo.enter_context(preserving_generators(owner))
-        _save_place(data, undo, set())
-        _Saver(parts, undo).save([*parts.modules, *parts.optimizers])
+        _save_loader(data, undo, set())
+        _save_parts(parts, undo)
         yield
     finally:
-        with Signals(enabled=True) as signals:
+        with Signals().deferred():
             undo.close()
-        signals.deliver()
 
 
-class _Saver:
-    """Walks the attributes of modules and optimizers. Copies of tensors are kept on the host."""
-
-    def __init__(self, parts: Parts, undo: ExitStack) -> None:
-        self._undo, self._seen = undo, dict[int, object]()
-        moments = {id(weight) for optimizer in parts.optimizers for weight in optimizer.state}
-        self._trained = {id(w) for w in parts.optimized() if w.requires_grad} | moments
-        # Other ranks take over rank 0's frozen weights, as they will in any later run.
-        self._checks_frozen = choose_strategy().rank == 0
-
-    def save(self, value: Any) -> None:
-        if id(value) in self._seen:
-            return
-        self._seen[id(value)] = value
-        inner: Iterable[Any] = ()
-        if isinstance(value, Tensor):
-            self._save_tensor(value)
-        elif isinstance(value, DistributedDataParallel):  # Its attributes mirror its reducer.
-            inner = [value.module]
-        elif isinstance(value, nn.Module):  # A scripted one has its tensors elsewhere.
-            inner = [
-                vars(value),
-                *value.children(),
-                *value.parameters(False),
-                *value.buffers(False),
-            ]
-        elif isinstance(value, Optimizer):
-            inner = [vars(value)]
-        elif type(value) in (*_DICTS, *_LISTS, tuple):
-            _save_items(value, self._undo)
-            inner = value.values() if isinstance(value, dict) else value
-        for part in inner:
-            self.save(part)
-
-    def _save_tensor(self, tensor: Tensor) -> None:
+def _save_parts(parts: Parts, undo: ExitStack) -> None:
+    layers = [layer for module in parts.modules for layer in module.modules()]
+    # DDP's attributes mirror its reducer, which cannot be put back.
+    states = [vars(layer) for layer in layers if not isinstance(layer, DistributedDataParallel)]
+    tensors = [tensor for module in parts.modules for tensor in module.buffers()]
+    tensors += _save_containers([*states, *map(vars, parts.optimizers)], undo, _MAX_DEPTH)
+    trained = {id(weight) for weight in parts.optimized() if weight.requires_grad}
+    trained |= {id(weight) for optimizer in parts.optimizers for weight in optimizer.state}
+    for tensor in dict.fromkeys([*parts.weights(), *tensors]):
         if nn.parameter.is_lazy(tensor):
             raise ValueError(
                 "The model has lazy weights, whose first values could not be put back. "
                 "Call it on one batch first."
             )
         if tensor.is_leaf and (tensor.requires_grad or tensor.grad is not None):
-            self._undo.callback(setattr, tensor, "grad", tensor.grad)
+            undo.callback(setattr, tensor, "grad", tensor.grad)
             tensor.grad = None
         if tensor.is_meta:
-            return
-        if id(tensor) in self._trained or not isinstance(tensor, nn.Parameter):
-            self._undo.callback(_put_values, tensor, tensor.detach().to("cpu", copy=True))
-        elif self._checks_frozen and type(tensor) is nn.Parameter and tensor.itemsize > 1:
-            self._undo.callback(_check_unchanged, tensor, _sum_of(tensor))
+            continue
+        if id(tensor) in trained or not isinstance(tensor, nn.Parameter):
+            undo.callback(_put_values, tensor, tensor.detach().to("cpu", copy=True))
+        # Other ranks take over rank 0's frozen weights, as they will in any later run.
+        elif group.is_main() and type(tensor) is nn.Parameter and tensor.itemsize > 1:
+            undo.callback(_check_unchanged, tensor, _checksum(tensor))
+
+
+def _save_containers(values: Iterable[Any], undo: ExitStack, depth: int) -> Iterator[Tensor]:
+    """Save the items of the lists and dicts among `values`, and yield the tensors in them."""
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif depth and type(value) in (dict, OrderedDict, defaultdict, list, deque, tuple):
+            if type(value) is not tuple:
+                undo.callback(_put_items, value, copy.copy(value))
+            items = value.values() if isinstance(value, dict) else value
+            yield from _save_containers(items, undo, depth - 1)
+
+
+def _put_items(container: Any, saved: Any) -> None:
+    container.clear()
+    (container.update if isinstance(saved, dict) else container.extend)(saved)
 
 
 def _put_values(tensor: Tensor, saved: Tensor) -> None:
@@ -111,12 +100,12 @@ def _put_values(tensor: Tensor, saved: Tensor) -> None:
         tensor.detach().copy_(saved)  # Only if need be: an expanded tensor cannot be written to.
 
 
-def _sum_of(weight: Tensor) -> str:
+def _checksum(weight: Tensor) -> str:
     return repr(weight.detach().sum().item())  # As text, NaN equals itself.
 
 
 def _check_unchanged(weight: Tensor, checksum: str) -> None:
-    if _sum_of(weight) != checksum:
+    if _checksum(weight) != checksum:
         warnings.warn(
             "The model itself changes a weight that no optimizer trains, as a momentum encoder "
             "does. Such weights are not copied, and so were not put back. Build the model again.",
@@ -125,26 +114,12 @@ def _check_unchanged(weight: Tensor, checksum: str) -> None:
         )
 
 
-def _save_items(container: Any, undo: ExitStack) -> None:
-    if type(container) in (*_DICTS, *_LISTS):
-        undo.callback(_put_items, container, copy.copy(container))
-
-
-def _put_items(container: Any, saved: Any) -> None:
-    is_dict = isinstance(saved, dict)
-    now, before = ([*each, *(each.values() if is_dict else ())] for each in (container, saved))
-    if len(now) != len(before) or not all(map(operator.is_, now, before)):
-        container.clear()
-        (container.update if is_dict else container.extend)(saved)
-
-
-def _save_place(owner: Any, undo: ExitStack, seen: set[int]) -> None:
-    """A loader's epoch, its workers, and whatever else it and its samplers keep in attributes."""
-    is_outermost, attributes = not seen, getattr(owner, "__dict__", {})
-    seen.add(id(owner))
+def _save_loader(owner: Any, undo: ExitStack, seen: set[int]) -> None:
+    """Save a loader's epoch, its workers, and all else that it and its samplers keep."""
+    attributes = getattr(owner, "__dict__", {})
     if isinstance(owner, Cycle):
         undo.callback(owner.load_state_dict, copy.deepcopy(owner.state_dict()))
-    elif isinstance(owner, Iterator) and (is_outermost or not attributes):
+    elif isinstance(owner, Iterator) and not (seen and attributes):
         raise TypeError(
             f"data reads from a {type(owner).__name__}, an iterator whose batches could not be put "
             "back. Pass something that can be opened again, such as a DataLoader."
@@ -152,14 +127,15 @@ def _save_place(owner: Any, undo: ExitStack, seen: set[int]) -> None:
     elif hasattr(owner, "set_epoch") or not is_dataset(owner) or isinstance(owner, Sampler):
         if hasattr(owner, "set_epoch") and isinstance(getattr(owner, "epoch", None), int):
             undo.callback(owner.set_epoch, owner.epoch)  # It may be in memory that workers share.
-        for container in (attributes, *attributes.values()):
-            _save_items(container, undo)
+        list(_save_containers([attributes], undo, depth=2))  # Anything deeper is the data.
+    seen.add(id(owner))
     for name in _INNER:
         if (inner := attributes.get(name)) is not None and id(inner) not in seen:
-            _save_place(inner, undo, seen)
+            _save_loader(inner, undo, seen)
 
 
 def _with_closures(functions: Iterable[object]) -> Iterator[object]:
+    """Yield the functions, and the objects that they are bound to or refer to."""
     for function in functions:
         yield function
         if isinstance(function, functools.partial):

@@ -1,16 +1,16 @@
-"""`State`, which every callback gets, and `Run`, through which ours reach the loop."""
+"""What a run knows: `State` for every callback, and `Run` for the loop and our own callbacks."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
 
-from torchferry._data.pipeline import InputPipeline
-from torchferry._data.source import Stateful
-from torchferry._strategy import Strategy, choose_strategy
-from torchferry._train.evaluations import Evaluations
-from torchferry._train.limits import Totals
-from torchferry._train.optimizer_modes import OptimizerModes
+from torchferry._strategy import Strategy
+from torchferry._strategy.ddp import Replica
+from torchferry._train.epochs import Epochs, Limits
+from torchferry._train.means import Evaluations, Means
 from torchferry._train.parts import Parts
+from torchferry._train.signals import Signals
 
 
 class State:
@@ -43,7 +43,7 @@ class State:
         self._running: Run | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"evaluations": [], **state})  # Older pickles have none.
+        vars(self).update(vars(State()) | state)
 
     def stop(self) -> None:
         """End the run once the current step has finished."""
@@ -53,79 +53,58 @@ class State:
         return f"State(epoch={self.epoch}, steps_done={self.steps_done}, metrics={self.metrics})"
 
 
-class ExpectedMetrics(NamedTuple):
-    """The metrics that a run will have. A loss that is a mapping adds names at its first call."""
+@dataclass(slots=True)
+class StepResult:
+    """What one step did on this rank."""
 
-    names: list[str]
-    loss_may_add: bool
+    output: dict[str, Any]  # Its numbers are averaged over the epoch,
+    weight: float  # with this weight: the rows, or the denominator of the loss.
+    rows: int
+    is_skipped: bool = False  # No update was made, for an overflow or for want of any label.
+    grad_norm: float | None = None  # Before clipping.
+    learning_rates: Sequence[float] = ()  # Of each parameter group, as the step began.
+    predictions: Sequence[tuple[Any, Any]] = ()  # The output and target of each micro-batch.
 
 
-class Run(Stateful, Protocol):
-    """All that a callback can know or ask of the loop. Its `state_dict` is a whole checkpoint."""
+@dataclass
+class Run:
+    """What a loop works on, and its bookkeeping. With the `State`, it makes up a checkpoint."""
 
-    strategy: Strategy
-    parts: Parts
-    optimizer_modes: OptimizerModes
-    pipeline: InputPipeline
-    progress: bool | None
+    epochs: Epochs
     callbacks: list[Any]
-    evaluations: Evaluations
-    expected_metrics: ExpectedMetrics | None
-    rows: int  # This rank's rows in the last step.
-    weight: float  # What that step counts for in means: its rows, unless the step says otherwise.
-    is_skipped: bool  # Whether it made no update: for an overflow, or for want of any label.
-    evaluated: dict[str, int]  # The step at which an evaluation last set each metric.
-    epoch_metrics: list[str]  # Those that callbacks compute over an epoch's training batches.
-    wants_grad_norm: bool  # A callback sets it, and each step then sets the next two.
-    learning_rates: list[float]  # Each parameter group's, as the last step began.
-    grad_norm: float | None  # Of all the last step's gradients together, before clipping.
-    # Each is called with the detached output and the target of each batch or piece: by the step of
-    # `fit`, or by the loop with what a user's step returns.
-    output_listeners: list[Callable[[Any, Any], None]]
-    pending_event: str | None  # One that a signal cut short, and that a resume must repeat.
+    progress: bool | None
+    parts: Parts = field(default_factory=Parts)
+    replica: Replica = field(default_factory=Replica)
+    signals: Signals = field(default_factory=Signals)
+    is_fit: bool = False  # The step is ours, and not the user's.
+    metric_names: list[str] | None = None  # All that the run will have, if that is known.
+
+    # The loop keeps these.
+    limits: Limits = field(default_factory=Limits)
+    last_step: StepResult = field(default_factory=lambda: StepResult({}, 0.0, 0))
+    means: Means = field(default_factory=Means)  # Of the steps' outputs, over this epoch.
+    evaluations: Evaluations = field(default_factory=Evaluations)
+    pending_event: str | None = None  # One whose evaluation was cut short, and must be repeated.
+
+    # Callbacks set these.
+    after_start: list[Callable[[State], None]] = field(default_factory=list)  # After on_run_start.
+    cleanup: ExitStack = field(default_factory=ExitStack)  # Closed however the run ends.
+    needs_optimizer_stats: bool = False  # Whether steps report `grad_norm` and `learning_rates`.
+    prediction_listeners: list[Callable[[Any, Any], None]] = field(default_factory=list)
+    training_metrics: list[str] = field(default_factory=list)  # What those listeners report.
+
+    @property
+    def strategy(self) -> Strategy:
+        return self.epochs.shard.strategy
 
     @property
     def is_mid_epoch(self) -> bool:
         """Whether an epoch has started and not ended."""
-
-    def epoch_means(self) -> list[str]:
-        """The metrics that sum up an epoch: the means of the step's output, and `epoch_metrics`."""
-
-    def totals(self) -> Totals:
-        """How long the run will be."""
-
-    def has_evaluated(self) -> bool:
-        """Whether each evaluation has run at least once."""
-
-    def observing(self, fn: object) -> AbstractContextManager[object]:
-        """Eval mode for the run's modules and those of `fn`, no gradients, and a forked RNG."""
-
-    def evaluate(
-        self,
-        step: Callable[..., Mapping[str, Any] | None],
-        loader: Iterable[Any],
-        pipeline: InputPipeline,
-        callbacks: list[Any],
-    ) -> dict[str, Any]:
-        """The means over one epoch of another loader, and what the callbacks add to them."""
-
-    def check_weights(self) -> None:
-        """Raise if the run is in a state that no checkpoint should hold."""
-
-
-class _NoRun:
-    """Stands in for the loop, where a user calls a callback's methods from a loop of their own."""
-
-    def __init__(self) -> None:
-        self.rows, self.weight, self.is_skipped = 0, 0.0, False
-        self.strategy = choose_strategy()
-        self.evaluated: dict[str, int] = {}
-        self.epoch_metrics: list[str] = []
-        self.optimizer_modes = OptimizerModes(())
-
-    def __getattr__(self, name: str) -> Any:
-        raise RuntimeError("This callback works only inside fit or Recipe.run.")
+        return self.epochs.cursor.is_open
 
 
 def run_of(state: State) -> Run:
-    return state._running or _NoRun()
+    """Return the run that a callback was called by."""
+    if state._running is None:
+        raise RuntimeError("This callback works only inside fit or Recipe.run.")
+    return state._running

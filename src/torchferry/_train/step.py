@@ -1,4 +1,4 @@
-"""`Update`, the step of `fit`: one guarded update of the weights, from one or more batches."""
+"""The step of `fit`: one guarded update of the weights, from one or more micro-batches."""
 
 import math
 from collections.abc import Sequence
@@ -8,67 +8,127 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
+from torchferry._base.messages import add_note
 from torchferry._base.torch_private import clone_each
 from torchferry._convert.devices import supported
-from torchferry._data.epochs import Batch
-from torchferry._train.backward import Backward
-from torchferry._train.loss_weight import Shares
-from torchferry._train.parts import Parts, all_finite
-from torchferry._train.state import Run, State, run_of
+from torchferry._convert.move import detach
+from torchferry._strategy.ddp import Losses
+from torchferry._train.loss_weight import LossWeight
+from torchferry._train.micro_batches import MicroBatch, Splitter
+from torchferry._train.parts import all_finite
+from torchferry._train.state import Run, State, StepResult
+from torchferry._train.supervised import Supervised
+from torchferry.tree import leaves
 
-_SMALLEST_SCALE = 2.0**-14
-_WEIGHT = ""  # Among the losses that are read from the device.
+_MIN_LOSS_SCALE = 2.0**-14
 
 
-class Update:
-    """Zeroes the gradients, goes backward, unscales, checks, clips and steps."""
+class _Retry(Exception):
+    """Memory ran out, and the micro-batches have been made smaller."""
 
-    def __init__(self, backward: Backward, parts: Parts, clip_norm: float | None) -> None:
-        self._backward, self._parts, self._clip_norm = backward, parts, clip_norm
-        self._strategy, self._scaler = backward.strategy, backward.scaler
-        self._optimizers = parts.optimizers
+
+class Trainer:
+    """The step of `fit`. Calling it weighs the micro-batches, and `train_step` does the rest."""
+
+    def __init__(
+        self,
+        run: Run,
+        supervised: Supervised,
+        loss_weight: LossWeight,
+        splitter: Splitter | None,
+        scaler: torch.GradScaler | None,
+        clip_norm: float | None,
+    ) -> None:
+        self._run = run
+        self._supervised = supervised
+        self._loss_weight = loss_weight
+        self._splitter = splitter
+        self._scaler = scaler
+        self._clip_norm = clip_norm
+        self._optimizers = run.parts.optimizers
         self._is_lbfgs = isinstance(self._optimizers[0], LBFGS)
-        # `zero_grad` spends more time on its profiler label than on its work.
-        self._zeroes_plainly = all(
-            type(optimizer).zero_grad is Optimizer.zero_grad for optimizer in self._optimizers
+        self._has_own_zero_grad = any(
+            type(optimizer).zero_grad is not Optimizer.zero_grad for optimizer in self._optimizers
         )
-        layers = [layer for module in parts.modules for layer in module.modules()]
+        layers = [layer for module in run.parts.modules for layer in module.modules()]
         self._norms = [layer for layer in layers if getattr(layer, "track_running_stats", False)]
+        self._position = (0, 0)  # The steps and the epochs that are done, for an error.
 
-    def __call__(self, batches: list[Batch], state: State) -> dict[str, float]:
-        run, backward = run_of(state), self._backward
-        batches = backward.inputs(batches)
-        shares = backward.weigher.shares(batches, state.epoch, may_defer=not self._is_lbfgs)
-        backward.outputs, run.grad_norm = [] if run.output_listeners else None, None
-        run.weight, run.is_skipped = sum(shares.weights), not shares.total
-        if run.is_skipped:  # No label is in use, on any rank.
-            return {"loss": 0.0}
+    def train_step(self, micro_batches: list[MicroBatch]) -> StepResult:
+        """Go forward and backward over each micro-batch, then check, clip and step."""
+        replica = self._run.replica
+        weights = self._run.parts.optimized()
+        losses: list[Losses] = []
+        predictions: list[tuple[Any, Any]] = []
+
+        self._zero_grad(weights)
+        replica.begin_step()
+        for micro_batch in micro_batches:
+            try:
+                is_last = micro_batch is micro_batches[-1]
+                found = replica.forward(self._forward, micro_batch, predictions, is_last=is_last)
+                loss = found["loss"]
+                loss = loss if micro_batch.share == 1 else loss * micro_batch.share
+                (loss if self._scaler is None else self._scaler.scale(loss)).backward()
+            except (RuntimeError, MemoryError) as error:
+                self._handle(error, micro_batch)
+            losses.append(found)
+        replica.end_step()
+
+        result, norm = self._unscale_and_check(weights, micro_batches, losses)
+        result.predictions = predictions if result.weight else ()
+        if not result.is_skipped:
+            if self._clip_norm is not None:
+                nn.utils.clip_grads_with_norm_(weights, self._clip_norm, norm)
+            for optimizer in () if self._is_lbfgs else self._optimizers:
+                optimizer.step()
+        return result
+
+    def __call__(self, micro_batches: list[MicroBatch], state: State) -> StepResult:
+        strategy = self._run.strategy
+        self._position = state.steps_done, state.epoch
+        self._supervised.augment(micro_batches)
+        if self._splitter is not None:
+            self._splitter.check_batch_norm(strategy.world_size)
+            # Ranks meet only after their last micro-batch, so one with no rows need not run any.
+            micro_batches = [each for each in micro_batches if each.rows]
+        total = self._loss_weight.weigh_step(micro_batches, state.epoch, not self._is_lbfgs)
+        if not total:  # No label is in use, on any rank.
+            return StepResult({"loss": 0.0}, 0.0, sum(each.rows for each in micro_batches), True)
         if self._is_lbfgs:
-            losses = self._line_search(batches, shares, state)
-        else:
-            losses = self._gradients(batches, shares, state)
-            if not run.is_skipped:
-                for optimizer in self._optimizers:
-                    optimizer.step()
-        if backward.outputs:
-            self._tell_listeners(run)
-        return losses
+            return self._line_search(micro_batches, total)
+        return self._step_or_undo(micro_batches, total)
 
-    def _tell_listeners(self, run: Run) -> None:
-        outputs, self._backward.outputs = self._backward.outputs or [], None
-        for output, target in outputs if run.weight else ():
-            for listener in run.output_listeners:
-                listener(output, target)
+    def _step_or_undo(self, micro_batches: list[MicroBatch], total: float) -> StepResult:
+        """Run `train_step` until it fits in memory. A failed attempt leaves no trace."""
+        while True:
+            statistics = self._copy_statistics() if self._norms else []
+            try:
+                return self.train_step(micro_batches)
+            except (_Retry, FloatingPointError) as error:
+                for buffer, before in statistics:
+                    buffer.copy_(before)
+                if isinstance(error, FloatingPointError):
+                    raise
+            # Only now that the traceback is gone is the failed attempt's memory free.
+            assert self._splitter is not None
+            self._zero_grad(self._run.parts.optimized())
+            weight = sum(each.weight for each in micro_batches)
+            micro_batches[:] = self._splitter.load([each.ref for each in micro_batches if each.ref])
+            self._supervised.augment(micro_batches)
+            self._loss_weight.weigh_again(micro_batches, float(weight), total)
 
-    def _line_search(self, batches: list[Batch], shares: Shares, state: State) -> dict[str, float]:
-        """A step of LBFGS. It reports what its first evaluation gave."""
-        run, backward, (optimizer,) = run_of(state), self._backward, self._optimizers
-        seen, outputs = [], backward.outputs
+    def _line_search(self, micro_batches: list[MicroBatch], total: float) -> StepResult:
+        """Make a step of LBFGS, which calls `train_step` for gradients. Report the first call."""
+        (optimizer,) = self._optimizers
+        results: list[StepResult] = []
 
         def closure() -> float:
-            seen.append(self._gradients(batches, shares, state))
-            backward.outputs = None
-            return self._strategy.all_reduce([seen[-1]["loss"] * (run.weight / shares.total)])[0]
+            result = self._step_or_undo(micro_batches, total)
+            if not results:
+                results.append(result)
+            own = result.output["loss"] * (result.weight / total)
+            return self._run.strategy.all_reduce([own])[0]
 
         weights = optimizer.param_groups[0]["params"]
         before = [weight.detach().clone() for weight in weights]
@@ -78,102 +138,118 @@ class Update:
             for weight, value in zip(weights, before, strict=True):
                 weight.detach().copy_(value)
             raise
-        backward.outputs = outputs
-        return seen[0]
+        return results[0]
 
-    def _gradients(self, batches: list[Batch], shares: Shares, state: State) -> dict[str, float]:
-        """Leave finite, unscaled and clipped gradients on the weights, and return the losses."""
-        weights, statistics = self._parts.optimized(), self._statistics()
+    def _forward(self, micro_batch: MicroBatch, predictions: list[tuple[Any, Any]]) -> Losses:
+        output, target, losses = self._supervised(micro_batch.inputs)
+        if self._run.prediction_listeners and micro_batch.rows:
+            predictions.append(detach((output, target)))
+        return losses if micro_batch.share else _zero_losses(output, losses)
 
-        def undo() -> None:
-            self._zero_gradients(weights)
-            _restore(statistics)
+    def _handle(self, error: Exception, micro_batch: MicroBatch) -> None:
+        """Raise `_Retry` if smaller micro-batches can cure the error, and else the error."""
+        ref = micro_batch.ref
+        if self._splitter and ref and self._splitter.backoff.halve(ref, error):
+            raise _Retry from None
+        if "marked as ready twice" in str(error):
+            add_note(
+                error,
+                "Reentrant activation checkpointing does not work with DDP. Pass "
+                "use_reentrant=False to checkpoint(), or in gradient_checkpointing_kwargs.",
+            )
+        raise error
 
-        self._zero_gradients(weights)
-        self._strategy.begin_step()
-        losses = self._backward(batches, shares, undo)
-        self._strategy.end_step()
-        if self._scaler is not None:
+    def _unscale_and_check(
+        self, weights: list[Tensor], micro_batches: list[MicroBatch], passes: list[Losses]
+    ) -> tuple[StepResult, Any]:
+        """Return the step's result and its gradients' norm, or raise if either is not finite."""
+        scaler = self._scaler
+        if scaler:
             for optimizer in self._optimizers:
-                self._scaler.unscale_(optimizer)
-        gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
+                scaler.unscale_(optimizer)
+        gradients = [_values(grad) for weight in weights if (grad := weight.grad) is not None]
         if not gradients:
             raise ValueError(
                 "No weight of the optimizer got a gradient. Build the optimizer from this model's "
                 "parameters, and leave some of them trainable."
             )
-        if shares.unread is not None:
-            losses = {**losses, _WEIGHT: shares.unread}
-        values, checksum = _read(losses, gradients, self._scaler)
-        run = run_of(state)
-        run.weight = values.pop(_WEIGHT, run.weight)
-        if shares.unread is not None and not run.weight:
-            run.is_skipped = True
-            if self._scaler is not None:
-                self._scaler.update()
-            return {"loss": 0.0}
-        is_sound = math.isfinite(checksum) or all_finite([_entries(g) for g in gradients])
-        scale = values.pop(None, 0.0)
-        if self._scaler is not None:
-            self._scaler.update()
-        is_skipped = run.is_skipped = not is_sound and scale > _SMALLEST_SCALE
-        if not math.isfinite(values["loss"]) or not (is_sound or is_skipped):
-            _restore(statistics)
-            what = "A gradient" if math.isfinite(values["loss"]) else f"The loss, {values['loss']},"
-            raise FloatingPointError(
-                f"{what} is not finite at step {state.steps_done + 1}, in epoch {state.epoch + 1}. "
-                "The weights are as they were before it. Look for NaN in the data, or lower the "
-                "learning rate."
-            )
-        if is_sound and (self._clip_norm is not None or run.wants_grad_norm):
-            norm = nn.utils.get_total_norm([_entries(gradient) for gradient in gradients])
-            if run.wants_grad_norm:
-                run.grad_norm = norm.item() if losses["loss"].is_cpu else checksum
-            if self._clip_norm is not None:
-                nn.utils.clip_grads_with_norm_(weights, self._clip_norm, norm)
-        return values
+        device = gradients[0].device
+        norm: Any
+        if self._clip_norm or self._run.needs_optimizer_stats or device.type != "cpu":
+            norm = nn.utils.get_total_norm(gradients)
+        else:  # The sum is as good a test for NaN, and takes half the time.
+            norm = sum([gradient.sum().item() for gradient in gradients])
+        losses, weight = _mean_losses(micro_batches, passes)
+        scale = scaler.scale(torch.ones((), device=device)) if scaler else 0.0
+        *values, weight, scale, checksum = _read([*losses.values(), weight, scale, norm], device)
+        if scaler:
+            scaler.update()
 
-    def _zero_gradients(self, weights: Sequence[Tensor]) -> None:
-        if self._zeroes_plainly:
-            for weight in weights:
-                weight.grad = None
-        else:
+        rows = sum([each.rows for each in micro_batches])
+        result = StepResult(dict(zip(losses, values, strict=True)), weight, rows)
+        if not weight and self._run.strategy.world_size == 1:  # The weight was on the device.
+            return StepResult({"loss": 0.0}, 0.0, rows, is_skipped=True), norm
+        is_finite = math.isfinite(checksum) or all_finite(gradients)
+        result.is_skipped = not is_finite and scale > _MIN_LOSS_SCALE
+        if not math.isfinite(result.output["loss"]):
+            raise self._not_finite(f"The loss, {result.output['loss']},")
+        if not (is_finite or result.is_skipped):
+            raise self._not_finite("A gradient")
+        if is_finite and self._run.needs_optimizer_stats:
+            result.grad_norm = checksum
+        return result, norm
+
+    def _not_finite(self, what: str) -> FloatingPointError:
+        steps, epochs = self._position
+        return FloatingPointError(
+            f"{what} is not finite at step {steps + 1}, in epoch {epochs + 1}. The weights are as "
+            "they were before it. Look for NaN in the data, or lower the learning rate."
+        )
+
+    def _zero_grad(self, weights: Sequence[Tensor]) -> None:
+        if self._has_own_zero_grad:
             for optimizer in self._optimizers:
                 optimizer.zero_grad()
+        else:  # torch's own spends more time on its profiler label than on this.
+            for weight in weights:
+                weight.grad = None
 
-    def _statistics(self) -> list[tuple[Tensor, Tensor]]:
-        """Batch norm's statistics and their copies: a NaN reaches them in the forward pass."""
+    def _copy_statistics(self) -> list[tuple[Tensor, Tensor]]:
+        """Return batch norm's statistics, each with a copy. The forward pass changes them."""
         buffers = [b for layer in self._norms if layer.training for b in layer.buffers()]
-        buffers = [buffer for buffer in buffers if not nn.parameter.is_lazy(buffer)]
-        return clone_each(buffers) if buffers else []
+        return clone_each([buffer for buffer in buffers if not nn.parameter.is_lazy(buffer)])
 
 
-def _restore(statistics: Sequence[tuple[Tensor, Tensor]]) -> None:
-    for buffer, before in statistics:
-        buffer.copy_(before)
+def _mean_losses(micro_batches: list[MicroBatch], passes: list[Losses]) -> tuple[Any, Any]:
+    """Return the weighted mean of each loss over the micro-batches, and their whole weight."""
+    if len(passes) == 1:
+        return passes[0], micro_batches[0].weight
+    weight = sum(each.weight for each in micro_batches)
+    means: dict[str, Any] = {"loss": 0.0}
+    for micro_batch, losses in zip(micro_batches, passes, strict=True):
+        for name, loss in losses.items():
+            means[name] = means.get(name, 0) + loss.detach() * (micro_batch.weight / (weight or 1))
+    return means, weight
 
 
-def _entries(gradient: Tensor) -> Tensor:
+def _zero_losses(output: Any, losses: Losses) -> Losses:
+    """Return losses of zero that reach the model, for a micro-batch that has no weight."""
+    zeros = {name: torch.zeros_like(loss) for name, loss in losses.items()}
+    reached = [leaf for leaf in leaves(output) if isinstance(leaf, Tensor) and leaf.requires_grad]
+    # A mean over no labels is NaN, and so would be its gradient, even times 0.
+    terms = [losses["loss"]] if not reached or losses["loss"].isfinite() else reached
+    return zeros | {"loss": sum((term.flatten()[:0].sum() for term in terms), zeros["loss"])}
+
+
+def _values(gradient: Tensor) -> Tensor:
     return gradient.coalesce().values() if gradient.is_sparse else gradient
 
 
-def _read(
-    losses: dict[str, Tensor], gradients: list[Tensor], scaler: torch.GradScaler | None
-) -> tuple[dict[Any, float], float]:
-    """The losses, the loss scale under `None`, and a number that is finite if the gradients are.
-
-    On a GPU that is their norm, and all come in one copy, which is the step's only wait.
-    """
-    loss = losses["loss"]
-    wanted: dict[Any, Tensor] = {**losses}
-    if scaler is not None:
-        wanted[None] = scaler.scale(torch.ones((), device=loss.device))
-    if loss.is_cpu:
-        checksum = abs(sum([gradient.sum().item() for gradient in gradients]))
-        return {name: value.item() for name, value in wanted.items()}, checksum
-    # Not the largest entry: the maximum of MPS passes over NaN.
-    norm = nn.utils.get_total_norm([_entries(gradient) for gradient in gradients])
-    exact = supported(torch.float64, loss.device)
-    parts = [value.detach().to(loss.device, exact) for value in (*wanted.values(), norm)]
-    *values, checksum = torch.stack(parts).tolist()
-    return dict(zip(wanted, values, strict=True)), checksum
+def _read(values: list[Any], device: torch.device) -> list[float]:
+    """Return the values as numbers. From a GPU they come in one copy: the step's only wait."""
+    if device.type == "cpu":
+        return [value.item() if isinstance(value, Tensor) else value for value in values]
+    exact = supported(torch.float64, device)
+    tensors = [value.detach().to(device, exact) for value in values if isinstance(value, Tensor)]
+    numbers = iter(torch.stack(tensors).tolist())
+    return [next(numbers) if isinstance(value, Tensor) else value for value in values]

@@ -15,7 +15,7 @@ from torchferry._convert.arrays import plain
 
 _TAG = "__torchferry__"
 _FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str)}
-_PRIMITIVES = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size)
+_PRIMITIVES = {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size}
 
 
 def encode(value: Any, where: str) -> Any:
@@ -26,11 +26,13 @@ def encode(value: Any, where: str) -> Any:
     if isinstance(value, Tensor):
         return _tensor(value)
     if cls in (list, tuple):
-        if all(type(item) is int for item in value):
+        if _PRIMITIVES.issuperset(map(type, value)):
             return cls(value)
         return cls(encode(item, f"{where}[{number}]") for number, item in enumerate(value))
     is_dict = cls in (dict, OrderedDict, Counter) and _TAG not in value
-    if is_dict and all(type(key) in _PRIMITIVES for key in value):
+    if is_dict and _PRIMITIVES.issuperset(map(type, value)):
+        if cls is dict and _PRIMITIVES.issuperset(map(type, value.values())):
+            return dict(value)  # As most rows of a long history are.
         items = cls({key: encode(item, f"{where}[{key!r}]") for key, item in value.items()})
         if cls is OrderedDict:
             vars(items).update(vars(value))  # A module's state carries its layers' versions there.
@@ -50,6 +52,7 @@ def _tensor(tensor: Tensor) -> Tensor | dict[str, object]:
 
 
 def _tagged(value: Any, where: str) -> tuple[Any, ...]:
+    """Return the kind and the content of a value that torch cannot load as it is."""
     cls = type(value)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcmMSU":
         raw = torch.from_numpy(np.array(value).reshape(-1).view(np.uint8))
@@ -82,7 +85,7 @@ def _tagged(value: Any, where: str) -> tuple[Any, ...]:
 
 
 def _imported(module: str, name: str) -> Any:
-    """A class that is loaded already. Reading a checkpoint never imports anything."""
+    """Return a class if it is loaded already. Reading a checkpoint never imports anything."""
     try:
         return functools.reduce(
             lambda owner, part: vars(owner)[part], name.split("."), sys.modules[module]
@@ -92,6 +95,7 @@ def _imported(module: str, name: str) -> Any:
 
 
 def decode(value: Any) -> Any:
+    """Undo `encode`. Dicts are changed in place."""
     if type(value) in (list, tuple):
         return type(value)(map(decode, value))
     if not isinstance(value, dict):

@@ -2,24 +2,32 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from torchferry._batch.encoding import SameEncoding
 from torchferry._batch.rows import split_labels
 from torchferry._convert.move import move_module
 from torchferry._convert.values import is_text
 from torchferry._model.caller import Caller
-from torchferry._train.broadcast import call_watching, may_broadcast
+from torchferry._model.modes import EvalMode
+from torchferry._strategy.ddp import Losses
+from torchferry._train.micro_batches import MicroBatch
 from torchferry.tree import leaves
 
 Loss = Callable[[Any, Any], Any] | str
+Augment = Callable[[Any], Any]
 
 # Labels from a frame often have these dtypes, which torch's losses refuse.
 _NARROW_INTEGERS = (torch.int8, torch.int16, torch.int32)
+
+
+def is_torch_loss(loss: Loss | None) -> bool:
+    """Whether this is one of torch's own losses, which give one number and treat rows alike."""
+    return getattr(loss, "__module__", "").startswith("torch.")
 
 
 def check_loss(loss: Loss | None) -> None:
@@ -39,16 +47,17 @@ def check_loss(loss: Loss | None) -> None:
 class Supervised:
     """A model with its loss: the forward pass of `fit` and `evaluate`."""
 
-    def __init__(self, caller: Caller, loss: Loss | None) -> None:
-        self.caller, self.loss = caller, loss
-        # torch's own losses warn of a broadcast themselves.
-        self._watches = not getattr(loss, "__module__", "").startswith("torch.")
-        self.same_encoding = SameEncoding("the first batch")  # For training and validation alike.
-        if isinstance(loss, nn.Module) and caller.device is not None:
-            move_module(loss, caller.device)
+    def __init__(self, caller: Caller, loss: Loss | None, augment: Augment | None = None) -> None:
+        self.caller = caller
+        self.loss = loss
+        self._augment = augment
+        self._checks_shapes = not is_torch_loss(loss)  # Those warn of a broadcast themselves.
+        for module in (loss, augment):
+            if isinstance(module, nn.Module) and caller.device is not None:
+                move_module(module, caller.device)
 
-    def __call__(self, batch: Any) -> tuple[Any, Any, dict[str, Tensor]]:
-        """The output, the target, and the losses. The one to minimise is under "loss"."""
+    def __call__(self, batch: Any) -> tuple[Any, Any, Losses]:
+        """Return the output, the target and the losses of a batch that is on the device."""
         if isinstance(self.loss, str):
             inputs, target = _with_target(batch)
             output = self.caller(inputs)
@@ -64,17 +73,31 @@ class Supervised:
         if self.loss is None:
             return output, target, {}
         with self.caller.precision():
-            if self._watches and may_broadcast(output, target):
-                self._watches = False
-                return (
-                    output,
-                    target,
-                    _losses(call_watching(self.loss, "loss", output, target), "loss"),
-                )
-            return output, target, _losses(self.loss(output, target), "loss")
+            if self._checks_shapes and may_broadcast(output, target):
+                self._checks_shapes = False
+                result = call_checking_shapes(self.loss, "loss", output, target)
+            else:
+                result = self.loss(output, target)
+        return output, target, _losses(result, "loss")
+
+    def augment(self, micro_batches: list[MicroBatch]) -> None:
+        """Replace the contents of each micro-batch by what the user's `augment` makes of them."""
+        for each in micro_batches if self._augment else ():
+            each.prepared = each.inputs = self._augmented(each.inputs)
+
+    def _augmented(self, batch: Any) -> Any:
+        if self._augment is not None and (batch := self._augment(batch)) is None:
+            raise TypeError("augment returned None. It must return the batch, with its target.")
+        return batch
+
+    def probe(self, batch: Any) -> Losses:
+        """Run a training batch forward without changing the model."""
+        with EvalMode(self.caller.modules), torch.no_grad():
+            return self(self._augmented(batch))[2]
 
 
 def target_of(batch: Any, loss: Loss | None) -> Any:
+    """Return the target that `loss` would get from this batch."""
     return (_with_target(batch) if isinstance(loss, str) else _inputs_and_target(batch))[1]
 
 
@@ -89,25 +112,22 @@ def _inputs_and_target(batch: Any) -> tuple[Any, Any]:
     pair = batch if type(batch) is tuple else split_labels(batch)
     if isinstance(pair, tuple | list) and len(pair) == 2:
         return pair[0], pair[1]
-    raise _not_a_pair(batch)
-
-
-def _not_a_pair(batch: Any) -> ValueError:
-    found, fields = f"a {type(batch).__name__}", "(0, 1), 2"
+    found = f"a {type(batch).__name__}"
+    fields = "(0, 1), 2"
     if isinstance(batch, Mapping):
         found += f" with keys {list(batch)}"
         *inputs, target = batch if len(batch) > 1 else ("x", "y")
         fields = f"{inputs[0] if len(inputs) == 1 else tuple(inputs)!r}, {target!r}"
     elif isinstance(batch, tuple | list):
         found += f" of {len(batch)} items"
-    return ValueError(
+    raise ValueError(
         f'A batch must be (inputs, target), or a mapping with "labels", but it is {found}. '
         f"Pick and group its fields with prepare=, as in ferry.prepare_batch({fields})."
     )
 
 
 def _with_target(batch: Any) -> tuple[Any, Any]:
-    """The inputs of a model that computes its own loss: the target comes last, or as `labels`."""
+    """Return the inputs of a model that computes its own loss, and the target among them."""
     if isinstance(batch, Mapping):
         return batch, batch.get("labels")
     if not isinstance(batch, tuple | list) or len(batch) != 2 or is_text(batch):
@@ -127,8 +147,11 @@ def _logits(output: Any) -> Any:
     return output if logits is None else logits
 
 
-def _losses(result: Any, source: str) -> dict[str, Tensor]:
+def _losses(result: Any, source: str) -> Losses:
+    """Return the named losses in what a loss function or a model gave."""
     if isinstance(result, Tensor):
+        if not result.ndim:
+            return {"loss": result}
         losses = {"loss": result}
     elif (loss := _member(result, "loss")) is not None:
         named = result.items() if isinstance(result, Mapping) else ()
@@ -141,11 +164,8 @@ def _losses(result: Any, source: str) -> dict[str, Tensor]:
         losses = {"loss": result[0] if is_first else result}
     for name, value in losses.items():
         if not isinstance(value, Tensor) or value.numel() != 1:
-            found = (
-                f"of shape {tuple(value.shape)}"
-                if isinstance(value, Tensor)
-                else f"as {value!r:.60}"
-            )
+            is_tensor = isinstance(value, Tensor)
+            found = f"of shape {tuple(value.shape)}" if is_tensor else f"as {value!r:.60}"
             raise TypeError(
                 f"{source} gave {name!r} {found}, but a loss is a tensor of one number: the mean "
                 "over the batch. Give several as a dict. A model that computes its own needs "
@@ -157,3 +177,50 @@ def _losses(result: Any, source: str) -> dict[str, Tensor]:
         first, *others = losses.values()
         losses = {"loss": sum(others, first), **losses}
     return losses
+
+
+def may_broadcast(output: Any, target: Any) -> bool:
+    """Whether the shape of one is that of the other with a last axis of size one."""
+    if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
+        return False
+    if output.ndim == target.ndim:
+        return False
+    short, long = (output, target) if output.ndim < target.ndim else (target, output)
+    return short.numel() > 1 and long.shape == (*short.shape, 1)
+
+
+def call_checking_shapes(fn: Callable[..., Any], name: str, output: Tensor, target: Tensor) -> Any:
+    """Return `fn(output, target)`, with a warning if it pairs every output with every target."""
+    with _BroadcastWatch(output, target) as watch:
+        result = fn(output, target)
+    if watch.has_broadcast:
+        warnings.warn(
+            f"{name} broadcasts an output of shape {tuple(output.shape)} against a target of shape "
+            f"{tuple(target.shape)}, comparing each row with all others. Give them one shape.",
+            stacklevel=2,
+        )
+    return result
+
+
+class _BroadcastWatch(TorchFunctionMode):
+    """Follows what is computed from the output alone, and from the target alone."""
+
+    def __init__(self, output: Tensor, target: Tensor) -> None:
+        super().__init__()
+        self._origins = {id(output): (output, output.shape), id(target): (target, target.shape)}
+        self._size = output.numel()
+        self.has_broadcast = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        known = [self._origins[id(arg)] for arg in args if id(arg) in self._origins]
+        origins = {shape for _, shape in known}
+        if isinstance(result, Tensor) and len(origins) == 1:
+            self._origins[id(result)] = result, origins.pop()
+        elif isinstance(result, Tensor) and origins:
+            # Axes that the function itself added are meant, as in a pairwise ranking loss.
+            are_as_given = all(tensor.shape == shape for tensor, shape in known)
+            self.has_broadcast |= are_as_given and result.numel() > self._size
+        return result

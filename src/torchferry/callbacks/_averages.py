@@ -18,6 +18,8 @@ class Average(BuiltIn):
     always weighted as the loss is. Under `torchrun` it covers this rank's rows.
     """
 
+    _adds_metrics = True
+
     def __init__(
         self,
         key: str = "loss",
@@ -30,12 +32,11 @@ class Average(BuiltIn):
             raise ValueError("Give window= or decay=, not both.")
         if decay is not None and not 0 <= decay < 1:
             raise ValueError(f"decay must be at least 0 and below 1, not {decay!r}.")
-        self._key, self._name = key, name or f"avg_{key}"
-        self._window, self._decay = optional_integer("window", window), decay
+        self._key = key
+        self._name = name or f"avg_{key}"
+        self._window = optional_integer("window", window)
+        self._decay = decay
         self._terms: deque[tuple[float, float]] = deque(maxlen=self._window or 1)
-
-    def _added_metrics(self) -> list[str]:
-        return [self._name]
 
     def on_epoch_start(self, state: State) -> None:
         if not state.steps_done or (self._window is None and self._decay is None):
@@ -47,14 +48,15 @@ class Average(BuiltIn):
             raise ValueError(
                 f"The step returned no number {self._key!r}, only {list(state.output)}."
             )
-        rows = float(run_of(state).weight)
-        total = float(value) * rows if rows else 0.0
-        if self._window is None and self._terms:
+        weight = float(run_of(state).last_step.weight)
+        total = float(value) * weight if weight else 0.0
+        if self._window is None and self._terms:  # The one term holds all earlier steps.
             kept = 1.0 if self._decay is None else self._decay
-            total, rows = total + kept * self._terms[0][0], rows + kept * self._terms[0][1]
-        self._terms.append((total, rows))
-        total, rows = map(sum, zip(*self._terms, strict=True))
-        state.metrics[self._name] = total / rows if rows else float("nan")
+            total += kept * self._terms[0][0]
+            weight += kept * self._terms[0][1]
+        self._terms.append((total, weight))
+        total, weight = map(sum, zip(*self._terms, strict=True))
+        state.metrics[self._name] = total / weight if weight else float("nan")
 
     def state_dict(self) -> dict[str, Any]:
         return {"terms": list(self._terms)}
@@ -69,22 +71,23 @@ class Throughput(BuiltIn):
     Loading counts, and evaluation at the epoch's end does not. At that end, rows are all ranks'.
     """
 
-    def _added_metrics(self) -> list[str]:
-        return ["rows_per_second", "steps_per_second"]
+    _adds_metrics = True
 
     def on_run_start(self, state: State) -> None:
         self.on_epoch_start(state)
 
     def on_epoch_start(self, state: State) -> None:
-        self._start, self._rows, self._steps, self._seconds = time.perf_counter(), 0, 0, 0.0
+        self._start = time.perf_counter()
+        self._rows = self._steps = 0
 
     def on_batch_end(self, state: State) -> None:
-        self._rows, self._steps = self._rows + run_of(state).rows, self._steps + 1
+        self._rows += run_of(state).last_step.rows
+        self._steps += 1
         self._seconds = time.perf_counter() - self._start
         state.metrics["rows_per_second"] = self._rows / self._seconds
         state.metrics["steps_per_second"] = self._steps / self._seconds
 
     def on_epoch_end(self, state: State) -> None:
         (rows,) = run_of(state).strategy.all_reduce([self._rows])
-        if self._seconds:
+        if self._steps:
             state.metrics["rows_per_second"] = rows / self._seconds

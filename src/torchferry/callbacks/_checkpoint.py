@@ -1,21 +1,33 @@
 """Save a run, and continue it."""
 
+import re
+import tempfile
 import warnings
 from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
 from torchferry import rng
 from torchferry._base.files import PathLike
+from torchferry._base.lock import exclusive_lock
 from torchferry._base.options import optional_integer
 from torchferry._progress import announce
-from torchferry._train.hooks import BuiltIn, Priority
-from torchferry._train.module_state import leaving_out
-from torchferry._train.state import Run, State, run_of
+from torchferry._train import checkpoint
+from torchferry._train.checkpoint import BEST, STEP_FILE
+from torchferry._train.frozen import left_out
+from torchferry._train.hooks import BuiltIn
+from torchferry._train.optimizer import on_this_thread
+from torchferry._train.parts import all_finite
+from torchferry._train.state import State, run_of
 from torchferry._train.storable import decode
-from torchferry.callbacks import _checkpoint_files as files
-from torchferry.callbacks import _checkpoint_lock as lock
 from torchferry.callbacks._monitor import Best, Monitor
+
+_DRAFT = re.compile(rf"\.({STEP_FILE.pattern}|best\.pt)\.[0-9a-f]{{8}}\.draft")
 
 
 class Checkpoint(BuiltIn):
@@ -29,8 +41,7 @@ class Checkpoint(BuiltIn):
     Whatever loads such a file must build them as they were, which is checked.
     """
 
-    _priority = Priority.CHECKPOINT
-    _write_error: OSError | None = None
+    _stage = "checkpoints"
     _trainable_only = False
 
     def __init__(
@@ -55,108 +66,145 @@ class Checkpoint(BuiltIn):
         self._watch = None if best is None else (Monitor(best), Best(best, mode))
         self._trainable_only = trainable_only
         self._written: list[str] = []
-        self._saved_at: object = None
 
-    def _on_resume(self, state: State) -> None:
+    def _before_resume(self, state: State) -> None:
+        run = run_of(state)
+        self._written = []
+        self._saved_at: object = None
+        self._stepped: set[Optimizer] = set()  # Those that a step of the user's is seen to use.
+        self._write_error = run.strategy.on_rank_zero(
+            self._claim_folder, run.callbacks, run.cleanup
+        )
+        if not run.is_fit:
+            note = on_this_thread(self._stepped.add)
+            run.cleanup.enter_context(register_optimizer_step_post_hook(note))
+
+    def _claim_folder(self, callbacks: list[Any], stack: ExitStack) -> OSError | None:
+        """Lock the folder and clear away drafts. If it cannot be written to, return the error."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        folder = self.folder.resolve()
+        try:
+            tempfile.TemporaryFile(dir=folder, prefix=".").close()
+        except OSError as error:
+            reason = f"Checkpoint cannot write to its folder ({error.strerror}). Give it another"
+            return OSError(error.errno, reason, str(self.folder))
+        sharing = [
+            c for c in callbacks if isinstance(c, Checkpoint) and c.folder.resolve() == folder
+        ]
+        if sharing[0] is self:
+            try:
+                stack.enter_context(exclusive_lock(folder / ".torchferry.lock"))
+            except BlockingIOError:
+                raise RuntimeError(
+                    f"Another run is saving checkpoints in {self.folder}. Wait for it, or use a "
+                    "new folder."
+                ) from None
+            stack.callback(_remove, [folder / ".torchferry.lock"])
+        _remove([path for path in folder.iterdir() if _DRAFT.fullmatch(path.name)])
+        return None
+
+    def _resume(self, state: State) -> None:
+        """Load the newest whole step file, if there is one."""
         run = run_of(state)
         if self._watch:
             self._watch[0].check(state)
-            self._watch[0].last_step = self._watch[1].value = None
-        self._written, self._saved_at = [], None
-        self._write_error = run.strategy.broadcast(lambda: lock.acquire(self.folder, run))
-        run.strategy.broadcast(lambda: files.remove_drafts(self.folder))
-        found = run.strategy.broadcast(lambda: files.newest(self.folder))
+        found = run.strategy.on_rank_zero(checkpoint.read_newest, self.folder)
         if self._trainable_only or found is not None:  # Other callbacks may need it too.
             run.parts.frozen.watch()
         # Of two Checkpoints, the one that is further on decides.
         if found is not None and found[1]["steps_done"] >= state.steps_done:
-            run.load_state_dict(decode(found[1]) | {"path": str(found[0])})
+            path, saved = found
+            checkpoint.restore(state, decode(saved), path)
             self._saved_at = _moment(state)
             # A run that has reached its limit would otherwise seem to have trained in no time.
-            announce(f"Resuming from {found[0]}, with {state.epoch} epoch(s) done.", run.progress)
+            announce(f"Resuming from {path}, with {state.epoch} epoch(s) done.", run.progress)
         if self._watch:
-            self._watch[1].value = run.strategy.broadcast(self._best_on_disk)
-            if found is None and self._watch[1].value is not None:
+            monitor, best = self._watch
+            monitor.last_step = None
+            best.value = run.strategy.on_rank_zero(self._best_on_disk, monitor.name)
+            if found is None and best.value is not None:
                 warnings.warn(
-                    f"{self.folder / files.BEST} is from an earlier run, and will be replaced only "
-                    f"by a state that beats its {self._watch[1].value}.",
+                    f"{self.folder / BEST} is from an earlier run, and will be replaced only by a "
+                    f"state that beats its {best.value}.",
                     RuntimeWarning,
                     stacklevel=2,
                 )
 
-    def _best_on_disk(self) -> float | None:
-        """`best.pt` may be newer than the checkpoint that the run goes on from."""
-        path = self.folder / files.BEST
-        saved = (files.read(path) if path.exists() else None) or {}
-        name, value = saved.get("best", (None, None))
-        if saved and not saved["epoch"] and name not in saved["evaluated"]:
-            return None  # Part of the first epoch only stood in for a whole one.
-        return value if self._watch and name == self._watch[0].name else None
+    def _best_on_disk(self, name: str) -> float | None:
+        """Return the value in `best.pt`, which may be newer than the step file that was loaded."""
+        path = self.folder / BEST
+        saved = checkpoint.read(path) if path.exists() else None
+        if saved is None or "best" not in saved or saved["best"][0] != name:
+            return None
+        # Part of the first epoch only stood in for a whole one.
+        return saved["best"][1] if saved["epoch"] or name in saved["evaluated"] else None
 
     def on_run_start(self, state: State) -> None:
-        # State that cannot be saved should fail now, and not an hour from now.
-        if self._saved_at is None:
-            with rng.fork():
-                self._capture(run_of(state))
-
-    def _capture(self, run: Run) -> dict[str, Any]:
-        with leaving_out(run.parts.frozen.fingerprints() if self._trainable_only else None):
-            return run.state_dict() or {}
+        if self._saved_at is None:  # State that cannot be saved should fail now, not in an hour.
+            self._capture(state)
 
     def on_batch_start(self, state: State) -> None:
         # Not sooner, since a finished run may be loaded from a read-only folder.
         if self._write_error is not None:
             raise self._write_error
 
-    def _on_close(self, state: State) -> None:
-        lock.release(run_of(state))
-
     def on_batch_end(self, state: State) -> None:
-        is_due = self._every_steps is not None and state.steps_done % self._every_steps == 0
-        self._react(state, is_due)
+        self._save_if_best(state)
+        if self._every_steps and state.steps_done % self._every_steps == 0:
+            self._save(state)
 
     def on_epoch_end(self, state: State) -> None:
-        self._react(state, self._every_steps is None, is_epoch_end=True)
+        self._save_if_best(state, is_epoch_end=True)
+        if self._every_steps is None:
+            self._save(state)
 
     def on_run_end(self, state: State) -> None:
-        self._react(state, True, is_run_end=True)
+        self._save_if_best(state, is_run_end=True)
+        self._save(state)
 
-    def _react(self, state: State, is_due: bool, **event: bool) -> None:
+    def _save_if_best(self, state: State, **event: bool) -> None:
         if self._watch:
             monitor, best = self._watch
             value = monitor.poll(state, **event)
             if value is not None and best.is_beaten_by(value):
-                self._write(state, files.BEST, best=(monitor.name, value))
+                self._write(state, BEST, best=(monitor.name, value))
                 best.value = value
-        if is_due:
-            self._save(state)
-
-    def _on_interrupt(self, state: State) -> None:
-        self._save(state)
 
     def _save(self, state: State) -> None:
+        """Write a step file, unless nothing has happened since the last, and prune old ones."""
         if self._saved_at == _moment(state) or not state.steps_done:
             return
-        name, before = files.name_for(state.steps_done), self._written
+        name = f"step-{state.steps_done:09d}.pt"
         # The file lists those about to be pruned too, in case we are killed before that.
-        self._written = [*(other for other in before if other != name), name]
-        try:
-            self._write(state, name)
-        except BaseException:
-            self._written = before
-            raise
+        self._written = [*(other for other in self._written if other != name), name]
+        self._write(state, name)
         self._saved_at = _moment(state)
         if self._keep is not None:
-            old, self._written = self._written[: -self._keep], self._written[-self._keep :]
-            run_of(state).strategy.broadcast(lambda: files.remove(self.folder, old))
+            old = filter(STEP_FILE.fullmatch, self._written[: -self._keep])
+            run_of(state).strategy.on_rank_zero(_remove, [self.folder / each for each in old])
+            self._written = self._written[-self._keep :]
 
     def _write(self, state: State, name: str, **extra: Any) -> None:
         run = run_of(state)
-        run.check_weights()
-        # Somebody's state_dict may draw random numbers.
-        with run.optimizer_modes.evaluating(), rng.fork():
-            content = {**self._capture(run), **extra}
-            run.strategy.broadcast(lambda: files.write(self.folder / name, content))
+        trained = [w for w in run.parts.optimized() if w.requires_grad or w.grad is not None]
+        if run.is_fit and not all_finite([w for w in trained if not torch.nn.parameter.is_lazy(w)]):
+            raise FloatingPointError(
+                f"The optimizer made a weight infinite or NaN by step {state.steps_done}, so no "
+                "checkpoint is written. Lower the learning rate."
+            )
+        with run.parts.optimizer_modes.evaluating():
+            content = self._capture(state) | extra
+            run.strategy.on_rank_zero(checkpoint.write, self.folder / name, content)
+
+    def _capture(self, state: State) -> dict[str, Any]:
+        frozen = run_of(state).parts.frozen
+        token = left_out.set(frozen.fingerprints() if self._trainable_only else None)
+        try:
+            with rng.fork():  # Somebody's state_dict may draw random numbers.
+                return checkpoint.capture(state, self._stepped)
+        finally:
+            left_out.reset(token)
+            self._stepped.clear()
 
     def state_dict(self) -> dict[str, Any]:
         return {"written": self._written}
@@ -166,5 +214,12 @@ class Checkpoint(BuiltIn):
 
 
 def _moment(state: State) -> object:
+    """Return a value that changes whenever there is something new to save."""
     run = run_of(state)
-    return state.steps_done, state.epoch, dict(run.evaluated), run.pending_event
+    return state.steps_done, state.epoch, dict(run.evaluations.steps), run.pending_event
+
+
+def _remove(paths: list[Path]) -> None:
+    for path in paths:
+        with suppress(FileNotFoundError, PermissionError):  # Windows cannot remove an open file.
+            path.unlink()

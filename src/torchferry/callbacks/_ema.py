@@ -10,8 +10,8 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from torchferry._model.copying import frozen_copy
 from torchferry._model.modes import restore_modes, set_mode
+from torchferry._train.frozen import fill_state, left_out, split_state
 from torchferry._train.hooks import BuiltIn
-from torchferry._train.module_state import fill_state, left_out, split_state
 from torchferry._train.state import State, run_of
 from torchferry.models import unwrap
 
@@ -23,7 +23,7 @@ class EMA(BuiltIn):
     The averages of 16-bit weights are kept in float32, and rounded for `.module`.
     """
 
-    _completes_step = True
+    _stage = "first"
     _step = 0  # The last one taken in. A resume may repeat its `on_batch_end`.
     _precise: Mapping[int, Tensor] = {}  # The float32 averages, by the weight's number.
     _has_own_modes: bool | None = None
@@ -33,30 +33,28 @@ class EMA(BuiltIn):
             raise TypeError(f"EMA takes the module to average, not a {type(model).__name__}.")
         if not 0 <= decay < 1:
             raise ValueError(f"decay must be at least 0 and below 1, not {decay!r}.")
-        self._model, self._decay, self._updates = unwrap(model), decay, 0
+        self._model = unwrap(model)
+        self._decay = decay
+        self._updates = 0
         self.module = frozen_copy(self._model)
 
     def on_run_start(self, state: State) -> None:
-        # Since the copy was made, the run may have moved the model, or given it rank 0's weights.
-        for weight in self._model.parameters():
-            self.module.to(weight.device)
-            break
+        # Since the copy was made, the run may have moved the model.
+        self.module.to(next((weight.device for weight in self._model.parameters()), None))
         if not state.steps_done:
             self._step = 0
+        run_of(state).after_start.append(self._start_from_model)
+
+    def _start_from_model(self, state: State) -> None:
         if not self._updates:
-            with run_of(state).optimizer_modes.evaluating(), self._in_models_modes():
+            with self._in_like_modes(state):
                 self.module.load_state_dict(self._model.state_dict())
 
     def on_batch_end(self, state: State) -> None:
-        run = run_of(state)
-        if run.is_skipped or 0 < state.steps_done == self._step:
-            return
-        self._updates, self._step = self._updates + 1, state.steps_done
-        with torch.no_grad():
-            if run.optimizer_modes.optimizers or self._has_own_modes is not False:
-                with run.optimizer_modes.evaluating(), self._in_models_modes():
-                    self._update()
-            else:
+        if not run_of(state).last_step.is_skipped and state.steps_done != self._step:
+            self._updates += 1
+            self._step = state.steps_done
+            with torch.no_grad(), self._in_like_modes(state):
                 self._update()
 
     def _update(self) -> None:
@@ -79,30 +77,30 @@ class EMA(BuiltIn):
         self._precise = precise
 
     @contextmanager
-    def _in_models_modes(self) -> Iterator[None]:
-        """A layer with its own `train` may change its weights there, as to merge an adapter."""
+    def _in_like_modes(self, state: State) -> Iterator[None]:
+        """Give the model its optimizer's eval weights, and the copy the model's modes."""
+        # A layer with its own `train` may change its weights there, as to merge an adapter.
         if self._has_own_modes is None:
             layers = self._model.modules()
             self._has_own_modes = any(type(m).train is not nn.Module.train for m in layers)
-        if not self._has_own_modes:
+        with run_of(state).parts.optimizer_modes.evaluating():
+            if self._has_own_modes:
+                pairs = zip(self.module.modules(), self._model.modules(), strict=False)
+                restore_modes(self.module, [ours for ours, theirs in pairs if theirs.training])
             yield
-            return
-        pairs = zip(self.module.modules(), self._model.modules(), strict=False)
-        restore_modes(self.module, [ours for ours, theirs in pairs if theirs.training])
-        try:
-            yield
-        finally:
+        if self._has_own_modes:
             set_mode(self.module, False)
 
     def state_dict(self) -> dict[str, Any]:
         counts = {"updates": self._updates, "step": self._step}
-        if fingerprints := left_out():
+        if fingerprints := left_out.get():
             return self._state_without(fingerprints) | counts
         return {"module": self.module.state_dict(), "float32": dict(self._precise), **counts}
 
     def _state_without(self, fingerprints: Mapping[int, str]) -> dict[str, Any]:
         """Leave out each average that equals a weight which the checkpoint leaves out."""
-        precise, same = dict(self._precise), {}
+        precise = dict(self._precise)
+        same = {}
         pairs = zip(self.module.parameters(), self._model.parameters(), strict=True)
         for number, (average, weight) in enumerate(pairs):
             if id(weight) in fingerprints:
@@ -118,5 +116,6 @@ class EMA(BuiltIn):
         if state.get("frozen"):
             averages = fill_state(averages, self._model)
         self.module.load_state_dict(averages)
-        self._updates, self._step = state["updates"], state.get("step", 0)
+        self._updates = state["updates"]
+        self._step = state.get("step", 0)
         self._precise = {n: average.clone() for n, average in state.get("float32", {}).items()}

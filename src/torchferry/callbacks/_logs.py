@@ -3,67 +3,84 @@
 import csv
 import io
 import os
+import sys
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
 
 from torchferry._base.extras import require
 from torchferry._base.files import PathLike, atomic_write, sync
 from torchferry._base.options import optional_integer
+from torchferry._convert.arrays import Array, is_image
 from torchferry._strategy.group import is_main
 from torchferry._train.hooks import BuiltIn
 from torchferry._train.means import numbers
 from torchferry._train.state import State, run_of
-from torchferry.callbacks._log_images import images_in
-from torchferry.callbacks._log_values import cells, evaluated_now, optimizer_stats
+from torchferry.callbacks._log import (
+    cells,
+    epoch_means,
+    evaluated_now,
+    optimizer_stats,
+    with_epoch_prefix,
+)
+from torchferry.plot import _pixels
 
 
 class _Logger(BuiltIn):
     """Gathers one row a step. It is written once no more can be added to it."""
 
-    _has_stats = False  # For older pickles.
+    _has_stats = False
+    _row: dict[str, Any] | None = None
+    _count = 0  # Rows written.
+    _last_step = 0  # That of the last row written.
 
     def __init__(self, every_steps: int | None, optimizer_stats: bool) -> None:
         self._every_steps = optional_integer("every_steps", every_steps)
         self._has_stats = optimizer_stats
-        self._row: dict[str, Any] | None = None
-        self._count = 0  # Rows written.
-        self._last_step = 0
-        self._is_open = False
 
     def on_run_start(self, state: State) -> None:
+        run = run_of(state)
+        run.needs_optimizer_stats |= self._has_stats
         if not state.steps_done:
-            self._row, self._count, self._last_step = None, 0, 0
-        if self._has_stats:
-            run_of(state).wants_grad_norm = True
+            self.load_state_dict({"row": None, "count": 0, "last_step": 0})
         if is_main():
-            self._open()
-        self._is_open = True
+            self._open(run.cleanup)
+        run.cleanup.callback(self._flush)
 
     def on_batch_start(self, state: State) -> None:
         self._flush()
 
     def on_batch_end(self, state: State) -> None:
-        values = evaluated_now(state)
+        values = {}
         if self._every_steps and state.steps_done % self._every_steps == 0:
-            stale = {*run_of(state).evaluated, *run_of(state).epoch_metrics}
-            running = {k: v for k, v in state.metrics.items() if k not in stale}
-            values = cells(running) | numbers(state.output) | values | self._stats(state)
+            stale = {*run_of(state).evaluations.steps, *run_of(state).training_metrics}
+            values = cells(state, [name for name in state.metrics if name not in stale])
+            values |= (
+                numbers(state.output) | cells(state, evaluated_now(state)) | self._stats(state)
+            )
         self._add(state, state.epoch + 1, values)
 
     def on_epoch_end(self, state: State) -> None:
-        values = cells({k: v for k, v in state.metrics.items() if k not in run_of(state).evaluated})
-        if self._every_steps:  # A column holds either single steps or means, never both.
-            values = {f"epoch_{k}" if k in state.output else k: v for k, v in values.items()}
-        self._add(state, state.epoch, values | evaluated_now(state) | self._stats(state))
+        evaluated = run_of(state).evaluations.steps
+        values = cells(state, [name for name in state.metrics if name not in evaluated])
+        if self._every_steps:
+            values = with_epoch_prefix(values, state)
+        values |= cells(state, evaluated_now(state)) | self._stats(state)
+        self._add(state, state.epoch, values)
 
     def on_run_end(self, state: State) -> None:
-        run = run_of(state)
-        means = run.epoch_means() if run.is_mid_epoch and not self._every_steps else []
-        values = cells({name: state.metrics.get(name) for name in means})
-        self._add(state, state.epoch + run.is_mid_epoch, values | evaluated_now(state))
+        is_mid_epoch = run_of(state).is_mid_epoch
+        means = epoch_means(state) if is_mid_epoch and not self._every_steps else []
+        self._add(state, state.epoch + is_mid_epoch, cells(state, means))
 
     def _add(self, state: State, epoch: int, values: dict[str, Any]) -> None:
+        """Add these values, and any new evaluation, to the row of this step."""
+        values = values | cells(state, evaluated_now(state))
         if values and state.steps_done > self._last_step:
             values = (self._row["values"] if self._row else {}) | values | self._stats(state)
             self._row = {"epoch": epoch, "step": state.steps_done, "values": values}
@@ -73,15 +90,12 @@ class _Logger(BuiltIn):
 
     def _flush(self) -> None:
         if self._row is not None:
-            row, self._row = self._row, None
+            row = self._row
+            self._row = None
             if is_main():
                 self._write(row["epoch"], row["step"], row["values"])
-            self._count, self._last_step = self._count + 1, row["step"]
-
-    def _on_close(self, state: State) -> None:
-        if self._is_open:
-            self._is_open = False
-            self._flush()
+            self._count += 1
+            self._last_step = row["step"]
 
     def state_dict(self) -> dict[str, Any]:
         if self._count:
@@ -89,9 +103,11 @@ class _Logger(BuiltIn):
         return {"row": self._row, "count": self._count, "last_step": self._last_step}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._row, self._count, self._last_step = state["row"], state["count"], state["last_step"]
+        self._row = state["row"]
+        self._count = state["count"]
+        self._last_step = state["last_step"]
 
-    def _open(self) -> None:
+    def _open(self, cleanup: ExitStack) -> None:
         """Start writing, and drop what was logged after the checkpoint."""
         raise NotImplementedError
 
@@ -117,7 +133,7 @@ class CSVLogger(_Logger):
         self.path = Path(path)
         self._header = ["epoch", "step"]
 
-    def _open(self) -> None:
+    def _open(self, cleanup: ExitStack) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         header, *rows = self._read()
         if header[:2] != ["epoch", "step"]:
@@ -125,7 +141,7 @@ class CSVLogger(_Logger):
         kept = rows[: self._count]
         self._count = len(kept)
         # Columns are only ever added on the right, so those of the dropped rows are the last.
-        width = max([2, *(place + 1 for row in kept for place, cell in enumerate(row) if cell)])
+        width = max([2, *(index + 1 for row in kept for index, cell in enumerate(row) if cell)])
         self._rewrite(header[:width], [row[:width] for row in kept])
 
     def _read(self) -> list[list[str]]:
@@ -161,6 +177,7 @@ def _as_csv(rows: list[Any]) -> str:
 
 
 def _column(name: Any) -> str:
+    """Return the header of a metric's column, which a spreadsheet will read as text."""
     text = str(name)
     if text in ("epoch", "step"):
         return f"metric_{text}"
@@ -185,16 +202,18 @@ class TensorBoard(_Logger):
         self.folder = Path(folder)
         self._writer: Any = None
 
-    def _open(self) -> None:
+    def _open(self, cleanup: ExitStack) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         self._writer = SummaryWriter(os.fspath(self.folder), purge_step=self._last_step + 1)
+        cleanup.callback(setattr, self, "_writer", None)
+        cleanup.callback(self._writer.close)
 
     def _add(self, state: State, epoch: int, values: dict[str, Any]) -> None:
-        if is_main():
-            held = self._row["values"] if self._row else {}
-            new = [k for k, step in run_of(state).evaluated.items() if step == state.steps_done]
-            values = values | images_in({k: state.metrics.get(k) for k in new if k not in held})
+        held = self._row["values"] if self._row else {}
+        for name in evaluated_now(state) if is_main() else ():
+            if name not in held and (images := _images(state.metrics.get(name))):
+                values[name] = _as_bytes(images)
         super()._add(state, epoch, values)
 
     def _write(self, epoch: int, step: int, values: dict[str, Any]) -> None:
@@ -208,8 +227,31 @@ class TensorBoard(_Logger):
         if self._writer is not None:
             self._writer.flush()
 
-    def _on_close(self, state: State) -> None:
-        super()._on_close(state)
-        if self._writer is not None:
-            self._writer.close()
-            self._writer = None
+
+def _images(value: Any) -> list[Array]:
+    """Return the pixels of an image, a batch of images or a figure. Other values have none."""
+    figures = sys.modules.get("matplotlib.figure")
+    if figures is not None and isinstance(value, figures.Figure):
+        from PIL import Image  # matplotlib depends on it.
+
+        value.savefig(buffer := io.BytesIO(), format="png")
+        value = Image.open(buffer)
+    if is_image(value):
+        return [_pixels.read(value)]
+    if not isinstance(value, Tensor | np.ndarray) or value.ndim not in (3, 4):
+        return []
+    try:
+        return [_pixels.read(image) for image in (value if value.ndim == 4 else [value])]
+    except (TypeError, ValueError):  # Not every array that a callback keeps is an image.
+        return []
+
+
+def _as_bytes(images: list[Array]) -> Tensor:
+    """Return the images as uint8 of shape (images, height, width, 3)."""
+    column = np.concatenate(images)  # One range of values serves all, so that they compare.
+    if column.ndim == 2:
+        column = np.stack([column] * 3, axis=-1)
+    rgba = _pixels.colours(column, None, None)
+    on_white = 1 - rgba[..., 3:] * (1 - rgba[..., :3])
+    pixels = torch.from_numpy((255 * on_white).round().astype(np.uint8))
+    return pixels.reshape(len(images), -1, *pixels.shape[1:])

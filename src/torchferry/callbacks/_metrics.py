@@ -5,14 +5,14 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from torchferry._strategy import ALONE
-from torchferry._train.hooks import BuiltIn, Priority
-from torchferry._train.kept_rows import Kept
+from torch import nn
+
+from torchferry._convert.move import to_device
+from torchferry._train.hooks import BuiltIn
 from torchferry._train.means import numbers
-from torchferry._train.metrics import Metric, is_stateful
+from torchferry._train.metrics import Kept, Metric, is_stateful
 from torchferry._train.metrics import Metrics as Tracked
 from torchferry._train.state import State, run_of
-from torchferry.callbacks._metric_state import load_metric_state, metric_state
 
 
 class Metrics(BuiltIn):
@@ -22,23 +22,22 @@ class Metrics(BuiltIn):
     "target" that the step returns. Objects are copied, so validation may use the same ones.
     """
 
-    _priority = Priority.FIRST
+    _stage = "first"
+    _adds_metrics = True
 
     def __init__(self, metrics: Mapping[str, Metric]) -> None:
-        named = Tracked(metrics, None, ALONE).named
+        named = Tracked(metrics).named
         if not named:
             raise ValueError('Metrics needs at least one, as in Metrics({"accuracy": accuracy}).')
         copies = copy.deepcopy({k: v for k, v in named.items() if is_stateful(v)})
-        self._tracked = Tracked(named | copies, None, ALONE)
+        self._tracked = Tracked(named | copies)
         self._names: list[str] = []  # As they are in `state.metrics`.
         self._updates = 0
 
-    def _added_metrics(self) -> list[str]:
-        return list(self._tracked.named)
-
-    def _on_setup(self, state: State) -> None:
-        run, kept = run_of(state), self._tracked.kept
-        self._tracked = Tracked(self._tracked.named, run.pipeline.device, run.strategy)
+    def _before_resume(self, state: State) -> None:
+        run = run_of(state)
+        kept = self._tracked.kept
+        self._tracked = Tracked(self._tracked.named, run.epochs.pipeline.device, run.strategy)
         self._tracked.kept = kept
         if not state.steps_done:
             self._names = []
@@ -46,9 +45,9 @@ class Metrics(BuiltIn):
 
     def on_run_start(self, state: State) -> None:
         run = run_of(state)
-        if self._update not in run.output_listeners:
-            run.output_listeners.append(self._update)
-        run.epoch_metrics += [name for name in self._names if name not in run.epoch_metrics]
+        if self._update not in run.prediction_listeners:
+            run.prediction_listeners.append(self._update)
+        run.training_metrics += [name for name in self._names if name not in run.training_metrics]
 
     def _update(self, output: Any, target: Any) -> None:
         self._tracked.update(output, target)
@@ -65,11 +64,11 @@ class Metrics(BuiltIn):
         run = run_of(state)
         if not run.strategy.all_reduce([self._updates])[0]:
             return
-        others = [name for name in run.epoch_metrics if name not in self._names]
-        values = self._tracked.compute({*others, *numbers(state.output), *run.evaluated})
+        others = [name for name in run.training_metrics if name not in self._names]
+        values = self._tracked.compute({*others, *numbers(state.output), *run.evaluations.steps})
         state.metrics.update(values)
         self._names = list(dict.fromkeys([*self._names, *values]))
-        run.epoch_metrics = others + self._names
+        run.training_metrics = others + self._names
 
     def _reset(self) -> None:
         self._tracked.reset()
@@ -81,16 +80,19 @@ class Metrics(BuiltIn):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._names = state["names"]
 
-    def _own_state(self) -> dict[str, Any]:
+    def _rank_state(self) -> dict[str, Any]:
+        """Return this rank's part of the epoch so far. `state_dict` is saved from rank 0 alone."""
         named = self._tracked.named.items()
-        objects = {name: metric_state(metric) for name, metric in named if is_stateful(metric)}
+        objects = {name: _running_state(metric) for name, metric in named if is_stateful(metric)}
         kinds = {name: type(metric).__name__ for name, metric in named}
         rows = [(batch.output, batch.target) for batch in self._tracked.kept]
         return {"updates": self._updates, "kinds": kinds, "objects": objects, "rows": rows}
 
-    def _load_own_state(self, states: list[dict[str, Any]]) -> None:
+    def _load_rank_states(self, states: list[dict[str, Any]]) -> None:
+        """Take over from saved ranks: from one, unless the number of ranks has changed."""
         self._reset()
-        states, named = [state for state in states if state["updates"]], self._tracked.named
+        states = [state for state in states if state["updates"]]
+        named = self._tracked.named
         if not states:
             return
         if states[0]["kinds"] != {name: type(metric).__name__ for name, metric in named.items()}:
@@ -104,4 +106,32 @@ class Metrics(BuiltIn):
         self._updates = sum(state["updates"] for state in states)
         self._tracked.kept = [Kept(*pair) for state in states for pair in state["rows"]]
         for name, saved in states[0]["objects"].items():
-            load_metric_state(named[name], saved)
+            _load_running_state(named[name], saved)
+
+
+def _running_state(metric: Any) -> dict[str, Any]:
+    """Return what a metric object has gathered since its last reset."""
+    if parts := _torchmetrics_in(metric):  # Their `state_dict` leaves the running state out.
+        return {name: (part.metric_state, part.update_count) for name, part in parts.items()}
+    if hasattr(metric, "state_dict") and (state := metric.state_dict()):
+        return {"state_dict": state}
+    inherited = vars(nn.Module()) if isinstance(metric, nn.Module) else {}
+    own = {k: v for k, v in vars(metric).items() if k not in inherited and not callable(v)}
+    return {"attributes": own}
+
+
+def _load_running_state(metric: Any, state: Mapping[str, Any]) -> None:
+    if parts := _torchmetrics_in(metric):
+        for name, part in parts.items():
+            values, count = state[name]
+            # Without its count, `compute` warns that there has been no update.
+            vars(part).update(to_device(values, part.device), _update_count=count)
+    elif "state_dict" in state:
+        metric.load_state_dict(state["state_dict"])
+    else:
+        vars(metric).update(state["attributes"])
+
+
+def _torchmetrics_in(metric: object) -> dict[str, Any]:
+    modules = metric.named_modules() if isinstance(metric, nn.Module) else ()
+    return {name: module for name, module in modules if hasattr(module, "update_count")}

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable
 
 from torchferry._train.means import is_number
+from torchferry._train.periodic import Periodic
 from torchferry._train.state import State, run_of
 
 
@@ -19,13 +20,11 @@ class Monitor:
         self.last_step: int | None = None
 
     def check(self, state: State) -> None:
-        """Refuse before the run a name that looks like a slip."""
-        expected = run_of(state).expected_metrics
-        if expected is None or any(f"{self.name}_".startswith(f"{n}_") for n in expected.names):
-            return
-        is_part = expected.loss_may_add and not self.name.startswith("val_")
-        if not is_part or (self.name.startswith("valid_") and "valid_loss" not in expected.names):
-            raise self._unknown(expected.names)
+        """Raise before the first step, if the run is known not to have this metric."""
+        names = run_of(state).metric_names
+        # A metric that gives a mapping has its keys appended to its name.
+        if names is not None and not any(f"{self.name}_".startswith(f"{n}_") for n in names):
+            raise self._unknown(names)
 
     def poll(
         self,
@@ -35,20 +34,22 @@ class Monitor:
         is_run_end: bool = False,
         accept_old: bool = False,
     ) -> float | None:
-        """The value, if it is new. It is rank 0's, so that all ranks act alike on it.
+        """Return the value, if it is new. It is rank 0's, so that all ranks act alike on it.
 
         With `accept_old`, a value from earlier in the epoch counts, if it has not been seen.
         """
-        run, step = run_of(state), state.steps_done
-        if self.name in run.evaluated:
-            is_new = accept_old or run.evaluated[self.name] == step
-            step = run.evaluated[self.name]
+        run = run_of(state)
+        evaluated = run.evaluations.steps
+        step = evaluated.get(self.name, state.steps_done)
+        if self.name in evaluated:
+            is_new = accept_old or step == state.steps_done
         else:
             # Part of an epoch is too noisy to compete with whole ones, but is better than nothing.
             is_new = is_epoch_end or (is_run_end and not state.epoch)
         if self.name not in state.metrics:
-            has_evaluated = self.name.startswith("valid_") and step in run.evaluated.values()
-            if (is_epoch_end or has_evaluated or (is_run_end and step)) and run.has_evaluated():
+            has_evaluated = self.name.startswith("valid_") and step in evaluated.values()
+            may_come = any(isinstance(c, Periodic) and c._last is None for c in run.callbacks)
+            if (is_epoch_end or has_evaluated or (is_run_end and step)) and not may_come:
                 raise self._unknown(state.metrics)
             return None
         if not is_new or self.last_step == step:
@@ -57,7 +58,7 @@ class Monitor:
         value = state.metrics[self.name]
         if not is_number(value):
             raise TypeError(f"The metric {self.name!r} is not one number, so it cannot be watched.")
-        number = run.strategy.broadcast(lambda: float(value))
+        number = run.strategy.on_rank_zero(float, value)
         if math.isnan(number):
             warnings.warn(
                 f"The watched metric {self.name!r} is NaN, which never counts as an improvement. "
@@ -86,7 +87,8 @@ class Best:
             raise ValueError(
                 f'Say which {name!r} is better: mode="min" or mode="max", not {mode!r}.'
             )
-        self._sign, self._margin = (1 if mode == "min" else -1), margin
+        self._sign = 1 if mode == "min" else -1
+        self._margin = margin
         self.value: float | None = None
 
     def is_beaten_by(self, value: float) -> bool:

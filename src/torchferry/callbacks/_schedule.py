@@ -1,17 +1,24 @@
 """Step a learning-rate scheduler."""
 
+import math
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from torchferry._train.hooks import BuiltIn
 from torchferry._train.settings import Settings, settings_of, warn_overridden
 from torchferry._train.state import Run, State, run_of
-from torchferry.callbacks import _schedulers
 from torchferry.callbacks._monitor import Monitor
-from torchferry.callbacks._schedule_builder import Builder, keeping_groups, number_of, rewind
+from torchferry.callbacks._schedule_builder import (
+    Builder,
+    is_scheduler,
+    keeping_groups,
+    number_of,
+    rewind,
+)
 
 
 class Schedule(BuiltIn):
@@ -36,13 +43,14 @@ class Schedule(BuiltIn):
         self, scheduler: Any, *, every: str | None = None, monitor: str | None = None
     ) -> None:
         self.scheduler: Any = None
-        if not _schedulers.is_scheduler(scheduler):
+        if not is_scheduler(scheduler):
             if isinstance(scheduler, type) or not callable(scheduler):
                 raise TypeError(
                     f"Schedule takes a scheduler, not a {type(scheduler).__name__}. Or give a "
                     "function that builds one: lambda total_steps: ..."
                 )
-            self._builder, every = Builder(scheduler), "step" if every is None else every
+            self._builder = Builder(scheduler)
+            every = "step" if every is None else every
         if every is None:
             raise TypeError('Say when to step this scheduler: every="step" or every="epoch".')
         if every not in ("step", "epoch"):
@@ -58,21 +66,21 @@ class Schedule(BuiltIn):
 
     def _adopt(self, scheduler: Any) -> None:
         monitor = None if self._monitor is None else self._monitor.name
-        _schedulers.check_scheduler(scheduler, self._every, monitor)
+        _check_scheduler(scheduler, self._every, monitor)
         self.scheduler = scheduler
         self._script = self._first = self._settings()
 
     def _settings(self) -> Settings:
         return settings_of(self.scheduler.state_dict(), type(self.scheduler).__name__)
 
-    def _on_setup(self, state: State) -> None:
+    def _before_resume(self, state: State) -> None:
         if self._builder is None:
             return
         if state.steps_done:  # A recipe goes on.
             self._loaded = self.state_dict() if self._span else None
             return
-        self._count, self._span, self._loaded = 0, None, None
-        self._builder.number = None
+        self._count = 0
+        self._span = self._loaded = self._builder.number = None
         for optimizer in run_of(state).parts.optimizers:
             rewind(optimizer)
         if self._monitor is not None:
@@ -81,14 +89,26 @@ class Schedule(BuiltIn):
     def on_run_start(self, state: State) -> None:
         if self._monitor is not None:
             self._monitor.check(state)
+        if self._builder is not None:
+            run_of(state).after_start.append(self._build)
 
-    def _on_ready(self, state: State) -> None:
-        if self._builder is None:
-            return
-        run, optimizers = run_of(state), run_of(state).parts.optimizers
-        now, end = state.steps_done if self._each_step else state.epoch, self._end(run)
-        start, old_end = self._span or (now, end)
-        end = end if end > now else old_end  # With no step to come, nothing changes.
+    def _build(self, state: State) -> None:
+        """Call the function, and bring its scheduler to where the run is."""
+        assert self._builder is not None
+        run = run_of(state)
+        optimizers = run.parts.optimizers
+        totals = run.epochs.totals(run.limits, state.epoch, state.steps_done)
+        now, total = (
+            (state.steps_done, totals.steps) if self._each_step else (state.epoch, totals.epochs)
+        )
+        if total == math.inf:
+            raise ValueError(
+                f"Schedule cannot tell how many {self._every}s this run will have, since the "
+                f"number of batches in an epoch is unknown. Limit the run by {self._every}s= "
+                "alone, or pass columns or a Dataset."
+            )
+        start, old_end = self._span or (now, int(total))
+        end = int(total) if total > now else old_end  # With no step to come, nothing changes.
         if self._loaded is None:
             self._adopt(self._builder.build(end - start, optimizers))
         elif end == old_end or self._monitor is not None:
@@ -98,19 +118,11 @@ class Schedule(BuiltIn):
         else:
             self._replay(self._builder, end - start, run)
         self._builder.note_rates()
-        self._span, self._loaded = (start, end), None
-
-    def _end(self, run: Run) -> int:
-        end = run.totals().steps if self._each_step else run.totals().epochs
-        if end is None:
-            raise ValueError(
-                f"Schedule cannot tell how many {self._every}s this run will have, since the "
-                f"number of batches in an epoch is unknown. Limit the run by {self._every}s= "
-                "alone, or pass columns or a Dataset."
-            )
-        return end
+        self._span = start, end
+        self._loaded = None
 
     def _replay(self, builder: Builder, total: int, run: Run) -> None:
+        """Build a scheduler of another length, and step it as often as the old one was."""
         optimizers = run.parts.optimizers
         if builder.number is not None and len(schedules_of(optimizers[builder.number], run)) > 1:
             raise ValueError(
@@ -122,26 +134,21 @@ class Schedule(BuiltIn):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
             for count in range(1, self._count + 1):
-                _schedulers.advance(self.scheduler, self._every, count)
+                self._step_scheduler(count)
 
     def on_batch_end(self, state: State) -> None:
-        if not self._each_step:
-            return
-        if self._monitor is not None:
-            self._feed(self._monitor.poll(state))
-        elif not run_of(state).is_skipped:
+        if self._each_step and self._monitor is None and not run_of(state).last_step.is_skipped:
             self._advance()
+        elif self._each_step and self._monitor and (value := self._monitor.poll(state)) is not None:
+            self._advance(value)
 
     def on_epoch_end(self, state: State) -> None:
-        is_due = not self._each_step
         if self._monitor is not None:
-            self._feed(self._monitor.poll(state, is_epoch_end=True, accept_old=is_due))
-        elif is_due:
+            value = self._monitor.poll(state, is_epoch_end=True, accept_old=not self._each_step)
+            if value is not None:
+                self._advance(value)
+        elif not self._each_step:
             self._advance()
-
-    def _feed(self, value: float | None) -> None:
-        if value is not None:
-            self._advance(value)
 
     def _advance(self, *metric: float) -> None:
         if self._span and not metric and self._count >= self._span[1] - self._span[0]:
@@ -153,24 +160,31 @@ class Schedule(BuiltIn):
             )
             return
         self._count += 1
-        _schedulers.advance(self.scheduler, self._every, self._count, *metric)
+        self._step_scheduler(self._count, *metric)
         if self._builder is not None:
             self._builder.note_rates()
+
+    def _step_scheduler(self, count: int, *metric: float) -> None:
+        """Make step number `count`, from 1. torch's schedulers count, and timm's are told."""
+        if not _is_timm(self.scheduler):
+            self.scheduler.step(*metric)
+        elif self._each_step:
+            self.scheduler.step_update(count, *metric)
+        else:
+            self.scheduler.step(count, *metric)
 
     def state_dict(self) -> dict[str, Any]:
         if self._loaded is not None:
             return dict(self._loaded)
-        last_step = self._monitor and self._monitor.last_step
-        state: dict[str, Any] = {
-            "last_step": last_step,
-            "settings": self._first,
-            "count": self._count,
-        }
+        state: dict[str, Any] = {"settings": self._first, "count": self._count}
+        state["last_step"] = self._monitor and self._monitor.last_step
         if self._builder is not None:
             state |= {"span": self._span, **self._builder.state_dict()}
-        return (
-            state if self.scheduler is None else state | _schedulers.scheduler_state(self.scheduler)
-        )
+        if self.scheduler is not None:
+            state["scheduler"] = self.scheduler.state_dict()
+        if (inner := _inner_plateau(self.scheduler)) is not None:
+            state["plateau"] = inner.state_dict()
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if self._builder is not None and "span" not in state:
@@ -185,10 +199,13 @@ class Schedule(BuiltIn):
             self._load_scheduler(state)
         else:
             self._builder.load_state_dict(state)
-            self._span, self._loaded = state["span"], state
+            self._span = state["span"]
+            self._loaded = state
 
     def _load_scheduler(self, state: Mapping[str, Any]) -> None:
-        _schedulers.load_scheduler_state(self.scheduler, state)
+        self.scheduler.load_state_dict(state["scheduler"])
+        if (inner := _inner_plateau(self.scheduler)) is not None and "plateau" in state:
+            inner.load_state_dict(state["plateau"])
         warn_overridden(self._script or {}, state.get("settings") or {}, self._settings())
         self._first = state.get("settings") or self._first
 
@@ -199,7 +216,39 @@ class Schedule(BuiltIn):
 
 
 def schedules_of(optimizer: Optimizer, run: Run) -> list[Schedule]:
-    """Those that are known to change this optimizer: a function's only once it has been called."""
+    """Return the schedules of this optimizer. A function's is known once it has been called."""
     number = run.parts.optimizers.index(optimizer)
     schedules = [callback for callback in run.callbacks if isinstance(callback, Schedule)]
     return [schedule for schedule in schedules if schedule._optimizer_number(run) == number]
+
+
+def _check_scheduler(scheduler: Any, every: str, monitor: str | None) -> None:
+    name = type(scheduler).__name__
+    library = type(scheduler).__module__.partition(".")[0]
+    is_plateau = isinstance(scheduler, ReduceLROnPlateau) or _inner_plateau(scheduler) is not None
+    if is_plateau and not monitor:
+        raise ValueError('A plateau scheduler needs a metric, as in monitor="valid_loss".')
+    if monitor and not is_plateau and library in ("torch", "timm"):
+        raise ValueError(f"{name} takes no metric. Drop monitor=.")
+    if (inner := _inner_plateau(scheduler)) is not None:
+        if inner.mode == "max" and monitor and monitor.endswith("loss"):
+            raise ValueError(f'This {name} waits for {monitor} to rise. Build it with mode="min".')
+        if every == "step":
+            raise ValueError(f'{name} counts in epochs only. Use every="epoch".')
+    if _is_timm(scheduler) and hasattr(scheduler, "t_in_epochs"):
+        unit = "epoch" if scheduler.t_in_epochs else "step"
+        if every != unit:
+            raise ValueError(
+                f"This {name} has t_in_epochs={scheduler.t_in_epochs}, so it would ignore "
+                f'every="{every}". Use every="{unit}", or change t_in_epochs.'
+            )
+
+
+def _is_timm(scheduler: object) -> bool:
+    return hasattr(scheduler, "step_update")
+
+
+def _inner_plateau(scheduler: object) -> ReduceLROnPlateau | None:
+    """Return torch's plateau scheduler within timm's, whose own state leaves it out."""
+    inner = getattr(scheduler, "lr_scheduler", None)
+    return inner if _is_timm(scheduler) and isinstance(inner, ReduceLROnPlateau) else None

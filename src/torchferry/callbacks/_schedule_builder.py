@@ -6,11 +6,10 @@ from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torch import Tensor
 from torch.optim import Optimizer
 
-from torchferry._train.settings import Settings, learning_rates, warn_overridden
-from torchferry.callbacks._schedulers import is_scheduler
+from torchferry._train.optimizer import groups_of, learning_rates, update_group
+from torchferry._train.settings import Settings, warn_overridden
 
 _RATES = ("lr", "initial_lr")
 # For each optimizer, the rates from which a built scheduler started, and those that it set last.
@@ -18,8 +17,12 @@ _found: WeakKeyDictionary[Optimizer, list[dict[str, float]]] = WeakKeyDictionary
 _left: WeakKeyDictionary[Optimizer, list[float]] = WeakKeyDictionary()
 
 
+def is_scheduler(value: object) -> bool:
+    return hasattr(value, "step") and hasattr(value, "state_dict") and not isinstance(value, type)
+
+
 class Builder:
-    """Schedulers start from their optimizer's rates and then change them, so it keeps the first."""
+    """Calls the function of a `Schedule`, always with the rates that the optimizer first had."""
 
     _optimizer: Optimizer
 
@@ -33,7 +36,7 @@ class Builder:
             groups = optimizers[self.number].param_groups
             for group, rates in zip(groups, self._rates, strict=False):
                 group.pop("initial_lr", None)
-                _update(group, rates)
+                update_group(group, rates)
         before = [list(map(_rates_of, optimizer.param_groups)) for optimizer in optimizers]
         scheduler = self._make(max(total, 1))  # Many schedulers divide by it.
         if not is_scheduler(scheduler):
@@ -47,20 +50,22 @@ class Builder:
                 f"The {type(scheduler).__name__} of Schedule is not on one of this run's "
                 "optimizers. Build it on the one that trains, and in a Recipe put that in parts=."
             )
-        self._rates, self._optimizer = before[self.number], optimizers[self.number]
+        self._rates = before[self.number]
+        self._optimizer = optimizers[self.number]
         _found.setdefault(self._optimizer, self._rates)
         _check_ratios(self._rates, self._optimizer, scheduler)
         return scheduler
 
     def note_rates(self) -> None:
-        """Call this whenever the scheduler has set them."""
+        """Remember the rates that the scheduler has just set."""
         _left[self._optimizer] = learning_rates([self._optimizer])
 
     def state_dict(self) -> dict[str, Any]:
         return {"optimizer": self.number, "rates": self._rates}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.number, self._rates = state["optimizer"], state["rates"]
+        self.number = state["optimizer"]
+        self._rates = state["rates"]
 
 
 def rewind(optimizer: Optimizer) -> None:
@@ -69,7 +74,7 @@ def rewind(optimizer: Optimizer) -> None:
     for group, (found, left) in zip(optimizer.param_groups, rates, strict=False):
         group.pop("initial_lr", None)
         if float(group["lr"]) == left:
-            _update(group, found)
+            update_group(group, found)
 
 
 def _check_ratios(before: list[dict[str, float]], optimizer: Optimizer, scheduler: object) -> None:
@@ -84,7 +89,7 @@ def _check_ratios(before: list[dict[str, float]], optimizer: Optimizer, schedule
 
 
 def number_of(scheduler: object, optimizers: Sequence[Optimizer]) -> int | None:
-    """By its groups, which an optimizer's wrapper shares."""
+    """Return the index of the scheduler's optimizer, or of one that shares its groups."""
     groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
     return next((n for n, each in enumerate(optimizers) if each.param_groups is groups), None)
 
@@ -92,7 +97,7 @@ def number_of(scheduler: object, optimizers: Sequence[Optimizer]) -> int | None:
 @contextmanager
 def keeping_groups(optimizers: Sequence[Optimizer]) -> Iterator[None]:
     """Put back the rates, momenta and other settings of all groups."""
-    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    groups = groups_of(optimizers)
     saved = [group | _rates_of(group, ["lr"]) for group in groups]
     loaded = _initial_rates(groups)
     try:
@@ -100,7 +105,7 @@ def keeping_groups(optimizers: Sequence[Optimizer]) -> Iterator[None]:
         warn_overridden(_initial_rates(groups), loaded, loaded)
     finally:
         for group, settings in zip(groups, saved, strict=True):
-            _update(group, settings)
+            update_group(group, settings)
 
 
 def _initial_rates(groups: Sequence[Mapping[str, Any]]) -> Settings:
@@ -113,11 +118,3 @@ def _initial_rates(groups: Sequence[Mapping[str, Any]]) -> Settings:
 
 def _rates_of(group: Mapping[str, Any], keys: Sequence[str] = _RATES) -> dict[str, float]:
     return {key: float(group[key]) for key in keys if group.get(key) is not None}
-
-
-def _update(group: dict[str, Any], settings: Mapping[str, Any]) -> None:
-    for key, value in settings.items():
-        if key == "lr" and isinstance(group[key], Tensor):  # A compiled step may hold it.
-            group[key].fill_(value)
-        else:
-            group[key] = value

@@ -11,8 +11,9 @@ from torch.optim import LBFGS, Muon, Optimizer
 from torchferry._base.options import check_integer
 from torchferry._model.modes import restore_modes, set_mode
 from torchferry._strategy.ddp import wrappers_in
-from torchferry._train.hooks import BuiltIn, Priority
-from torchferry._train.modes import rest_frozen
+from torchferry._train.hooks import BuiltIn
+from torchferry._train.modes import eval_frozen
+from torchferry._train.optimizer import groups_of
 from torchferry._train.settings import warn_overridden
 from torchferry._train.state import Run, State, run_of
 from torchferry.callbacks._schedule import schedules_of
@@ -27,7 +28,7 @@ class Unfreeze(BuiltIn):
     that one.
     """
 
-    _priority = Priority.FIRST
+    _stage = "first"
 
     def __init__(self, module: nn.Module, *, epoch: int, lr: float | None = None) -> None:
         if not isinstance(module, nn.Module):
@@ -36,12 +37,13 @@ class Unfreeze(BuiltIn):
             raise ValueError(f"This {type(module).__name__} has no weights to unfreeze.")
         if lr is not None and not (isinstance(lr, Real) and 0 <= float(lr) < math.inf):
             raise ValueError(f"lr must be a number of 0 or more, not {lr!r}.")
-        self._module, self._lr = unwrap(module), lr
+        self._module = unwrap(module)
+        self._lr = lr
         self._epoch = check_integer("epoch", epoch, least=0)
         self._is_frozen: bool | None = None  # `None` until it has acted in this run.
         self._joined: Optimizer | None = None
 
-    def _on_setup(self, state: State) -> None:
+    def _before_resume(self, state: State) -> None:
         run = run_of(state)
         if not state.steps_done:
             self._is_frozen = None
@@ -52,9 +54,8 @@ class Unfreeze(BuiltIn):
         run = run_of(state)
         if self._is_frozen is None:
             self._set_frozen(run, True)
-            if state.epoch < self._epoch and not any(
-                w.requires_grad for w in run.parts.optimized()
-            ):
+            trains = any(weight.requires_grad for weight in run.parts.optimized())
+            if state.epoch < self._epoch and not trains:
                 self._set_frozen(run, False)
                 raise ValueError(
                     "Unfreeze leaves no weight to train in the first epoch. Is the head tied to a "
@@ -62,9 +63,8 @@ class Unfreeze(BuiltIn):
                 )
         if run.is_mid_epoch:
             self.on_epoch_start(state)
-
-    def _on_ready(self, state: State) -> None:
-        self._join(run_of(state))  # A checkpoint of a run without this callback has no such group.
+        # A checkpoint of a run without this callback has no group for the module.
+        run.after_start.append(lambda state: self._join(run))
 
     def on_epoch_start(self, state: State) -> None:
         if self._is_frozen and state.epoch >= self._epoch:
@@ -72,14 +72,17 @@ class Unfreeze(BuiltIn):
 
     def _set_frozen(self, run: Run, is_frozen: bool) -> None:
         for weight in self._own_weights(run):
-            weight.requires_grad, weight.grad = not is_frozen, None
+            weight.requires_grad = not is_frozen
+            weight.grad = None
         if not is_frozen:
             set_mode(self._module, True)
-        rest_frozen(self._module)
+        eval_frozen(self._module)
         self._is_frozen = is_frozen
 
     def _own_weights(self, run: Run) -> list[Tensor]:
-        layers, others = set(self._module.modules()), set[int]()
+        """Return the module's weights, but for those of a submodule with its own `Unfreeze`."""
+        layers = set(self._module.modules())
+        others: set[int] = set()
         for other in run.callbacks:
             if isinstance(other, Unfreeze) and other is not self and other._module in layers:
                 if other._module is self._module:
@@ -106,8 +109,11 @@ class Unfreeze(BuiltIn):
             )
 
     def _join(self, run: Run) -> None:
-        weights, held = self._own_weights(run), set(map(id, run.parts.optimized()))
-        missing, optimizer = [w for w in weights if id(w) not in held], run.parts.optimizers[0]
+        """Give the first optimizer a group of the weights that no optimizer has."""
+        weights = self._own_weights(run)
+        held = set(map(id, run.parts.optimized()))
+        missing = [weight for weight in weights if id(weight) not in held]
+        optimizer = run.parts.optimizers[0]
         if self._lr is not None and len(missing) < len(weights) and not self._has_its_rate(run):
             raise ValueError(
                 f"Unfreeze has lr={self._lr}, but an optimizer already has weights of the module, "
@@ -126,7 +132,7 @@ class Unfreeze(BuiltIn):
     def _has_its_rate(self, run: Run) -> bool:
         """Whether the weights joined in an earlier run, or the script gave them the same rate."""
         own = set(map(id, self._own_weights(run)))
-        groups = [group for optimizer in run.parts.optimizers for group in optimizer.param_groups]
+        groups = groups_of(run.parts.optimizers)
         groups = [group for group in groups if not own.isdisjoint(map(id, group["params"]))]
         rates = {float(g.get("max_lr", g.get("initial_lr", g["lr"]))) for g in groups}
         if rates == {self._lr}:
@@ -134,7 +140,7 @@ class Unfreeze(BuiltIn):
         return self._joined is run.parts.optimizers[0]
 
     def state_dict(self) -> dict[str, Any]:
-        """The run restores flags and modes only if the script starts from the same ones."""
+        # The run itself restores flags and modes only if the script starts from the same ones.
         return {
             "frozen": self._is_frozen,
             "lr": None if self._lr is None else float(self._lr),
@@ -143,7 +149,8 @@ class Unfreeze(BuiltIn):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        weights, layers = list(self._module.parameters()), list(self._module.modules())
+        weights = list(self._module.parameters())
+        layers = list(self._module.modules())
         if (len(weights), len(layers)) != (len(state["trainable"]), len(state["training"])):
             raise ValueError(
                 "The checkpoint's Unfreeze had another module. Give Checkpoint a new folder, or "
@@ -153,12 +160,13 @@ class Unfreeze(BuiltIn):
             weight.requires_grad = flag
         pairs = zip(layers, state["training"], strict=True)
         restore_modes(self._module, [layer for layer, flag in pairs if flag])
-        self._is_frozen, saved = state["frozen"], {"Unfreeze.lr": state["lr"]}
+        self._is_frozen = state["frozen"]
+        saved = {"Unfreeze.lr": state["lr"]}
         warn_overridden({"Unfreeze.lr": self._lr}, saved, saved)
 
 
 def _trainable_weights(module: nn.Module) -> list[Tensor]:
-    """Quantized weights are integers, which can have no gradient."""
+    """Return the weights that can have a gradient, which quantized ones cannot."""
     return [w for w in module.parameters() if w.is_floating_point() or w.is_complex()]
 
 

@@ -1,19 +1,22 @@
 """Load a model's weights from a checkpoint."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from torch import nn
 
 from torchferry._base.files import PathLike
-from torchferry._base.torch_private import all_modules
-from torchferry._model.modes import restore_modes
-from torchferry._train.frozen import FrozenWeights
-from torchferry._train.module_state import differing, fill_state, frozen_mismatch, live_state
+from torchferry._train.checkpoint import BEST, read, read_newest
+from torchferry._train.frozen import (
+    FrozenWeights,
+    differing,
+    fill_state,
+    frozen_mismatch,
+    live_state,
+)
+from torchferry._train.modes import modes_of, set_modes
 from torchferry._train.storable import decode
-from torchferry.callbacks import _checkpoint_files as files
 from torchferry.models import unwrap
 
 M = TypeVar("M", bound=nn.Module)
@@ -50,9 +53,13 @@ def load_weights(
     name, (state, frozen) = _choose(found, part, own, path)
     if changed := FrozenWeights().changed(own, frozen):
         raise frozen_mismatch(path, changed, name)
-    in_eval = [False] * len(all_modules(module))
-    with _in_modes(module, in_eval if which == "ema" else checkpoint.get("modes", {}).get("now")):
+    # A layer may change its weights with its mode, as to merge an adapter.
+    modes = modes_of([module])
+    set_modes([module], [False] * len(modes) if which == "ema" else checkpoint["modes"]["now"])
+    try:
         module.load_state_dict(fill_state(state, module))
+    finally:
+        set_modes([module], modes)
     return model
 
 
@@ -60,21 +67,21 @@ def _read(path: Path, which: str) -> tuple[Path, dict[str, Any]]:
     if not path.exists():
         raise FileNotFoundError(f"There is no {path}. Give the folder that Checkpoint was given.")
     if path.is_dir() and which != "best":
-        if (newest := files.newest(path)) is None:
+        if (newest := read_newest(path)) is None:
             raise FileNotFoundError(f"{path} holds no step file of a Checkpoint.")
         return newest
-    if path.is_dir() and not (path := path / files.BEST).exists():
+    if path.is_dir() and not (path := path / BEST).exists():
         raise FileNotFoundError(
             f'There is no {path}, which Checkpoint writes if it has best=. Try which="last".'
         )
-    if (checkpoint := files.read(path)) is None:
+    if (checkpoint := read(path)) is None:
         raise ValueError(f"{path} is damaged, or is not a torchferry checkpoint.")
     return path, checkpoint
 
 
 def _modules(checkpoint: Mapping[str, Any], path: Path) -> dict[str, _Saved]:
     found = {
-        name: (state, checkpoint.get("frozen", {}).get(name, {}))
+        name: (state, checkpoint["frozen"].get(name, {}))
         for name, state in checkpoint["parts"].items()
         if "param_groups" not in state and checkpoint["classes"][name] != "GradScaler"
     }
@@ -84,7 +91,7 @@ def _modules(checkpoint: Mapping[str, Any], path: Path) -> dict[str, _Saved]:
 
 
 def _averages(checkpoint: Mapping[str, Any], path: Path) -> dict[str, _Saved]:
-    """They are told by their keys, since a subclass of `EMA` is saved under its own name."""
+    """Return the states of `EMA`, known by their keys, since a subclass has its own name."""
     found = {
         name: (state["module"], state.get("frozen", {}))
         for name, state in checkpoint["callbacks"].items()
@@ -98,9 +105,11 @@ def _averages(checkpoint: Mapping[str, Any], path: Path) -> dict[str, _Saved]:
 def _choose(
     found: dict[str, _Saved], part: str | None, own: Mapping[str, Any], path: Path
 ) -> tuple[str, _Saved]:
+    """Return the one state that fits the model, with its name."""
     if part is not None and part not in found:
         raise ValueError(f"{path} has no weights named {part!r}. Give part= one of {list(found)}.")
-    fitting, problems = {}, []
+    fitting = {}
+    problems = []
     for name in found if part is None else [part]:
         state, frozen = _renamed(decode(found[name][0]), found[name][1], own)
         if problem := differing({**state, **frozen}, own, "this model"):
@@ -117,28 +126,16 @@ def _choose(
 
 
 def _renamed(state: Mapping[str, Any], frozen: Mapping[str, str], own: Mapping[str, Any]) -> _Saved:
-    """Under the model's names, if they differ only by DDP or `torch.compile` around submodules."""
+    """Return both under the model's names, if only DDP or `torch.compile` makes those differ."""
 
     def bare(name: str) -> str:
         return ".".join(word for word in name.split(".") if word not in ("module", "_orig_mod"))
 
-    saved, names = [*state, *frozen], {bare(name): name for name in own}
+    saved = [*state, *frozen]
+    names = {bare(name): name for name in own}
     if set(saved) == set(own) or sorted(map(bare, saved)) != sorted(names):
         return state, frozen
     return (
         {names[bare(name)]: value for name, value in state.items()},
         {names[bare(name)]: value for name, value in frozen.items()},
     )
-
-
-@contextmanager
-def _in_modes(module: nn.Module, flags: Sequence[bool] | None) -> Iterator[None]:
-    """A layer may change its weights with its mode, as to merge an adapter."""
-    layers = all_modules(module)
-    training = [layer for layer in layers if layer.training]
-    if flags is not None and len(flags) == len(layers):
-        restore_modes(module, [layer for layer, flag in zip(layers, flags, strict=True) if flag])
-    try:
-        yield
-    finally:
-        restore_modes(module, training)

@@ -1,0 +1,178 @@
+"""`Epochs`: a stream of batches as the steps of a loop."""
+
+import functools
+import itertools
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torchferry._base.options import optional_integer
+from torchferry._data.iterable import check_is_batch, warn_if_rows_are_dropped
+from torchferry._data.pipeline import InputPipeline
+from torchferry._data.resume import ResumableIterator
+from torchferry._data.source import Chunk, Shard, StreamSource
+from torchferry._train.micro_batches import MicroBatch, Splitter, count_loaded
+
+_PREFETCH = 2
+
+
+class Limits(NamedTuple):
+    """The totals at which a run ends, whichever comes first."""
+
+    epochs: float = math.inf
+    steps: float = math.inf
+
+    @classmethod
+    def parse(cls, epochs: int | None, steps: int | None) -> "Limits":
+        if epochs is None and steps is None:
+            raise ValueError("Say how long to train: give epochs=, steps= or both.")
+        epochs = optional_integer("epochs", epochs, least=0)
+        steps = optional_integer("steps", steps, least=0)
+        return cls(math.inf if epochs is None else epochs, math.inf if steps is None else steps)
+
+
+class Epochs:
+    """Shards a stream, loads its batches, and groups them into steps. It can be resumed.
+
+    A batch is a list of micro-batches: those that `splitter` chooses, or else the whole as one.
+    """
+
+    def __init__(
+        self,
+        source: StreamSource,
+        pipeline: InputPipeline,
+        shard: Shard,
+        accumulate: int = 1,
+        splitter: Splitter | None = None,
+    ) -> None:
+        self.pipeline = pipeline
+        self.shard = shard
+        self.cursor = ResumableIterator(source, shard)
+        self._source = source
+        self._accumulate = accumulate
+        self._splitter = splitter
+        self._length = source.length(shard)
+        self._batches: Iterator[list[MicroBatch]] | None = None
+        self._is_unchecked = pipeline.for_model
+        if shard.mode != "lockstep":
+            warn_if_rows_are_dropped(source.traits)
+
+    def next_step(self) -> list[list[MicroBatch]]:
+        """Return the batches of the next step, or none at the end of the epoch."""
+        if self._batches is None:
+            self._batches = self._load(self._chunks())
+        batches = list(itertools.islice(self._batches, self._accumulate))
+        if not batches:
+            self._batches = None
+        return batches
+
+    def _chunks(self) -> Iterator[Chunk]:
+        for chunk in self.cursor.chunks():
+            if self._is_unchecked and chunk.rows is None:
+                check_is_batch(chunk.data, self._source.traits, self.shard.has_target)
+            self._is_unchecked = False
+            yield chunk
+
+    def _load(self, chunks: Iterator[Chunk]) -> Iterator[list[MicroBatch]]:
+        if self._splitter is not None:
+            return map(self._splitter.split, chunks)
+        traits = self._source.traits
+        is_as_read = self.pipeline.prepare is None
+        # Read early, a batch that draws random numbers would put a checkpoint's generators ahead
+        # of its place in the data. An evaluation is never resumed.
+        is_safe = traits.is_prefetch_safe or (traits.is_fresh and self.shard.mode != "lockstep")
+        stream = self.pipeline.stream(chunks, traits, _PREFETCH if is_safe and is_as_read else 0)
+        return ([count_loaded(each, traits, self.shard.has_target, is_as_read)] for each in stream)
+
+    def for_callbacks(self, batches: list[list[MicroBatch]]) -> tuple[Any, Any]:
+        """Return `State.batch` and `State.device_batch`: lists only where the user asked for it."""
+        if self._splitter is None and self._accumulate == 1:
+            return batches[0][0].raw, batches[0][0].inputs
+        if self._splitter is None:
+            return [whole.raw for (whole,) in batches], [whole.inputs for (whole,) in batches]
+        raw = [[each.raw for each in batch] for batch in batches]
+        inputs = [[each.inputs for each in batch] for batch in batches]
+        return (raw[0], inputs[0]) if self._accumulate == 1 else (raw, inputs)
+
+    @property
+    def is_at_end(self) -> bool:
+        """Whether an open epoch is known to have no more batches."""
+        is_known = self.cursor.is_open and self._source.traits.is_length_exact
+        return is_known and self.cursor.position == self._length
+
+    def end_epoch(self, epochs_before: int) -> None:
+        """Close the epoch, and raise if it had no batches."""
+        batches: float = self.cursor.position
+        if self.shard.mode != "lockstep":  # One rank may rightly have had none.
+            (batches,) = self.shard.strategy.all_reduce([batches])
+        if not batches:
+            raise ValueError(
+                f"The data gave no batches in epoch {epochs_before + 1}. It may be empty, "
+                "smaller than one batch with drop_last, or an iterator that is spent."
+            )
+        self.cursor.end_epoch()
+
+    def check_limits(self, limits: Limits) -> None:
+        """Raise if the data cannot give that many epochs."""
+        if limits.steps == math.inf and self._source.traits.is_endless:
+            raise ValueError("A cycle never ends an epoch, so give steps=.")
+        if limits.steps == math.inf and limits.epochs > 1 and self._source.traits.is_iterator:
+            raise ValueError(
+                f"The data is an iterator, which will be spent after 1 of {limits.epochs} epochs. "
+                "Pass something that can be opened again, such as a DataLoader, or give steps=."
+            )
+
+    def totals(self, limits: Limits, epoch: int, steps_done: int) -> Limits:
+        """Return the epochs and steps that the run will end with. Infinity stands for unknown."""
+        if self._source.traits.is_endless:
+            return Limits(epoch, limits.steps)
+        if not self._length:
+            return limits if math.inf in limits else Limits()
+        # Counted from where the run is, since earlier epochs may have had another length.
+        per_epoch = math.ceil(self._length / self._accumulate)
+        left = math.ceil(max(self._length - self.cursor.position, 0) / self._accumulate)
+        epoch_start = steps_done + left - per_epoch
+        steps = min(limits.steps, epoch_start + (limits.epochs - epoch) * per_epoch)
+        return Limits(epoch + (steps - epoch_start) // per_epoch, steps)
+
+    def rewind(self) -> None:
+        """Forget batches that were fetched and never finished."""
+        self._batches = None
+        self.cursor.rewind()
+
+    def close(self) -> None:
+        """Let the loader's workers go now. Left to the garbage collector, each takes seconds."""
+        self._batches = None
+        self.cursor.close()
+
+    @functools.cached_property
+    def _fingerprint(self) -> str | None:
+        found = self._source.fingerprint()
+        return None if found is None else found.likely
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"length": self._source.traits.length, "data": self._fingerprint}
+        pieces = {} if self._splitter is None else {"pieces": self._splitter.state_dict()}
+        return self.cursor.state_dict() | state | pieces
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        length = self._source.traits.length
+        if state["is_open"] and state["length"] != length:
+            warnings.warn(
+                f"An epoch had {state['length']} batches when this run was saved and now has "
+                f"{length}, so the rest of this one will skip or repeat rows.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        elif state["data"] not in (None, self._fingerprint) and self._fingerprint is not None:
+            warnings.warn(
+                "This run was saved with other data, and goes on from where it was. "
+                "To train afresh, give Checkpoint a new folder.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        self._batches = None
+        self.cursor.load_state_dict(state)
+        if self._splitter is not None and "pieces" in state:
+            self._splitter.load_state_dict(state["pieces"])
