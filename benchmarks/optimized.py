@@ -156,8 +156,8 @@ def resnet50(tolerance, target):
 
 def main():
     minilm(None, 0.45)
-    minilm(TOLERANCE, 0.3)
-    resnet50(None, 0.85)
+    minilm(TOLERANCE, 0.25)
+    resnet50(None, 1.0)
     resnet50(TOLERANCE, 0.55)
 
 

@@ -11,7 +11,7 @@ import torchferry as ferry
 
 
 def norm(channels=4, kind=nn.BatchNorm2d, **options):
-    """A batch norm far from the identity, so that a wrong fold shows."""
+    """A batch norm far from the identity, so that leaving it out shows."""
     layer = kind(channels, **options)
     for tensor in (layer.running_mean, layer.running_var, layer.weight, layer.bias):
         if tensor is not None:
@@ -42,22 +42,9 @@ class Net(nn.Module):
         return self.norm(self.conv(x))
 
 
-class OutputUsedTwice(Net):
-    def forward(self, x):
-        y = self.conv(x)
-        return self.norm(y) + y
-
-
 class SharedConvolution(Net):
     def forward(self, x):
         return self.norm(self.conv(x)) * self.other(self.conv(-x)) + self.conv(2 * x)
-
-
-class WritesBetween(Net):
-    def forward(self, x):
-        y = self.conv(x)
-        y.relu_()
-        return self.norm(y)
 
 
 class Hooked(Net):
@@ -77,15 +64,6 @@ class Pruned(Net):
     def __init__(self):
         super().__init__()
         prune.l1_unstructured(self.conv, "weight", 0.5)
-
-
-class NoBatchAxis(Net):
-    def __init__(self):
-        super().__init__()
-        self.norm = norm(kind=nn.BatchNorm1d)
-
-    def forward(self, x):
-        return self.norm(self.conv(x[0, :, :4]))
 
 
 class WritesIntoInput(Net):
@@ -133,3 +111,12 @@ class Structured(Net):
     def forward(self, x, scale, name="a"):
         y = super().forward(x) * scale[:, None, None, None]
         return y.mean((2, 3)), Result(y, {"best": y.flatten(1).argmax(1), name: None})
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)

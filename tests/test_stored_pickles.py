@@ -45,7 +45,7 @@ def test_predictors(load):
 def test_an_optimized_module(load):
     fast, images = load("optimized"), torch.randn(3, 1, 4, 4)
     torch.testing.assert_close(fast(images), 2 * images)
-    assert fast.steps[:2] == ("channels-last", "folded batch norm")
+    assert fast.steps == ("channels-last",)  # Its other steps no longer exist.
 
 
 @pytest.mark.filterwarnings("ignore:Pickle.*itertools")  # Python 3.12 deprecates what it holds.

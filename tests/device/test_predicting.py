@@ -155,7 +155,7 @@ def test_cuda_graphs_do_not_overwrite_earlier_results(monkeypatch):
     monkeypatch.setattr("torchferry._optimize.trial.Trial.time_ratio", lambda *_: 0.5)
     model = convolution().cuda()
     fast = ferry.optimize_for_inference(model, np.ones((4, 3, 6, 6)))
-    assert fast.steps == ("channels-last", "folded batch norm", "torch.compile", "CUDA graphs")
+    assert fast.steps == ("channels-last", "torch.compile", "CUDA graphs")
     batches = [torch.randn(rows, 3, 6, 6).cuda() for rows in (4, 1, 7) * 4]
     for found, x in zip([fast(x) for x in batches], batches, strict=True):
         torch.testing.assert_close(found, model(x), rtol=1e-2, atol=1e-2)

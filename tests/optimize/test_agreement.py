@@ -77,7 +77,7 @@ def test_a_function_judges_the_example(optimize):
     assert rounds(optimize(model, x, lambda old, new: seen.append((old, new)) or True))
     assert all(torch.equal(old, model(x)) and new.shape == old.shape for old, new in seen)
     refused = optimize(model, x, lambda old, new: False)
-    assert refused.steps and not rounds(refused)
+    assert "function refused it" in refused.report and not rounds(refused)
 
 
 def test_a_resume_tells_precisions_apart(optimize, tmp_path):
@@ -93,14 +93,3 @@ def test_a_resume_tells_precisions_apart(optimize, tmp_path):
         ferry.predict(optimize(model, x[:8], 0.03), x, **options)
     with pytest.raises(ValueError, match="float16, and now to full precision"):
         ferry.predict(optimize(model, x[:8], None), x, **options)
-
-
-@pytest.mark.skipif(not openvino_graph.supports("int8"), reason="needs int8")
-def test_int8_scales_each_row_apart():
-    model = nn.Linear(256, 256, bias=False)
-    x = torch.randn(6, 256) * torch.logspace(-3, 3, 6)[:, None]
-    fast = ferry.optimize_for_inference(model, x, backend="openvino", tolerance=0.5)
-    wanted = model(x).detach()
-    assert "int8" in fast.steps
-    # One scale for all would make zeros of the small rows. Without VNNI, sums saturate a little.
-    assert ((fast(x) - wanted).norm(dim=1) / wanted.norm(dim=1)).max() < 0.3

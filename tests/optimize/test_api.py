@@ -15,16 +15,14 @@ from optimizing import (
     BranchesOnRows,
     BranchesOnValues,
     Counts,
+    Function,
     Hooked,
     Net,
-    NoBatchAxis,
-    OutputUsedTwice,
     Pruned,
     Random,
     SharedConvolution,
     Structured,
     Views,
-    WritesBetween,
     WritesIntoInput,
     assert_same,
     images,
@@ -32,7 +30,9 @@ from optimizing import (
 from torch import nn
 
 import torchferry as ferry
-from torchferry._optimize.steps import OPENVINO, PACK
+from torchferry._model.optimized import check_optimized_weights
+from torchferry._optimize.api import with_steps
+from torchferry._optimize.steps import COMPILE, OPENVINO
 from torchferry._optimize.trial import Trial
 
 real_time_ratio = Trial.time_ratio
@@ -40,16 +40,16 @@ may_drop = pytest.mark.filterwarnings("ignore:optimize_for_inference. Dropped:Ru
 
 
 @pytest.fixture(params=["torch", "openvino"])
-def quick(request):
-    return partial(ferry.optimize_for_inference, compile=False, backend=request.param)
+def quick(request, without_inductor):
+    return partial(ferry.optimize_for_inference, backend=request.param)
 
 
 @may_drop
 @pytest.mark.parametrize(
     "kind",
     [
-        *(OutputUsedTwice, SharedConvolution, WritesBetween, Hooked, BatchStatistics, Pruned),
-        *(NoBatchAxis, WritesIntoInput, BranchesOnRows, BranchesOnValues, Views),
+        *(SharedConvolution, Hooked, BatchStatistics, Pruned),
+        *(WritesIntoInput, BranchesOnRows, BranchesOnValues, Views),
     ],
 )
 def test_awkward_models_give_their_own_results(quick, kind):
@@ -124,7 +124,7 @@ def test_a_copy_that_still_depends_on_the_original_is_refused(quick):
 
 
 @may_drop
-def test_a_hook_still_sees_the_unfolded_output(quick):
+def test_a_hook_still_sees_its_layers_output(quick):
     model, seen, x = Net(), {}, images(3)
     model.conv.register_forward_hook(lambda module, inputs, output: seen.update(conv=output))
     quick(model, images(2))(x)
@@ -148,6 +148,34 @@ def test_new_weights_dtypes_gradients_and_pickling(quick):
     assert_same(twin.double(), model.double(), x.double())
 
 
+def test_a_write_through_data_shows_at_the_next_check(quick):
+    fast, x = quick(Net(), images(2)), images(3)
+    before = fast(x)
+    for factor in (4, 0.25):
+        fast.conv.weight.data[-1, -1, -1, -1] *= factor
+        check_optimized_weights([nn.Sequential(fast)])
+        assert fast._runner._suits((x,), {}) == (factor < 1)
+        assert_same(fast, fast.module, x)
+    assert torch.equal(fast(x), before)
+
+
+def test_a_pickle_names_no_private_module_and_keeps_the_wrappers_hooks(quick):
+    fast, x = quick(nn.Linear(3, 2), torch.randn(2, 3)), torch.randn(4, 3)
+    assert b"torchferry._" not in pickle.dumps(fast)
+    fast.register_forward_hook(lambda module, inputs, output: -output)
+    for twin in (copy.copy(fast), copy.deepcopy(fast)):
+        assert twin.steps == fast.steps != ()
+        assert_same(twin, Function(lambda x: -fast.module(x)), x)
+
+
+def test_steps_that_are_gone_are_left_out():
+    model, x = nn.Linear(3, 2), torch.randn(2, 3)
+    assert with_steps(model, x, ("folded batch norm", "oneDNN packing"), None).steps == ()
+    fast = with_steps(model, x, ("OpenVINO", "int8"), 0.2)
+    assert fast.steps == (OPENVINO,)
+    assert_same(fast, model, x)
+
+
 def test_threads_share_one_model(quick):
     model, x = Net().eval(), images(12)
     with ThreadPoolExecutor(3) as pool:
@@ -158,7 +186,7 @@ def test_threads_share_one_model(quick):
 def test_many_models_of_one_class_keep_their_own_weights(quick):
     nets = [nn.Sequential(nn.Linear(3, 2)) for _ in range(10)]
     for fast, model in [(quick(model, torch.randn(2, 3)), model) for model in nets]:
-        assert fast.steps in ((PACK,), (OPENVINO,))
+        assert fast.steps in ((COMPILE,), (OPENVINO,))
         assert_same(fast, model, torch.randn(4, 3))
 
 
@@ -172,7 +200,7 @@ def test_bad_input_raises_the_models_error_and_endless_variety_stops_compiling(q
     with pytest.raises(RuntimeError, match="cannot be multiplied") as error:
         fast(torch.randn(2, 5))
     assert error.type is RuntimeError
-    assert fast.steps in ((PACK,), (OPENVINO,))
+    assert fast.steps in ((COMPILE,), (OPENVINO,))
     with pytest.warns(RuntimeWarning, match="uncompiled from now on") as caught:
         for name in "abcdefghijklmnop":
             assert_same(fast, model, torch.randn(2, 3), name)

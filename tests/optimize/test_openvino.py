@@ -1,4 +1,4 @@
-"""Where OpenVINO would silently differ from torch, and its telemetry."""
+"""Which calls go to OpenVINO, and its telemetry."""
 
 import os
 import subprocess
@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 import torch
-from optimizing import Hooked, Net, WritesIntoInput, assert_same, images
+from optimizing import Function, Hooked, Net, WritesIntoInput, assert_same, images
 from torch import nn
 
 import torchferry as ferry
@@ -16,15 +16,6 @@ from torchferry._optimize.openvino_graph import OpenVinoGraph
 from torchferry._optimize.trial import Trial
 
 optimize = partial(ferry.optimize_for_inference, backend="openvino")
-
-
-class Function(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
 
 
 @pytest.fixture
@@ -57,21 +48,6 @@ def test_one_row_may_take_another_path():
     fast = optimize(model, torch.randn(3, 2))
     for rows in (1, 4, 1):
         assert_same(fast, model, torch.randn(rows, 2))
-    assert fast.steps == ("OpenVINO",)
-
-
-def test_values_that_openvino_would_change_run_in_torch():
-    fast = optimize(Function(lambda x, n: (x.relu(), n + 1)), (torch.ones(2), torch.arange(2)))
-    assert fast(torch.tensor([1, torch.nan]), torch.arange(2))[0][1].isnan()
-    assert fast(torch.ones(2), torch.tensor([0, 2**40]))[1].tolist() == [1, 2**40 + 1]
-    assert fast.steps == ("OpenVINO",)
-
-
-@pytest.mark.parametrize("pick", [lambda x, i: x.gather(1, i[:, None]), lambda x, i: x[:, i]])
-def test_an_index_out_of_range_raises(pick):
-    fast = optimize(Function(pick), (torch.randn(2, 3), torch.arange(2)))
-    with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
-        fast(torch.randn(2, 3), torch.tensor([0, 3]))
     assert fast.steps == ("OpenVINO",)
 
 
@@ -135,45 +111,6 @@ def test_without_the_extra_the_error_names_it(tmp_path):
         "sys.modules['openvino'] = None\nferry.optimize_for_inference(net, x, backend='openvino')"
     )
     assert "torchferry[openvino]" in run(code, tmp_path).stderr
-
-
-@pytest.mark.parametrize(
-    ("function", "example"),
-    [
-        (lambda ids: ids % 1000, torch.arange(4)),
-        (lambda seconds: seconds // 3600, torch.arange(4)),
-        (lambda pixels: pixels + 200, torch.ones(4, dtype=torch.uint8)),
-        (lambda x: (x.double() - 1e9).float(), torch.ones(4)),
-    ],
-)
-def test_arithmetic_that_float32_would_spoil_stays_in_torch(function, example):
-    with pytest.warns(RuntimeWarning, match="not exact|float64"):
-        assert optimize(Function(function), example).steps == ()
-
-
-def test_a_large_integer_product_runs_in_torch():
-    model = Function(lambda users, items: users * 1000 + items)
-    fast = optimize(model, (torch.arange(4), torch.arange(4)))
-    for scale in (10, 10**5, 10**7):
-        inputs = torch.arange(4) * scale + 1, torch.arange(4) * 2 + 1
-        assert torch.equal(fast(*inputs), model(*inputs))
-    assert fast.steps == ("OpenVINO",)
-
-
-def test_a_wholly_masked_row_gives_what_torch_gives():
-    model = Function(lambda x, mask: nn.functional.scaled_dot_product_attention(x, x, x, mask))
-    x, mask = torch.randn(4, 2, 5, 8), torch.ones(4, 1, 1, 5, dtype=torch.bool)
-    fast = optimize(model, (x, mask))
-    mask[0] = False
-    assert_same(fast, model, x, mask)
-
-
-@pytest.mark.filterwarnings("ignore:The optimized model could not")
-def test_nearest_pixels_are_checked_at_each_size():
-    model = Function(lambda x: nn.functional.interpolate(x, size=(22, 46)))
-    fast = optimize(model, images(2))
-    for size in range(20, 34):
-        assert_same(fast, model, images(2, size=size))
 
 
 def test_an_input_that_the_model_ignores_is_left_out(runs):

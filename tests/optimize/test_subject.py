@@ -12,8 +12,8 @@ from torchferry._optimize.runner import Runner
 
 
 @pytest.fixture(params=["torch", "openvino"])
-def quick(request):
-    return partial(ferry.optimize_for_inference, compile=False, backend=request.param)
+def quick(request, without_inductor):
+    return partial(ferry.optimize_for_inference, backend=request.param)
 
 
 @pytest.fixture
@@ -27,6 +27,7 @@ def test_an_encoders_own_method_is_the_fast_one(quick, fast_calls, tmp_path_fact
     model = st.SentenceTransformer(saved(bert(hf.BertModel), tmp_path_factory), device="cpu")
     fast, wanted = quick(model, TEXTS[:3]), model.encode(TEXTS)
     twin = pickle.loads(pickle.dumps(fast))
+    assert b"torchferry._" not in pickle.dumps((fast.module, fast))
     for run in (fast.encode, twin.encode, partial(ferry.predict, fast)):
         fast_calls.clear()
         np.testing.assert_allclose(run(TEXTS), wanted, atol=1e-4)

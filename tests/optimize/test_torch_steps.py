@@ -12,18 +12,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from optimizing import (
-    BatchStatistics,
-    BranchesOnRows,
     BranchesOnValues,
-    Hooked,
+    Function,
     Net,
-    NoBatchAxis,
-    OutputUsedTwice,
-    Pruned,
-    SharedConvolution,
     Views,
-    WritesBetween,
-    WritesIntoInput,
     assert_same,
     images,
     norm,
@@ -31,81 +23,29 @@ from optimizing import (
 from torch import nn
 
 import torchferry as ferry
-from torchferry._optimize import rewrite
-from torchferry._optimize.steps import CHANNELS_LAST, COMPILE, FOLD, PACK
+from torchferry._optimize.api import with_steps
+from torchferry._optimize.steps import CHANNELS_LAST, COMPILE
 from torchferry._optimize.trial import Trial
-
-UNCOMPILED = (CHANNELS_LAST, FOLD, PACK)
 
 
 @pytest.fixture
-def graphs(monkeypatch):
-    """The graphs that have been built, after all their rewrites."""
-    built, finish = [], rewrite.finish
-    monkeypatch.setattr(rewrite, "finish", lambda frozen: (finish(frozen), built.append(frozen)))
-    return built
+def quick(without_inductor):
+    return lambda model, example: ferry.optimize_for_inference(model, example, backend="torch")
 
 
-def quick(model, example):
-    return ferry.optimize_for_inference(model, example, compile=False)
-
-
-def count_norms(frozen):
-    return sum(node.target is F.batch_norm for node in frozen.graph.nodes)
-
-
-@pytest.mark.parametrize(
-    ("kind", "norms_left"),
-    [
-        (OutputUsedTwice, 1),
-        (SharedConvolution, 0),
-        (WritesBetween, 1),
-        (Hooked, 1),
-        (BatchStatistics, 1),
-        (Pruned, 1),
-        (NoBatchAxis, 1),
-        (WritesIntoInput, 0),
-        (BranchesOnRows, 0),
-    ],
-)
-def test_only_safe_norms_are_folded(kind, norms_left, graphs):
-    model = kind()
-    fast = quick(model, images(2))
-    assert fast.steps == UNCOMPILED
-    assert {count_norms(frozen) for frozen in graphs} == {norms_left}
-    for rows in (1, 2, 3):
-        assert_same(fast, model, images(rows))
-
-
-@pytest.mark.parametrize(
-    ("layer", "kind", "shape"),
-    [
-        (nn.Conv1d(3, 4, 3, bias=False), nn.BatchNorm1d, (3, 8)),
-        (nn.Conv2d(3, 6, 3, padding="same", groups=3), nn.BatchNorm2d, (3, 6, 6)),
-        (nn.Conv2d(3, 4, (3, 2), (2, 1), (1, 2), (1, 2)), nn.BatchNorm2d, (3, 7, 6)),
-        (nn.Conv3d(3, 4, 2).double(), nn.BatchNorm3d, (3, 4, 4, 4)),
-    ],
-)
-def test_every_kind_of_convolution_is_folded(layer, kind, shape, graphs):
-    dtype = layer.weight.dtype
-    model = nn.Sequential(layer, norm(layer.out_channels, kind, affine=False, eps=0.1)).to(dtype)
-    fast = quick(model, np.random.default_rng(0).normal(size=(1, *shape)))
-    assert count_norms(graphs[-1]) == 0
-    assert_same(fast, model, torch.randn(3, *shape, dtype=dtype))
-
-
-def test_compiled_network_takes_any_batch_size_and_suits_predict(graphs):
+def test_compiled_network_takes_any_batch_size_and_suits_predict():
     model = nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), norm(32), nn.ReLU())
     fast = ferry.optimize_for_inference(model, images(4, 32), backend="torch")
-    assert fast.steps == (*UNCOMPILED, COMPILE)
-    graphs.clear()
+    assert fast.steps == (CHANNELS_LAST, COMPILE)
+    graphs = fast._runner._built.function._graphs
+    count = len(graphs)
     for rows in range(1, 16):
         assert_same(fast, model, images(rows, 32))
     x = images(11, 32)
     for batch_size in (None, 5):
         found = ferry.predict(fast, x.double().numpy(), batch_size=batch_size)
         np.testing.assert_allclose(found, model(x).detach(), atol=1e-4)
-    assert not graphs
+    assert len(graphs) == count
 
 
 def test_compiled_transformer_with_keywords():
@@ -120,27 +60,51 @@ def test_compiled_transformer_with_keywords():
 
     example = {"input_ids": np.ones((2, 7), "int64"), "attention_mask": np.ones((2, 7), "int64")}
     fast = ferry.optimize_for_inference(model, example, backend="torch")
-    assert fast.steps == (PACK, COMPILE)
+    assert fast.steps == (COMPILE,)
     for rows in (1, 5):  # The example had no padding.
         assert_same(fast, model, **tokens(rows))
     for bad in (20, -1):
-        with pytest.raises(IndexError, match=f"{bad} is out of range"):
+        with pytest.raises(IndexError, match="out of range"):
             fast(**tokens(5) | {"input_ids": torch.full((5, 7), bad)})
 
 
+def test_a_bad_index_raises_in_compiled_code():
+    def pick(x, *indices):
+        gathered, indexed, selected, scattered, put = indices
+        rows = torch.arange(len(x))[:, None]
+        results = (
+            x.gather(1, gathered),
+            x[rows, indexed],
+            x.index_select(1, selected[0]),
+            x.scatter_add(1, scattered, x),
+            x.index_put((rows, put), x, accumulate=True),
+        )
+        return [result.tanh() for result in results]
+
+    x = torch.randn(64, 4096)  # Large enough for a parallel loop, where an error would abort.
+    indices = [torch.randint(4096, x.shape) for _ in range(5)]
+    model = Function(pick)
+    fast = with_steps(model, (x, *indices), (COMPILE,), None)
+    for bad in range(5):
+        with pytest.raises((IndexError, RuntimeError), match=r"out of (bounds|range)"):
+            fast(x, *(index + 4096 * (n == bad) for n, index in enumerate(indices)))
+    assert_same(fast, model, x, *indices)
+    assert fast.steps == (COMPILE,)
+
+
 @pytest.mark.skipif(torch.__version__ < "2.12", reason="it cannot trace the fused layer")
-def test_sequence_length_may_vary(graphs):
+def test_sequence_length_may_vary(quick, without_inductor):
     model = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     fast = quick(model, {"src": torch.randn(2, 5, 8)})
-    graphs.clear()
+    without_inductor.clear()
     for length in range(2, 14):
         assert_same(fast, model, src=torch.randn(3, length, 8))
-    assert len(graphs) == 1
+    assert len(without_inductor) == 1
 
 
 def test_untraceable_control_flow_gives_one_warning_and_both_branches():
     model = BranchesOnValues()
-    with pytest.warns(RuntimeWarning, match=f"{FOLD} and {PACK} and {COMPILE}") as caught:
+    with pytest.warns(RuntimeWarning, match=COMPILE) as caught:
         fast = ferry.optimize_for_inference(model, images(2).abs(), backend="torch")
     assert len(caught) == 1
     assert fast.steps == (CHANNELS_LAST,)
@@ -148,16 +112,16 @@ def test_untraceable_control_flow_gives_one_warning_and_both_branches():
     assert_same(fast, model, -images(3).abs())
 
 
-def test_a_failing_step_does_not_cost_the_others():
+def test_a_failing_step_does_not_cost_the_others(quick):
     model = Views()
     with pytest.warns(RuntimeWarning, match=CHANNELS_LAST) as caught:
         fast = quick(model, images(2))
     assert len(caught) == 1
-    assert fast.steps == (FOLD,)
+    assert fast.steps == (COMPILE,)
     assert_same(fast, model, images(3))
 
 
-def test_a_step_that_changes_the_result_is_dropped():
+def test_a_step_that_changes_the_result_is_dropped(quick):
     class Masked(Net):
         def forward(self, x):
             y = super().forward(x).flatten(1) * 1e-6
@@ -171,22 +135,22 @@ def test_a_step_that_changes_the_result_is_dropped():
 @pytest.mark.parametrize(
     ("ratios", "kept"),
     [
-        ([1.0, 1.0, 1.0], ()),
-        ([1.5, 0.5, 1.5], (FOLD,)),
-        ([0.99, 0.98, 0.9], UNCOMPILED),
-        ([0.5, 1.0, 1.0], (CHANNELS_LAST,)),
+        ([1.0, 1.0], ()),
+        ([1.5, 0.5], (COMPILE,)),
+        ([0.99, 0.9], (CHANNELS_LAST, COMPILE)),
+        ([0.5, 1.0], (CHANNELS_LAST,)),
     ],
 )
-def test_only_steps_that_pay_are_kept(ratios, kept, monkeypatch):
+def test_only_steps_that_pay_are_kept(quick, ratios, kept, monkeypatch):
     ratios = iter(ratios)
     monkeypatch.setattr(Trial, "time_ratio", lambda *_: next(ratios))
     assert quick(Net(), images(2)).steps == kept
 
 
-def test_a_dropped_model_frees_its_weights(graphs):
+def test_a_dropped_model_frees_its_weights(quick, without_inductor):
     fast = quick(Net(), images(2))
-    held = [weakref.ref(item) for item in (fast.module.conv.weight, *graphs[-1].buffers())]
-    graphs.clear()
+    held = [weakref.ref(item) for item in (fast.module.conv.weight, *without_inductor)]
+    without_inductor.clear()
     del fast
     for _ in range(3):
         gc.collect()
@@ -246,12 +210,12 @@ def test_without_a_compiler_one_warning_and_no_setting_changed(tmp_path):
     done = subprocess.run(command, env=os.environ | changes, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     steps, (warning,) = json.loads(done.stdout)
-    assert tuple(steps) == UNCOMPILED
+    assert tuple(steps) == (CHANNELS_LAST,)
     assert "C++ compiler" in warning
 
 
-@pytest.mark.parametrize("ratios", [[0.5, 2, 2], [0.5, 0.5, 0.5]])
-def test_a_layout_that_fails_on_a_later_input_is_given_up(ratios, monkeypatch):
+@pytest.mark.parametrize("ratios", [[0.5, 2], [0.5, 0.5]])
+def test_a_layout_that_fails_on_a_later_input_is_given_up(quick, ratios, monkeypatch):
     class ViewsLarge(Net):
         def forward(self, x):
             y = super().forward(x)

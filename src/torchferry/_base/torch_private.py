@@ -118,10 +118,9 @@ def inductor(
     return compiled
 
 
-def example_of(node: fx.Node) -> Tensor:
-    """The fake tensor that Dynamo traced a node with, the only record of its shape and device."""
-    example: Tensor = node.meta["example_value"]
-    return example
+def run_uncompiled(node: fx.Node) -> None:
+    """Have the compiler call torch's own kernel for this node. No option does so for one graph."""
+    node.meta["should_fallback"] = True
 
 
 def compile_errors() -> tuple[type[Exception], ...]:
@@ -181,22 +180,3 @@ def cpu_has(dtype: torch.dtype) -> bool:
         return False
     name = "bf16" if dtype == torch.bfloat16 else "fp16"
     return bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")())
-
-
-def pack_convolution(weight: Tensor, geometry: list[Any], shape: list[int]) -> Tensor:
-    """Lay a weight out for oneDNN. `geometry` is the padding, stride, dilation and groups."""
-    packed: Tensor = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, shape)
-    return packed
-
-
-def pack_linear(weight: Tensor, rows: int) -> Tensor:
-    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
-    return packed
-
-
-def packed_operators() -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
-    """The convolution and linear layer that take packed weights, which the compiler can fuse."""
-    return (
-        torch.ops.mkldnn._convolution_pointwise.default,
-        torch.ops.mkldnn._linear_pointwise.default,
-    )

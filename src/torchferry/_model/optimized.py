@@ -22,16 +22,28 @@ class Optimization(ABC):
     def reuses_memory(self) -> bool:
         """Whether its activations stay in place from one batch to the next."""
 
+    @abstractmethod
+    def check_weights(self) -> None:
+        """Run in torch while the weights differ from those that its graphs were made from."""
 
-class LibraryWrapper(nn.Module):
-    """The base of a wrapper around an optimized copy of another library's model."""
 
-    _library_model: Any
+class Wrapper(nn.Module):
+    """The base of what `optimize_for_inference` returns."""
+
+    _library_model: Any = None
 
 
 def unwrapped(model: Any) -> Any:
     """Return the pipeline or encoder inside an optimized wrapper, or else `model` itself."""
-    return model._library_model if isinstance(model, LibraryWrapper) else model
+    if isinstance(model, Wrapper) and model._library_model is not None:
+        return model._library_model
+    return model
+
+
+def check_optimized_weights(modules: Sequence[nn.Module]) -> None:
+    """Make optimized models follow writes through `.data`. Call it at the start of each job."""
+    for optimization in optimizations_in(modules):
+        optimization.check_weights()
 
 
 def optimizations_in(modules: Sequence[nn.Module]) -> list[Optimization]:

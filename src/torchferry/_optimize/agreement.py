@@ -43,17 +43,18 @@ def check(expected: Any, found: Any, tolerance: Tolerance = None) -> float:
 
 
 def check_roughly(expected: Any, found: Any, limit: float) -> None:
-    """Catch a wrong graph, but not rounding: at low precision a label may flip in a rare row."""
+    """Raise if floats move by more than `limit`. Labels may differ, as rounding can flip one."""
     if not (error := largest_error(expected, found)) <= limit:
         raise Disagreement(f"A row moves by {error:.2g}.", error)
 
 
 def largest_error(expected: Any, found: Any) -> float:
-    """The norm of a row's difference, over the larger of its own norm and the median row's.
+    """Return the largest norm of a row's difference, over its own norm or the median row's.
 
     Each array of floats counts apart. Python's floats count together, by the items of a list.
     """
-    errors, scalars = [0.0], dict[object, list[tuple[Any, Any]]]()
+    errors = [0.0]
+    scalars: dict[object, list[tuple[Any, Any]]] = {}
 
     def measure(path: Path, old: Any, new: Any) -> None:
         if isinstance(old, float | np.floating):
@@ -69,8 +70,9 @@ def largest_error(expected: Any, found: Any) -> float:
 
     tree.map_with_path(measure, expected, found)
     if scalars:
-        pairs = (torch.tensor(row, dtype=torch.float64).T[:, None] for row in scalars.values())
-        errors.append(_worst(*map(torch.cat, zip(*(_norms(*p) for p in pairs), strict=True))))
+        pairs = [torch.tensor(row, dtype=torch.float64).T[:, None] for row in scalars.values()]
+        sizes, differences = zip(*(_norms(old, new) for old, new in pairs), strict=True)
+        errors.append(_worst(torch.cat(sizes), torch.cat(differences)))
     return max(errors)
 
 
@@ -82,9 +84,10 @@ def _error_if_alike(expected: Any, found: Any) -> float | None:
 
 
 def _norms(old: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
-    """Of each row and of its difference. What is not finite must stay as it is."""
+    """Return the norm of each row and of its difference, which is infinite if a NaN moved."""
     precise = torch.complex128 if old.is_complex() else torch.float64
-    old, new = old.cpu().to(precise), new.cpu().to(precise)
+    old = old.cpu().to(precise)
+    new = new.cpu().to(precise)
     is_same = (old == new) | (old.isnan() & new.isnan())
     differences = torch.where(is_same, 0, new - old).abs().nan_to_num(torch.inf, torch.inf)
     return torch.where(old.isfinite(), old, 0).norm(dim=1), differences.norm(dim=1)
@@ -118,7 +121,8 @@ def _compare(path: Path, expected: Any, found: Any) -> None:
         return f"output{path} differs from the original's. {' '.join(detail.split())}"
 
     if isinstance(expected, float | np.floating):
-        expected, found = torch.tensor(float(expected)), torch.tensor(float(found))
+        expected = torch.tensor(float(expected))
+        found = torch.tensor(float(found))
     if (values := _as_tensor(expected)) is not None:
         relative, absolute = _tolerances(values)
         torch.testing.assert_close(
@@ -131,7 +135,7 @@ def _compare(path: Path, expected: Any, found: Any) -> None:
 
 
 def _tolerances(expected: Tensor) -> tuple[float, float]:
-    """Half of the dtype's digits must agree, in a value or at the scale of a typical one."""
+    """Return the `rtol` and `atol` at which half of the dtype's digits agree."""
     if not _is_inexact(expected):
         return 0, 0
     # CUDA runs float32 convolutions in TF32, which has the digits of float16.

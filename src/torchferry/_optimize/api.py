@@ -1,5 +1,6 @@
 """`optimize_for_inference`."""
 
+import functools
 import importlib.util
 import numbers
 import warnings
@@ -16,7 +17,8 @@ from torchferry._convert.devices import CPU
 from torchferry._optimize import openvino_graph
 from torchferry._optimize.agreement import Tolerance
 from torchferry._optimize.cache import Cache
-from torchferry._optimize.module import Optimized
+from torchferry._optimize.module import Optimized, OwnForward
+from torchferry._optimize.runner import Runner
 from torchferry._optimize.search import Options, Search
 from torchferry._optimize.steps import Steps
 from torchferry._optimize.subject import Subject, subject_of
@@ -48,25 +50,27 @@ def optimize_for_inference(
             keywords. For the last three kinds of model, a list of raw rows.
         compile: `False` leaves out what is slow to set up: `torch.compile`, CUDA graphs, and
             OpenVINO unless `backend` names it.
-        tolerance: How far a row's output may move, as a fraction of its norm, which lets bfloat16,
-            float16 and int8 compete. A function `(original, candidate) -> bool` can judge instead.
+        tolerance: How far a row's output may move, as a fraction of its norm, which lets bfloat16
+            and float16 compete. A function `(original, candidate) -> bool` can judge instead.
         backend: `"torch"` or `"openvino"`. By default, the faster of those that are installed.
         cache: A folder that keeps the choice, so that a later process skips the search.
         progress: Whether to show the search. By default it shows if it takes long.
     """
     subject = subject_of(model, example)
-    options = Options(compile, _read_tolerance(tolerance), _backends(backend, compile, subject))
-    kept = None if cache is None else Cache(cache, subject, options)
+    options = Options(compile, _check_tolerance(tolerance), _backends(backend, compile, subject))
+    stored = None if cache is None else Cache(cache, subject, options)
     with _undisturbed(subject.module):
-        if kept is not None and (choice := kept.read()) is not None:
-            with suppress(Exception):  # On this example the choice fails, so it is made again.
-                best = Search(subject, options).rebuilt(choice[0])
-                best.report = choice[1]
+        if stored is not None and (choice := stored.read()) is not None:
+            steps, report = choice
+            with suppress(Exception):  # If the choice fails on this example, it is made again.
+                best = Search(subject, options).rebuilt(steps)
+                best.report = report
                 return best
         search = Search(subject, options)
         best = search.run(progress)
-    if kept is not None and (best.steps or not search.failures):  # The example may be to blame.
-        kept.write(best)
+    # If every step failed, the example may be to blame, so that is not stored.
+    if stored is not None and (best.steps or not search.failures):
+        stored.write(best)
     if search.failures:
         dropped = " ".join(
             f"Dropped {' and '.join(steps)} ({why})." for why, steps in search.failures.items()
@@ -75,14 +79,22 @@ def optimize_for_inference(
     return best
 
 
+# Pickles name these attributes, so that the classes can move. The names and arguments must stay.
+vars(optimize_for_inference).update(
+    restore_model=functools.partial(object.__new__, Optimized),
+    restore_runner=Runner,
+    restore_forward=OwnForward,
+)
+
+
 def with_steps(model: Any, example: Any, steps: Steps, tolerance: float | None) -> Optimized:
-    """The model with the steps that another process chose, checked on the example."""
+    """Return the model with the steps that another process chose, checked on the example."""
     subject = subject_of(model, example)
     with _undisturbed(subject.module):
         return Search(subject, Options(True, tolerance, ())).rebuilt(steps)
 
 
-def _read_tolerance(tolerance: Any) -> Tolerance:
+def _check_tolerance(tolerance: Any) -> Tolerance:
     if tolerance is None or callable(tolerance):
         return tolerance  # type: ignore[no-any-return]
     if isinstance(tolerance, bool) or not isinstance(tolerance, numbers.Real):
@@ -111,7 +123,7 @@ def _backends(backend: str | None, compile: bool, subject: Subject) -> tuple[str
 
 @contextmanager
 def _undisturbed(module: nn.Module) -> Iterator[None]:
-    """Leave the random state as it was, and the buffers, which calling a model may change."""
+    """Restore the random state and the buffers afterwards, since calls may change them."""
     held = [
         (layer, name, buffer)
         for layer in module.modules()

@@ -13,6 +13,7 @@ from torchferry._base.files import PathLike, atomic_write
 from torchferry._batch.digest import digest
 from torchferry._optimize.module import Optimized
 from torchferry._optimize.search import Options
+from torchferry._optimize.snapshot import hash_weights
 from torchferry._optimize.steps import ALL, Steps
 from torchferry._optimize.subject import Subject
 
@@ -38,11 +39,12 @@ class Cache:
             _hardware(subject.device),
         ]
         weights = dict(module.named_parameters()) | dict(module.named_buffers())
+        name = digest([repr(about), list(weights), hash_weights(weights.values()).hex()])
         Path(folder).mkdir(parents=True, exist_ok=True)  # Before the search, which takes long.
-        self._path = Path(folder, f"{digest([repr(about), list(weights), *weights.values()])}.json")
+        self._path = Path(folder, f"{name}.json")
 
     def read(self) -> tuple[Steps, str] | None:
-        """The steps and the report. A damaged file is as good as none."""
+        """Return the steps and the report, or `None` for a missing, damaged or outdated file."""
         with suppress(OSError, ValueError, LookupError, TypeError):
             stored = json.loads(self._path.read_bytes())
             if set(stored["steps"]) <= set(ALL):
@@ -56,7 +58,7 @@ class Cache:
 
 
 def _code_of(function: Any) -> Any:
-    """What stays the same from one process to the next."""
+    """Return the parts of a function's code that are the same in every process."""
     if (code := getattr(function, "__code__", None)) is None:
         return type(function).__qualname__
     constants = [value for value in code.co_consts if isinstance(value, int | float | str)]

@@ -5,26 +5,32 @@ from typing import Any
 
 from torch import nn
 
-from torchferry._model.adapters import foreign_model
-from torchferry._model.optimized import LibraryWrapper
+from torchferry._base.pickling import public_call
+from torchferry._model.optimized import Wrapper
 from torchferry._optimize.runner import Runner
-from torchferry._optimize.steps import ALL, Steps
+from torchferry._optimize.steps import Steps
 
 
-class Optimized(nn.Module):
+class Optimized(Wrapper):
     """A frozen wrapper, always in eval mode, that runs `module` with `steps` applied.
 
     The model's other attributes show through. `report` tells how the steps were chosen.
+
+    A `library_model`, such as an encoder or a pipeline, is called itself: the runner takes the
+    place of its network's `forward`, so the library's own methods are the fast ones too.
     """
 
     module: Any
     _runner: Runner
     report = ""
 
-    def __init__(self, module: Any, runner: Runner) -> None:
+    def __init__(self, module: Any, runner: Runner, library_model: Any = None) -> None:
         super().__init__()
         self.training = False
-        vars(self).update(_runner=runner)
+        # Past `nn.Module.__setattr__`, which would register an encoder as a second submodule.
+        vars(self).update(_runner=runner, _library_model=library_model)
+        if library_model is not None:
+            vars(self).update(_ferry_whole=library_model)
         self.module = module
 
     @property
@@ -32,10 +38,12 @@ class Optimized(nn.Module):
         return self._runner.steps
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._runner(*args, **kwargs)
+        if self._library_model is None:
+            return self._runner(*args, **kwargs)
+        return self._library_model(*args, **kwargs)
 
     def train(self, mode: bool = True) -> "Optimized":
-        """Does nothing, so that training a larger model cannot move the statistics in this one."""
+        """Do nothing, so that training a larger model cannot move the statistics in this one."""
         return self
 
     def extra_repr(self) -> str:
@@ -56,36 +64,19 @@ class Optimized(nn.Module):
         else:
             super().__setattr__(name, value)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = self.__getstate__()  # type: ignore[no-untyped-call]
+        return *public_call("optimize_for_inference.restore_model"), state
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_runner" not in state:  # The first release's, which may name a step that is gone.
-            steps = tuple(step for step in state.pop("steps") if step in ALL)
-            state["_runner"] = Runner(state["_modules"]["module"], steps)
+        if "_runner" not in state:  # From the first release.
+            state["_runner"] = Runner(state["_modules"]["module"], state.pop("steps"))
+        if "_ferry_whole" in state:  # From the second.
+            state["_library_model"] = state["_ferry_whole"]
         super().__setstate__(state)  # type: ignore[no-untyped-call]
 
 
-class OptimizedWhole(Optimized, LibraryWrapper):
-    """Another library's model, whose network has the runner in place of its `forward`.
-
-    So the library's own methods, such as `encode`, are the fast ones.
-    """
-
-    def __init__(self, model: Any, runner: Runner) -> None:
-        foreign = foreign_model(model)
-        assert foreign is not None
-        super().__init__(foreign.owner, runner)
-        vars(self).update(_library_model=model, _ferry_whole=model)
-        if foreign.owner is not foreign.module:  # So that a pipeline's weights are ours too.
-            self.add_module("_network", foreign.module)
-
-    def install(self) -> None:
-        vars(self._runner.module.network)["forward"] = self._runner
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._library_model(*args, **kwargs)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state.setdefault("_library_model", state["_ferry_whole"])
-        super().__setstate__(state)
+OptimizedWhole = Optimized  # The second release's pickles name it.
 
 
 class OwnForward(nn.Module):
@@ -93,7 +84,8 @@ class OwnForward(nn.Module):
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
-        self.network, self.training = network, False
+        self.network = network
+        self.training = False
 
     @property
     def signature(self) -> inspect.Signature:
@@ -101,3 +93,6 @@ class OwnForward(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return type(self.network).forward(self.network, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return public_call("optimize_for_inference.restore_forward", self.network)

@@ -12,17 +12,22 @@ import torch
 from torch import Tensor
 
 from torchferry._base.extras import require
-from torchferry._optimize.openvino_limits import add_range_checks, check_arithmetic, is_ordinary
-from torchferry._optimize.steps import BFLOAT16, FLOAT16, INT8, Steps
+from torchferry._optimize.openvino_ops import add_domain_checks, check_program, in_domain, is_finite
+from torchferry._optimize.steps import BFLOAT16, FLOAT16
 
-_HINTS = {BFLOAT16: "bf16", FLOAT16: "f16"}
-_CAPABILITIES = {BFLOAT16: "BF16", FLOAT16: "FP16", INT8: "INT8"}
+_HINTS = {None: "f32", BFLOAT16: "bf16", FLOAT16: "f16"}
+_CAPABILITIES = {BFLOAT16: "BF16", FLOAT16: "FP16"}
+
+
+class Unsupported(Exception):
+    """A graph cannot stand in for the model in this call."""
 
 
 @functools.cache
 def load() -> Any:
     """Import OpenVINO so that it sends nothing: without its telemetry package it takes a stub."""
-    name, absent = "openvino_telemetry", object()
+    name = "openvino_telemetry"
+    absent = object()
     before: Any = sys.modules.get(name, absent)
     sys.modules[name] = None  # type: ignore[assignment]
     try:
@@ -40,27 +45,23 @@ def _core() -> Any:
     return load().Core()
 
 
-def supports(precision: str) -> bool:
-    return _CAPABILITIES[precision] in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+def supports(half: str) -> bool:
+    return _CAPABILITIES[half] in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
 class OpenVinoGraph:
     """Any number of threads may call it. Each takes an idle request, or makes one."""
 
-    def __init__(self, program: torch.export.ExportedProgram, precision: Steps) -> None:
-        check_arithmetic(program)
-        model = _converted(program)
+    def __init__(self, program: torch.export.ExportedProgram, half: str | None) -> None:
+        check_program(program)
+        model = _convert(program)
         # An input that the model ignores has been dropped.
         names = list(program.graph_signature.user_inputs)
         self._inputs = [names.index(min(port.names & set(names))) for port in model.inputs]
-        self._results = len(model.outputs)
-        add_range_checks(model, load().opset13)
-        if INT8 in precision:
-            from torchferry._optimize.int8 import quantize_products
-
-            quantize_products(model, load().opset13)
+        self._num_outputs = len(model.outputs)
+        add_domain_checks(model, program, load().opset13)
         options = {
-            "INFERENCE_PRECISION_HINT": next((_HINTS[p] for p in precision if p in _HINTS), "f32"),
+            "INFERENCE_PRECISION_HINT": _HINTS[half],
             "INFERENCE_NUM_THREADS": torch.get_num_threads(),
             "ENABLE_CPU_PINNING": False,  # Every process would pin itself to the same cores.
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
@@ -68,26 +69,27 @@ class OpenVinoGraph:
         self._compiled = _core().compile_model(model, "CPU", options)
         self._idle: deque[Any] = deque()
 
-    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor] | None:
-        """The results, or `None` for values that OpenVINO would not treat as torch does."""
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Return the results, or raise for values that OpenVINO would not treat as torch does."""
         arrays = [np.asarray(tensors[n].numpy(force=True), order="C") for n in self._inputs]
-        if not all(map(is_ordinary, arrays)):
-            return None
+        if not all(map(in_domain, arrays)):
+            raise Unsupported("An input holds a NaN, an infinity or a very large number.")
         try:
             request = self._idle.pop()
         except IndexError:
             request = self._compiled.create_infer_request()
         results = request.infer(arrays, share_inputs=True).to_tuple()
         self._idle.append(request)
-        outputs, faults = results[: self._results], results[self._results :]
-        # It also gives NaN or infinity where torch does not, as for a row that is wholly masked.
-        if any(faults) or not all(map(is_ordinary, outputs)):
-            return None
+        outputs = results[: self._num_outputs]
+        left_domain = any(results[self._num_outputs :])
+        if left_domain or not all(map(is_finite, outputs)):
+            raise Unsupported("The call meets a NaN, an infinity, or an integer out of range.")
         return [torch.from_numpy(output) for output in outputs]
 
 
-def _converted(program: torch.export.ExportedProgram) -> Any:
-    """Not by `convert_model`, which reports each call if the user has imported OpenVINO first."""
+def _convert(program: torch.export.ExportedProgram) -> Any:
+    """Return the program as an OpenVINO model."""
+    # `convert_model` would report each call, if the user has imported OpenVINO first.
     frontends = load().frontend
     # The front end does not keep the decoder alive.
     decoder = frontends.pytorch.fx_decoder.TorchFXPythonDecoder.from_exported_program(

@@ -6,89 +6,107 @@ import inspect
 import threading
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from torchferry import tree
 from torchferry._base import torch_private
+from torchferry._base.pickling import public_call
 from torchferry._convert.devices import is_out_of_memory
 from torchferry._model.copying import frozen_copy
 from torchferry._model.optimized import Optimization
 from torchferry._model.probe import is_measuring
 from torchferry._optimize import agreement
-from torchferry._optimize.converted import Converted, Exports, exporting
-from torchferry._optimize.exported import Unsupported
-from torchferry._optimize.graph import Traced
-from torchferry._optimize.snapshot import Snapshot
+from torchferry._optimize.compiled import Compiled
+from torchferry._optimize.converted import Converted, Exports, export_lock
+from torchferry._optimize.openvino_graph import Unsupported
+from torchferry._optimize.snapshot import Snapshot, hash_weights
 from torchferry._optimize.steps import (
+    ALL,
     CHANNELS_LAST,
+    COMPILE,
     CUDA_GRAPHS,
     HALF_DTYPES,
     OPENVINO,
-    TRACED,
     Steps,
-    precision_of,
+    half_of,
 )
 
 _CAST_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_MOST_REBUILDS = 2
+_MAX_REBUILDS = 2
 _is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
-class Runner(Optimization):
-    """Graphs are built at the first call, so it can be pickled and copied.
+class _Built(NamedTuple):
+    """The fast function, and the state of the module that it was made from."""
 
-    `limit` is the error beyond which a graph of low precision is taken to be wrong. During the
+    function: Callable[..., Any]
+    snapshot: Snapshot
+    weights_hash: bytes
+
+
+class Runner(Optimization):
+    """Builds its graphs at the first call, so it can be pickled and copied.
+
+    `limit` is the error beyond which a graph of half precision is taken to be wrong. During the
     search it `is_strict`, and raises where it would fall back.
     """
 
     def __init__(self, module: nn.Module, steps: Steps, limit: float = 0.0) -> None:
-        self.module, self.steps, self._limit = module, steps, limit
-        self.is_strict, self.exports = False, Exports()
-        self._built: tuple[Callable[..., Any], Snapshot] | None = None
-        self._thread, self._lock = threading.get_ident(), threading.Lock()
+        self.module = module
+        self.steps = tuple(step for step in steps if step in ALL)  # Stored ones may be gone.
+        self.is_strict = False
+        self.exports = Exports()
+        self._limit = limit
+        self._built: _Built | None = None
+        self._weights_differ = False
         self._rebuilds = 0
+        self._thread = threading.get_ident()
+        self._lock = threading.Lock()
+
+    @property
+    def precision(self) -> Steps:
+        return tuple(step for step in self.steps if step in HALF_DTYPES)
+
+    @property
+    def reuses_memory(self) -> bool:
+        return OPENVINO in self.steps
+
+    def check_weights(self) -> None:
+        if (built := self._built) is not None:
+            self._weights_differ = hash_weights(built.snapshot.weights) != built.weights_hash
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.is_strict:
-            return self._run(self._build()[0], args, kwargs)
+            return self._run(self._build().function, args, kwargs)
         if not self._suits(args, kwargs):
-            return self._plainly(args, kwargs)
-        versions = _versions(args, kwargs)
+            return self._run_in_torch(args, kwargs)
+        versions = _input_versions(args, kwargs)
+        failure = None
         try:
-            fast, snapshot = self._build()
-            if snapshot.holds():
-                return self._run(fast, args, kwargs)
+            built = self._build()
+            if built.snapshot.holds():
+                return self._run(built.function, args, kwargs)
             self._rebuild_if_only_settings_changed()
-            reason = None
         except Unsupported:
-            reason = None
+            pass
         except Exception as error:
             is_callers = is_out_of_memory(error) or type(error) is IndexError
-            if is_callers or _versions(args, kwargs) != versions:
+            if is_callers or _input_versions(args, kwargs) != versions:
                 raise
-            reason = describe(error)
-        output = self._plainly(args, kwargs)  # Bad input raises here, and costs no step.
-        if reason is not None and self._has_graph():
-            self._give_up(tuple(step for step in self.steps if step == CHANNELS_LAST), reason)
+            failure = describe(error)
+        output = self._run_in_torch(args, kwargs)  # Bad input raises here, and costs no step.
+        if failure is not None and self._has_graph():
+            self._fall_back_to((CHANNELS_LAST,) if CHANNELS_LAST in self.steps else (), failure)
         return output
 
-    def _rebuild_if_only_settings_changed(self) -> None:
-        """As saving a Hugging Face model changes its configuration."""
-        if OPENVINO not in self.steps or self._rebuilds >= _MOST_REBUILDS:
-            return
-        with exporting:
-            snapshot = self._build()[1]
-            has_hooks = any(torch_private.forward_hooks(torch_private.all_modules(self.module)))
-            if not snapshot.holds() and snapshot.has_same_weights() and not has_hooks:
-                self._built, self.exports, self._rebuilds = None, Exports(), self._rebuilds + 1
-
     def _has_graph(self) -> bool:
-        return bool(self.steps) and self.steps != (CHANNELS_LAST,)
+        return self.steps not in ((), (CHANNELS_LAST,))
 
     def _suits(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether the fast function may make this call."""
         if not self._has_graph() or torch.compiler.is_compiling() or is_measuring():
             return False
         # A CUDA graph has one set of buffers, in which two threads would mix their rows.
@@ -96,34 +114,35 @@ class Runner(Optimization):
             return False
         if OPENVINO in self.steps and (torch.is_autocast_enabled("cpu") or _is_tracing()):
             return False
-        return not torch.is_grad_enabled() or not any(
+        needs_gradient = torch.is_grad_enabled() and any(
             isinstance(leaf, Tensor) and leaf.requires_grad for leaf in tree.leaves((args, kwargs))
         )
+        return not needs_gradient and not self._weights_differ
 
     def _run(self, fast: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with torch.no_grad():
             return self._restore_layout(fast(*args, **kwargs))
 
-    def _plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run_in_torch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if OPENVINO in self.steps and not torch.compiler.is_dynamo_compiling():
-            with exporting:  # Another thread's export puts fake weights into the module.
+            with export_lock:  # Another thread's export puts fake weights into the module.
                 return self.module(*args, **kwargs)
         if CHANNELS_LAST not in self.steps:
             return self._restore_layout(self.module(*args, **kwargs))
-        versions = _versions(args, kwargs)
+        versions = _input_versions(args, kwargs)
         try:
             return self._restore_layout(self.module(*args, **kwargs))
         except RuntimeError as error:
-            if is_out_of_memory(error) or _versions(args, kwargs) != versions:
+            if is_out_of_memory(error) or _input_versions(args, kwargs) != versions:
                 raise
-            reason = describe(error)
+            failure = describe(error)
         # The layout may be at fault, as for a `view` in a branch that the example did not take.
         output = set_layout(frozen_copy(self.module), channels_last=False)(*args, **kwargs)
         set_layout(self.module, channels_last=False)
-        self._give_up((), reason)
+        self._fall_back_to((), failure)
         return output
 
-    def _give_up(self, steps: Steps, reason: str) -> None:
+    def _fall_back_to(self, steps: Steps, reason: str) -> None:
         self.steps = steps
         warnings.warn(
             "The optimized model could not make this call, and runs uncompiled from now on. "
@@ -133,48 +152,54 @@ class Runner(Optimization):
         )
 
     def _restore_layout(self, output: Any) -> Any:
-        """The steps make images channels-last, which would break a `view` in the caller's code."""
-        return (
-            tree.map(_contiguous, output) if self.steps and OPENVINO not in self.steps else output
-        )
+        """Make images contiguous again. Channels-last would break a `view` in the caller's code."""
+        if not self.steps or OPENVINO in self.steps:
+            return output
+        return tree.map(_contiguous, output)
 
-    def _build(self) -> tuple[Callable[..., Any], Snapshot]:
+    def _build(self) -> _Built:
         with self._lock:
             if self._built is None:
                 with torch.inference_mode(False):
-                    is_guarded = OPENVINO not in self.steps and not precision_of(self.steps)
-                    self._built = self._fast(), Snapshot(self.module, hooks_only=is_guarded)
+                    # Dynamo watches the attributes itself, unless it is given a cast copy.
+                    watches_attributes = OPENVINO in self.steps or bool(self.precision)
+                    function = self._apply_steps()
+                    snapshot = Snapshot(self.module, attributes=watches_attributes)
+                    self._built = _Built(function, snapshot, hash_weights(snapshot.weights))
             return self._built
 
-    def _fast(self) -> Callable[..., Any]:
-        precision = precision_of(self.steps)
+    def _apply_steps(self) -> Callable[..., Any]:
+        half = half_of(self.steps)
         if OPENVINO in self.steps:
             roughly = functools.partial(agreement.check_roughly, limit=self._limit)
-            agree = roughly if precision else agreement.check
-            return Converted(self.module, precision, agree, self.exports)
-        dtype = HALF_DTYPES[precision[0]] if precision else None
-        module = self.module if dtype is None else _with_cast_weights(self.module, dtype)
-        fast = Traced(module, self.steps) if any(step in TRACED for step in self.steps) else module
-        if dtype is None:
+            return Converted(self.module, half, roughly if half else agreement.check, self.exports)
+        module = _with_cast_weights(self.module, HALF_DTYPES[half]) if half else self.module
+        fast = Compiled(module, CUDA_GRAPHS in self.steps) if COMPILE in self.steps else module
+        if half is None:
             return fast
         device = torch_private.all_tensors(module)[0].device
-        return functools.partial(_autocast, fast, device.type, dtype)
+        return functools.partial(_autocast, fast, device.type, HALF_DTYPES[half])
 
-    @property
-    def precision(self) -> Steps:
-        return precision_of(self.steps)
-
-    @property
-    def reuses_memory(self) -> bool:
-        return OPENVINO in self.steps
+    def _rebuild_if_only_settings_changed(self) -> None:
+        """Drop OpenVINO's graphs after a change of settings, such as `save_pretrained` makes."""
+        if OPENVINO not in self.steps or self._rebuilds >= _MAX_REBUILDS:
+            return
+        with export_lock:
+            snapshot = self._build().snapshot
+            has_hooks = any(torch_private.forward_hooks(torch_private.all_modules(self.module)))
+            if not snapshot.holds() and snapshot.has_same_versions() and not has_hooks:
+                self._built = None
+                self.exports = Exports()
+                self._rebuilds += 1
 
     @property
     def __signature__(self) -> inspect.Signature:
-        """Libraries pick the keywords that they pass by their model's `forward`."""
+        """The model's own, by which libraries pick the keywords that they pass."""
         return getattr(self.module, "signature", None) or inspect.signature(self.module.forward)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Runner, (self.module, self.steps, self._limit)
+        arguments = self.module, self.steps, self._limit
+        return public_call("optimize_for_inference.restore_runner", *arguments)
 
 
 def set_layout(module: nn.Module, *, channels_last: bool) -> nn.Module:
@@ -189,7 +214,7 @@ def set_layout(module: nn.Module, *, channels_last: bool) -> nn.Module:
 
 
 def _with_cast_weights(module: nn.Module, dtype: torch.dtype) -> nn.Module:
-    """A twin whose products' weights are cast once. Autocast would cast them at every call."""
+    """Return a copy whose products' weights are cast once, as autocast would at every call."""
     twin = copy.deepcopy(module, {id(t): t for t in torch_private.all_tensors(module)})
     for layer in twin.modules():
         if type(layer) in _CAST_LAYERS:
@@ -209,14 +234,14 @@ def _autocast(
 
 
 def describe(error: Exception) -> str:
-    """A one-line summary of an error. The compiler's run to pages."""
+    """Summarize an error in one line. The compiler's run to pages."""
     summary = " ".join(str(error).split("\n\n")[0].split())
     is_ours = isinstance(error, agreement.Disagreement | Unsupported | NotImplementedError)
     return summary[:300] if is_ours else f"{type(error).__name__}: {summary[:300]}"
 
 
-def _versions(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int]:
-    """A call that has written into its input cannot be made again."""
+def _input_versions(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int]:
+    """Return what shows that a call has written into its input, and so cannot be made again."""
     tensors = (leaf for leaf in (*args, *kwargs.values()) if isinstance(leaf, Tensor))
     return [torch_private.version(tensor) for tensor in tensors if not tensor.is_inference()]
 

@@ -17,7 +17,7 @@ from torchferry._model.adapters.libraries import ForeignModel, library_bases
 from torchferry._model.caller import Caller, spread
 from torchferry._model.copying import frozen_copy
 from torchferry._model.optimized import unwrapped
-from torchferry._optimize.module import Optimized, OptimizedWhole, OwnForward
+from torchferry._optimize.module import Optimized, OwnForward
 from torchferry._optimize.runner import Runner
 from torchferry._optimize.steps import Steps
 
@@ -27,7 +27,7 @@ _NO_ROWS = "example has no rows. Pass a batch like those that the model will get
 def subject_of(model: Any, example: Any) -> "Subject":
     foreign = foreign_model(model)
     if foreign is not None and not (foreign.takes_tensors and raw.holds_tensors(example)):
-        return WholeSubject(unwrapped(model), foreign, example)
+        return LibrarySubject(unwrapped(model), foreign, example)
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"model must be a torch.nn.Module, not a {type(model).__name__}. "
@@ -43,12 +43,14 @@ class Subject:
 
     def __init__(self, model: nn.Module, example: Any) -> None:
         self.model: Any = model
-        self.module, caller = model, Caller(model)
-        self.device, self.floats = caller.device, caller.floats
+        self.module = model
+        caller = Caller(model)
+        self.device = caller.device
+        self.floats = caller.floats
         (self.example,) = to_device(detach(to_tensor((example,))), self.device, dtype=self.floats)
 
     def batches(self) -> list[Any]:
-        """The example and a batch of another size, one of which has one row."""
+        """Return the example and a batch of another size. The first has one row."""
         rows = next((len(leaf) for leaf in tree.leaves(self.example) if _has_rows(leaf)), None)
         if rows is None:
             return [self.example]
@@ -62,14 +64,17 @@ class Subject:
         return frozen_copy(model)
 
     def network(self, model: Any) -> nn.Module:
-        """The part of a copy that the steps apply to."""
+        """Return the part of a copy that the steps apply to."""
         return model  # type: ignore[no-any-return]
 
     def optimized(self, model: Any, steps: Steps, limit: float) -> Optimized:
         return Optimized(model, Runner(model, steps, limit))
 
+    def activate(self, model: Optimized) -> None:
+        """Make calls to a candidate run its steps. Those to a plain module's always do."""
+
     def caller(self, model: Any) -> Callable[[Any], Any]:
-        """The original or a candidate, as a function of a batch."""
+        """Return the original or a candidate, as a function of a batch."""
         return lambda batch: spread(model, batch)
 
 
@@ -77,10 +82,15 @@ def _has_rows(leaf: object) -> TypeGuard[Tensor]:
     return isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf.dim() > 0
 
 
-class WholeSubject(Subject):
+class LibrarySubject(Subject):
+    """An encoder or a pipeline, with a list of raw rows as its example."""
+
     def __init__(self, model: Any, foreign: ForeignModel, example: Any) -> None:
-        self.model, self.module, caller = model, foreign.module, Caller(foreign.module)
-        self.device, self.floats = caller.device, caller.floats
+        self.model = model
+        self.module = foreign.module
+        caller = Caller(foreign.module)
+        self.device = caller.device
+        self.floats = caller.floats
         self.example = list(example) if isinstance(example, list | Rows) else raw.rows_of(example)
         if self.example is None:
             raise TypeError(f"example must be a list of rows, not {example!r:.200}.")
@@ -106,14 +116,22 @@ class WholeSubject(Subject):
         return module  # type: ignore[no-any-return]
 
     def optimized(self, model: Any, steps: Steps, limit: float) -> Optimized:
-        return OptimizedWhole(model, Runner(OwnForward(self.network(model)), steps, limit))
+        foreign = _foreign(model)
+        runner = Runner(OwnForward(self.network(model)), steps, limit)
+        optimized = Optimized(foreign.owner, runner, library_model=model)
+        if foreign.owner is not foreign.module:  # So that a pipeline's weights are ours too.
+            optimized.add_module("_network", foreign.module)
+        return optimized
+
+    def activate(self, model: Optimized) -> None:
+        vars(model._runner.module.network)["forward"] = model._runner
 
     def caller(self, model: Any) -> Callable[[Any], Any]:
-        foreign = _foreign(model)
+        foreign = _foreign(unwrapped(model))
 
         def call(rows: list[Any]) -> Any:
-            if isinstance(model, OptimizedWhole):  # Candidates share a copy, and take turns on it.
-                model.install()
+            if isinstance(model, Optimized):  # Candidates share a copy, and take turns on it.
+                self.activate(model)
             output = foreign(rows)
             return list(output) if isinstance(output, Rows) else output
 

@@ -14,19 +14,23 @@ from torchferry._optimize.subject import Subject
 
 Model = Callable[[Any], Any]
 
-_MIN_ROUNDS, _MIN_SECONDS = 9, 0.3
-_FEWEST_ROUNDS, _MOST_SECONDS = 3, 4.0  # For a slow model, whose calls vary less.
-_ROUGHLY = 0.2
+_USUAL_ROUNDS = 9
+_MIN_ROUNDS = 3  # For a slow model, whose calls vary less.
+_MIN_SECONDS = 0.3
+_MAX_SECONDS = 4.0
+_ROUGH_LIMIT = 0.2
 
 
 class Trial:
     """Test batches made from the example, with the original model's output for each."""
 
     def __init__(self, subject: Subject, tolerance: Tolerance) -> None:
-        self._example, self._tolerance = subject.example, tolerance
-        self._device, model = subject.device, subject.caller(subject.model)
-        # An error that rounding cannot explain, on rows that the tolerance does not speak of.
-        self.limit = max(_ROUGHLY, 2 * tolerance) if isinstance(tolerance, float) else _ROUGHLY
+        self._example = subject.example
+        self._device = subject.device
+        self._tolerance = tolerance
+        # On rows outside the example, an error beyond this is more than rounding.
+        self.limit = max(_ROUGH_LIMIT, 2 * tolerance if isinstance(tolerance, float) else 0)
+        model = subject.caller(subject.model)
         self._cases = []
         for inputs in subject.batches():
             try:
@@ -36,7 +40,9 @@ class Trial:
                 if inputs is self._example:
                     raise
 
-    def check(self, candidate: Model, is_exact: bool = True, one_row_first: bool = True) -> float:
+    def check(
+        self, candidate: Model, *, is_exact: bool = True, one_row_first: bool = True
+    ) -> float:
         """Return the candidate's error on the example, or raise if it is not the original.
 
         Dynamo fixes the first size that it sees, and lets it vary once it sees another. One row
@@ -54,7 +60,7 @@ class Trial:
         return error
 
     def time_ratio(self, candidate: Model, baseline: Model) -> float:
-        """The candidate's best time over the baseline's. A busy machine only ever adds time."""
+        """Return the candidate's best time over the baseline's. Load only ever adds time."""
         ours: list[float] = []
         theirs: list[float] = []
         start = time.perf_counter()
@@ -78,8 +84,8 @@ class Trial:
 
 
 def _needs_more(rounds: int, seconds: float) -> bool:
-    if rounds < _MIN_ROUNDS:
-        return rounds < _FEWEST_ROUNDS or seconds < _MOST_SECONDS
+    if rounds < _USUAL_ROUNDS:
+        return rounds < _MIN_ROUNDS or seconds < _MAX_SECONDS
     return seconds < _MIN_SECONDS
 
 
