@@ -17,7 +17,8 @@ def all_modules(root: nn.Module) -> list[nn.Module]:
     `Module.modules()` builds a name for each and takes a third as long as a small model's whole
     forward pass, which a `Predictor` would pay at every call.
     """
-    found, seen = [root], {id(root)}
+    found = [root]
+    seen = {id(root)}
     for module in found:
         for child in module._modules.values():
             if child is not None and id(child) not in seen:
@@ -87,7 +88,8 @@ def synced_buffers(wrapper: DistributedDataParallel) -> list[Tensor]:
 @contextmanager
 def no_buffer_sync(wrapper: DistributedDataParallel) -> Iterator[None]:
     """Stop DDP broadcasting its buffers inside the block."""
-    before, wrapper.require_forward_param_sync = wrapper.require_forward_param_sync, False
+    before = wrapper.require_forward_param_sync
+    wrapper.require_forward_param_sync = False
     try:
         yield
     finally:
@@ -121,13 +123,6 @@ def inductor(
 def run_uncompiled(node: fx.Node) -> None:
     """Have the compiler call torch's own kernel for this node. No option does so for one graph."""
     node.meta["should_fallback"] = True
-
-
-def compile_errors() -> tuple[type[Exception], ...]:
-    """What a compiled function raises when it could not be compiled, and so has not run."""
-    from torch._dynamo import exc
-
-    return exc.TorchDynamoException, exc.FailOnRecompileLimitHit
 
 
 def version(tensor: Tensor) -> int:

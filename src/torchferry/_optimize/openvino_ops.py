@@ -164,8 +164,9 @@ def _outside_domain(node: Any, varies: list[bool], has_infinity: bool, ops: Any)
 
     if kind in ("Gather", "GatherElements") and varies[1]:
         axis = operands[2] if kind == "Gather" else np.int64(node.get_attributes()["axis"])
-        size = ops.convert(ops.gather(ops.shape_of(operands[0]), axis, np.int64(0)), np.float32)
-        return ops.logical_or(below(floats(1), 0), ops.greater_equal(floats(1), size))
+        size = ops.gather(ops.shape_of(operands[0]), axis, np.int64(0))
+        index = ops.convert(operands[1], np.int64)
+        return ops.logical_or(ops.less(index, np.int64(0)), ops.greater_equal(index, size))
     if kind.startswith(("GatherND", "Scatter")) and varies[1]:
         raise NotImplementedError(f"OpenVINO does not check the indices of {kind}")
     if kind == "Sqrt":

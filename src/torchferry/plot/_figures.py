@@ -56,8 +56,9 @@ def set_title(ax: "Axes", text: str, *, max_lines: int = 4) -> None:
 
 
 def one_line(text: str, width: int) -> str:
-    """Drawable text of at most `width` characters. Names often differ only at one end."""
-    text, half = _escaped(text), (width - 1) // 2
+    """Return drawable text of at most `width` characters, with its middle cut out."""
+    text = _escaped(text)
+    half = (width - 1) // 2
     return text if len(text) <= width else f"{text[: width - 1 - half]}…{text[-half:]}"
 
 

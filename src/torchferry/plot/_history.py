@@ -66,7 +66,7 @@ def _rows(history: object) -> list[Mapping[str, Any]]:
 
 
 def _steps(rows: list[Mapping[str, Any]]) -> list[int]:
-    """Each row's step, or nothing if "step" and "epoch" are not counters but ordinary metrics."""
+    """Return each row's step, or nothing if "step" and "epoch" are ordinary metrics."""
     counters = [row.get(name) for row in rows for name in _COUNTERS]
     if not all(isinstance(count, Real) and float(count).is_integer() for count in counters):
         return []

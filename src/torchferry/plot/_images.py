@@ -97,13 +97,13 @@ def cross_image(color: bool = False) -> Tensor:
 
 
 def pictures_in(sample: Any) -> list[Any]:
-    """The parts of a sample that can be drawn, with its image first."""
+    """Return the parts of a sample that can be drawn, with its image first."""
     leaves = tree.leaves(sample, is_leaf=is_values)
     return _image_first(sorted(filter(_is_picture, leaves), key=_pixels.is_mask))
 
 
 def _show_sample(sample: Any, ax: "Axes") -> None:
-    leaves, pictures = tree.leaves(sample, is_leaf=is_values), pictures_in(sample)
+    pictures = pictures_in(sample)
     if not pictures:
         raise ValueError(
             "A sample holds nothing of two or more axes to draw. Reshape flat images, "
@@ -114,7 +114,7 @@ def _show_sample(sample: Any, ax: "Axes") -> None:
     size = _pixels.read(first).shape[:2]
     masks = [
         _pixels.read(leaf)
-        for leaf in leaves
+        for leaf in tree.leaves(sample, is_leaf=is_values)
         if any(leaf is other for other in others)
         and (_pixels.is_mask(leaf) or _looks_like_mask(leaf, size))
     ]
@@ -129,7 +129,7 @@ def _show_sample(sample: Any, ax: "Axes") -> None:
 
 
 def _image_first(pictures: list[Any]) -> list[Any]:
-    """A plain mask may come before the image that it fits."""
+    """Swap the first two pictures if the first looks like a mask of the second."""
     if len(pictures) > 1 and not _pixels.is_mask(pictures[1]):
         mask, picture, *others = pictures
         with suppress(TypeError, ValueError):  # The second may be no image at all.
@@ -144,13 +144,9 @@ def _is_picture(leaf: object) -> bool:
 
 
 def _looks_like_mask(leaf: object, size: tuple[int, ...]) -> bool:
+    """Whether `leaf` has the image's size, and holds integers or only 0 and 1."""
     if tuple(getattr(leaf, "shape", ())) not in (size, (1, *size), (*size, 1)):
         return False
-    return _holds_classes(leaf)
-
-
-def _holds_classes(leaf: object) -> bool:
-    """Integers, or the floats 0 and 1 that a binary loss wants."""
     values = np.asarray(to_numpy(leaf))
     return values.dtype.kind in "biu" or bool(np.isin(values, (0, 1)).all())
 

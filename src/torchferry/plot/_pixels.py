@@ -39,8 +39,9 @@ def read(image: ArrayLike) -> Array:
     if pixels.ndim == 4 and len(pixels) == 1:
         pixels = pixels[0]
     if pixels.ndim == 3:
-        first, last = pixels.shape[0] in _CHANNELS, pixels.shape[-1] in _CHANNELS
-        if first and (not last or isinstance(image, Tensor)):
+        may_be_first = pixels.shape[0] in _CHANNELS
+        may_be_last = pixels.shape[-1] in _CHANNELS
+        if may_be_first and (not may_be_last or isinstance(image, Tensor)):
             pixels = np.moveaxis(pixels, 0, -1)
         if pixels.shape[-1] == 1:
             pixels = pixels[..., 0]
@@ -57,7 +58,8 @@ def value_range(pixels: Array) -> tuple[float, float]:
     if pixels.dtype == np.uint8:
         return 0, 255
     finite = np.ma.masked_invalid(pixels).compressed()
-    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 1)
+    low = float(finite.min()) if finite.size else 0
+    high = float(finite.max()) if finite.size else 1
     # Resizing, or undoing a normalisation, overshoots a little. That must not shift the contrast.
     if low >= -0.001 and high <= 1.001:
         return 0, 1
@@ -69,7 +71,8 @@ def value_range(pixels: Array) -> tuple[float, float]:
 def colours(pixels: Array, low: float | None, high: float | None) -> Array:
     """Scale a colour image into [0, 1]. A pixel that holds NaN becomes transparent."""
     usual_low, usual_high = value_range(pixels[..., :3])
-    low, high = usual_low if low is None else low, usual_high if high is None else high
+    low = usual_low if low is None else low
+    high = usual_high if high is None else high
     if not low < high:
         raise ValueError(f"vmin must be below vmax, but they are {low} and {high}.")
     values = np.ma.filled(pixels.astype(np.float64), np.nan)
@@ -83,14 +86,14 @@ def colours(pixels: Array, low: float | None, high: float | None) -> Array:
 
 def mask_colours(pixels: Array) -> Array:
     """Colour each class by its index alone. The background, 0, and negative indices are clear."""
-    classes, places = np.unique(pixels, return_inverse=True)
+    classes, inverse = np.unique(pixels, return_inverse=True)
     if pixels.ndim != 2 or not all(float(index).is_integer() for index in classes):
         raise ValueError(
             f"A mask holds one integer per pixel, not {pixels.dtype} values of shape "
             f"{pixels.shape}. Take the argmax of scores, or threshold them."
         )
     palette = np.array([_class_colour(int(index)) for index in classes])
-    return palette[places.reshape(pixels.shape)]
+    return palette[inverse.reshape(pixels.shape)]
 
 
 def mask_outlines(pixels: Array) -> Array:

@@ -15,7 +15,7 @@ _IGNORED = -100
 
 
 class Predictions(NamedTuple):
-    """The rows that have a label. `rows` are their places among all `total` rows."""
+    """The rows that have a label. `rows` are their indices among all `total` rows."""
 
     rows: Array
     total: int
@@ -31,10 +31,12 @@ class Predictions(NamedTuple):
 
 
 def read(outputs: Any, targets: Any, classes: Classes) -> Predictions:
+    """Check the arguments of `confusion` and `mistakes`, and turn them into class numbers."""
     is_mapping = isinstance(outputs, Mapping)
     logits = outputs.get("logits") if is_mapping else getattr(outputs, "logits", None)
     scores = _array("outputs", outputs if logits is None else logits)
-    true, names = _array("targets", targets), _names(classes)
+    true = _array("targets", targets)
+    names = _names(classes)
     if scores.ndim > 2 or true.ndim > 1 or len(scores) != len(true):
         raise ValueError(
             f"outputs has shape {scores.shape} and targets {true.shape}, but they must be (rows, "
@@ -44,18 +46,22 @@ def read(outputs: Any, targets: Any, classes: Classes) -> Predictions:
     if names is None and _is_text(scores) and _is_text(true):
         names = np.union1d(scores, true).tolist()
     true = _class_numbers("targets", true, names)
-    total, rows = len(true), np.flatnonzero(true != _IGNORED)
+    total = len(true)
+    rows = np.flatnonzero(true != _IGNORED)
     if not len(rows):
         raise ValueError(f"There is nothing to draw: targets has no label other than {_IGNORED}.")
-    scores, true = scores[rows], true[rows]
+    scores = scores[rows]
+    true = true[rows]
 
     threshold = None
-    count, reason = (None, "") if names is None else (len(names), f"classes has {len(names)} names")
     if scores.ndim == 1 and scores.dtype.kind != "f":
         predicted = _class_numbers("outputs", scores, names)
+        count = None if names is None else len(names)
+        reason = f"classes has {count} names"
     else:
         scores, threshold = _score_for_each_class(scores, rows)
-        predicted, count = scores.argmax(1), scores.shape[1]
+        predicted = scores.argmax(1)
+        count = scores.shape[1]
         reason = f"outputs has scores for {count} classes"
         if threshold:
             reason = "outputs has one float a row, a score for 2 classes (class numbers are ints)"
@@ -76,7 +82,7 @@ def read(outputs: Any, targets: Any, classes: Classes) -> Predictions:
 
 
 def _array(name: str, values: Any) -> Array:
-    """An array of numbers or text, without a last axis of size one."""
+    """Return an array of numbers or text, without a last axis of size one."""
     array: Array = np.asarray(to_numpy(values))
     if array.dtype.kind in "OT":
         kinds = {isinstance(item, str) for item in array.flat}

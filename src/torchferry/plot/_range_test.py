@@ -18,6 +18,7 @@ def range_test(
     mark: float | None,
     title: str,
 ) -> "Figure":
+    """Draw each step's loss and their moving average against the rate, with `mark` as a line."""
     figure = _figures.new_figure(6, 4)
     ax = figure.add_subplot(xscale="log", xlabel="learning rate", ylabel="loss")
     ax.plot(lrs, losses, ".", color="C0", alpha=0.35, label="each step")
@@ -25,7 +26,9 @@ def range_test(
     if mark is not None:
         ax.axvline(mark, color="C1", linestyle="--", label="suggestion")
     # A loss that has diverged would flatten the rest of the curve.
-    low, high = min(losses), max(losses[: max(int(np.argmin(smooth)) + 1, len(losses) // 2)])
+    before_divergence = max(int(np.argmin(smooth)) + 1, len(losses) // 2)
+    low = min(losses)
+    high = max(losses[:before_divergence])
     if low < high:
         ax.set_ylim(low - 0.05 * (high - low), high + 0.4 * (high - low))
     ax.legend(frameon=False)

@@ -1,11 +1,13 @@
-"""The images that a classifier got most wrong."""
+"""Plots of a classifier's results: the confusion matrix, and the images that it got most wrong."""
 
 import math
+from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from torchferry import rng
+from torchferry._base.extras import require
 from torchferry._base.messages import counted
 from torchferry._base.options import check_integer
 from torchferry._batch.samples import Rows
@@ -17,9 +19,77 @@ from torchferry.plot._predictions import Classes
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_MAX_WITH_COUNTS = 30  # Classes. Beyond that, a cell is too small for its number.
+_MAX_WITH_NAMES = 100
+_TICK_CHARACTERS = 24
+_TITLE_CHARACTERS = 16
+_CHARACTER_INCHES = 0.085
 _CELL_SIZE = (2.8, 2.8)
-_NAME_WIDTH = 16
 _SUM_TOLERANCE = 0.02  # Probabilities that were rounded to bfloat16 do not quite sum to one.
+
+
+def confusion(outputs: Any, targets: Any, *, classes: Classes = None) -> "Figure":
+    """Draw how often each true class, a row, was taken for each class, and return the figure.
+
+    Of more than 100 classes, it draws the 30 in the most frequent mistakes.
+
+    >>> figure = confusion([0, 1, 1], [0, 0, 1], classes=["cat", "dog"])
+    >>> figure.axes[0].images[0].get_array().tolist()
+    [[1, 1], [0, 1]]
+
+    Args:
+        outputs: For each row: logits or probabilities of all classes, the predicted class, or one
+            float for two classes. That is a logit, unless all lie within 0 and 1.
+        targets: Each row's class. Rows with -100 are left out.
+        classes: The names of the classes, in order or by number.
+    """
+    found = _predictions.read(outputs, targets, classes)
+    pairs = Counter(zip(found.true.tolist(), found.predicted.tolist(), strict=True))
+    shown, subtitle = _classes_to_show(pairs, list(found.names))
+    counts = np.array([[pairs[true, predicted] for predicted in shown] for true in shown])
+    names = [_figures.one_line(found.names[number], _TICK_CHARACTERS) for number in shown]
+
+    has_counts = len(shown) <= _MAX_WITH_COUNTS
+    cell = max(0.3, _CHARACTER_INCHES * (len(str(counts.max())) + 1)) if has_counts else 0.12
+    side = max(3.2, cell * len(shown))
+    margin = _CHARACTER_INCHES * max(map(len, names))
+    is_upright = margin < side / len(shown)
+    width = side + margin + (0.8 if has_counts else 1.8)
+    height = side + 1.1 + (0 if is_upright else margin)
+    figure = _figures.new_figure(width, height)
+    ax = figure.add_subplot()
+    # On a linear scale, rare mistakes would vanish beside the diagonal.
+    norm = require("matplotlib.colors", "plot").PowerNorm(0.5, 0, max(counts.max(), 1))
+    cells = ax.imshow(counts, cmap="Blues", norm=norm, interpolation="nearest")
+    if has_counts:
+        for row, col in np.argwhere(counts):
+            colour = "white" if norm(counts[row, col]) > 0.6 else "black"
+            ax.text(col, row, str(counts[row, col]), color=colour, ha="center", va="center", size=9)
+    else:
+        ticks = require("matplotlib.ticker", "plot").MaxNLocator(integer=True)
+        figure.colorbar(cells, label="rows", ticks=ticks, shrink=0.5, pad=0.02)
+    style = {"fontsize": 9 if has_counts else 7, **_figures.PLAIN_TEXT}
+    ax.set_xticks(range(len(shown)), names, rotation=0 if is_upright else 90, **style)
+    ax.set_yticks(range(len(shown)), names, **style)
+    ax.set_xlabel(f"predicted ({found.threshold})" if found.threshold else "predicted")
+    ax.set_ylabel("true")
+    right = int((found.predicted == found.true).sum())
+    title = f"{right:,} right ({right / len(found.true):.1%}) of {found.summary()}"
+    _figures.set_title(ax, f"{title}\n{subtitle}")
+    return figure
+
+
+def _classes_to_show(pairs: Counter[tuple[int, int]], classes: list[int]) -> tuple[list[int], str]:
+    """Return the classes that fit, and a line that says which those are."""
+    if len(classes) <= _MAX_WITH_COUNTS:
+        return classes, ""
+    mistakes_first = sorted(pairs, key=lambda pair: (pair[0] == pair[1], -pairs[pair], pair))
+    present = list(dict.fromkeys(number for pair in mistakes_first for number in pair))
+    if len(present) > _MAX_WITH_NAMES:
+        subtitle = f"the {_MAX_WITH_COUNTS} most confused of {len(classes):,} classes"
+        return sorted(present[:_MAX_WITH_COUNTS]), subtitle
+    subtitle = f"only {len(present)} of {len(classes):,} classes occur"
+    return sorted(present), subtitle if len(present) < len(classes) else ""
 
 
 def mistakes(
@@ -43,7 +113,8 @@ def mistakes(
         classes: The names of the classes, in order or by number.
         items: The most images to draw.
     """
-    items, found = check_integer("items", items), _predictions.read(outputs, targets, classes)
+    items = check_integer("items", items)
+    found = _predictions.read(outputs, targets, classes)
     samples = _samples(images, found.total)
     wrong = np.flatnonzero(found.predicted != found.true)
     if not len(wrong):
@@ -69,7 +140,7 @@ def mistakes(
         lines = [f"row {row}"]
         for role, numbers in (("true", found.true), ("predicted", found.predicted)):
             number = numbers[wrong[mistake]]
-            lines.append(f"{role}: {_figures.one_line(found.names[number], _NAME_WIDTH)}")
+            lines.append(f"{role}: {_figures.one_line(found.names[number], _TITLE_CHARACTERS)}")
             if log_probabilities is not None:
                 lines[-1] += f" ({math.exp(log_probabilities[mistake, number]):.0%})"
         image(picture, ax=ax).set_title("\n".join(lines), fontsize="medium", **_figures.PLAIN_TEXT)
@@ -107,7 +178,8 @@ def _picture(samples: Rows, row: int) -> Any:
 
 
 def _log_probabilities(scores: Array, rows: Array) -> Array:
-    """Logarithms keep the order of mistakes so confident that their probabilities round to 0."""
+    """Return the log-probabilities in these rows of logits or probabilities."""
+    # Logarithms keep the order of mistakes so confident that their probabilities round to 0.
     chosen = np.nan_to_num(scores[rows].astype(np.float64))
     with np.errstate(divide="ignore", over="ignore"):
         if scores.min() >= 0 and np.allclose(scores.sum(1), 1, atol=_SUM_TOLERANCE):
