@@ -191,9 +191,13 @@ def train_until_the_disk_is_full(folder):
 
 
 def predict_until_the_disk_is_full(out):
+    def slow(rows):
+        time.sleep(0.003 * len(rows))
+        return 2 * rows
+
     limit_file_size(4096 + 8 * 550)
     try:
-        ferry.predict(lambda rows: 2 * rows, np.arange(1000.0), batch_size=100, out=out)
+        ferry.predict(slow, np.arange(1000.0), batch_size=100, out=out)
     except OSError:
         os._exit(28)
 
@@ -203,4 +207,4 @@ def predict_slowly(out):
         time.sleep(0.05)
         return 2 * rows
 
-    ferry.predict(slow, np.arange(1000.0), batch_size=1, out=out)
+    ferry.predict(slow, np.arange(1000.0), batch_size=1, out=out, resume=True)

@@ -1,5 +1,6 @@
 """Predictions that are interrupted on purpose, and an output with every kind of leaf."""
 
+import threading
 from datetime import date
 from decimal import Decimal
 from pathlib import Path
@@ -28,22 +29,44 @@ def objects(values):
     return np.fromiter(values, object, len(values))
 
 
+class Tally:
+    """Counts rows, and interrupts after `budget`. An event holds both, so no job sees them."""
+
+    def __init__(self, budget=10**9):
+        self.hidden = threading.Event()
+        self.reset(budget)
+
+    def reset(self, budget=10**9):
+        self.hidden.budget, self.hidden.seen = budget, 0
+
+    @property
+    def seen(self):
+        return self.hidden.seen
+
+    def count(self, rows):
+        if self.hidden.seen >= self.hidden.budget:
+            raise KeyboardInterrupt
+        self.hidden.seen += rows
+
+
 class Failing:
     """Doubles its rows, and fails once it has seen `budget` of them."""
 
     def __init__(self, budget=10**9, fn=lambda rows: 2 * rows):
-        self.budget, self.fn, self.seen = budget, fn, 0
+        self.tally, self.fn = Tally(budget), fn
+
+    @property
+    def seen(self):
+        return self.tally.seen
 
     def __call__(self, rows, *more):
-        if self.seen >= self.budget:
-            raise KeyboardInterrupt
-        self.seen += len(rows)
+        self.tally.count(len(rows))
         return self.fn(rows, *more)
 
 
 def interrupt(model, data, out, **options):
     with pytest.raises(KeyboardInterrupt):
-        predict(model, data, out=out, **{"batch_size": 4, **options})
+        predict(model, data, out=out, **{"batch_size": 4, "resume": True, **options})
     assert not out.exists()
 
 

@@ -73,7 +73,7 @@ def test_unfinished_task_of_the_command(capsys):
     from transformers import pipeline
 
     assert main(jobs.COMMAND) == 0
-    assert "8 in this run" in capsys.readouterr().err
+    assert "12 reused" in capsys.readouterr().err
     wanted = pd.DataFrame(pipeline("text-classification", "./classifier")(jobs.TEXTS))
     pd.testing.assert_frame_equal(pd.read_csv("task.csv")[["label", "score"]], wanted, atol=1e-5)
 

@@ -31,7 +31,7 @@ _HOMES = {
     "predict_iter": "_predict.api",
     "predict_table": "_table.api",
     "optimize_for_inference": "_optimize",
-    "load_predictions": "_predict.stored",
+    "load_predictions": "_store.reading",
     "progress_bar": "_progress",
     "evaluate": "_train.evaluate",
     "fit": "_train.fit",
@@ -137,8 +137,8 @@ if typing.TYPE_CHECKING:
     from torchferry._optimize import optimize_for_inference
     from torchferry._predict.api import predict, predict_iter
     from torchferry._predict.predictor import Predictor
-    from torchferry._predict.stored import load_predictions
     from torchferry._progress import progress_bar
+    from torchferry._store.reading import load_predictions
     from torchferry._table.api import predict_table
     from torchferry._train.evaluate import evaluate
     from torchferry._train.find_lr import find_lr

@@ -37,7 +37,9 @@ def test_help_imports_no_torch(python):
 @pytest.mark.parametrize("model", ["models.py:twice", "models:twice", "models:twice.__call__"])
 def test_one_input_is_that_column_and_the_others_are_kept(predict, model):
     said = predict(f"{model} in.csv out.jsonl --inputs x")
-    assert re.fullmatch(r"Wrote out.jsonl: 3 rows, 0 errors, [\d,.]+ rows/s.\n", said)
+    assert re.fullmatch(
+        r"Wrote out.jsonl: 3 rows \(0 reused, 3 computed, 0 failed\) in [\d.]+ s.\n", said
+    )
     assert rows()[0] == {"id": "007", "y": "0.5", "text": "a b", "twice": 2}
     assert not Path("out.jsonl.partial").exists()
 
@@ -108,7 +110,7 @@ def test_a_damaged_file_gets_an_error(predict, photos, limit):
     Path("photos/bad.png").write_text("no image")
     assert "Pass --max-errors" in predict("models.py:shape photos out.jsonl", 1)
     warning, last = predict(f"models.py:shape photos out.jsonl --max-errors {limit}").splitlines()
-    assert warning.startswith("torchferry: warning: 1 of 3") and "3 rows, 1 error," in last
+    assert warning.startswith("torchferry: warning: 1 of 3") and "2 computed, 1 failed" in last
     assert column("height") == [8, None, 8] and "bad.png" in column("error")[1]
 
 
@@ -118,6 +120,6 @@ def test_two_ranks_write_one_table_and_one_line(python):
     command = "-m torchferry predict ranked.py:f long.csv out.jsonl --inputs x --batch-size 4"
     run = python(f"{launch} {command}")
     assert run.returncode == 0, run.stderr
-    assert run.stderr.count("Wrote") == run.stderr.count("40 rows, 0 errors") == 1
+    assert run.stderr.count("Wrote") == run.stderr.count("40 computed") == 1
     assert column("output_0") == list(range(40)) and set(column("output_1")) == {0, 1}
     assert not os.path.exists("out.jsonl.partial")

@@ -19,6 +19,9 @@ TWICE = "models.py:twice in.csv out.csv"
         (f"{TWICE} --max-errors 1.5", "a count, or a fraction"),
         (f"{TWICE} --types x=date", "COLUMN=str"),
         (f"{TWICE} --task embed --option truncation", "KEY=VALUE"),
+        (f"{TWICE} --batch-size 0", "--batch-size: '0' is not"),
+        (f"{TWICE} --decimal x", "--decimal: invalid choice"),
+        (f"{TWICE} --overwrite --force-resume", "not allowed with"),
         (f"{TWICE} --option a=1", "needs --task"),
     ],
 )
@@ -32,16 +35,14 @@ def test_bad_usage(predict, arguments, message):
         ("models.py:twice absent.csv out.csv", "No file or folder matches 'absent.csv'"),
         ("models.py:twice absent out.csv --size 8", "no file or folder 'absent'"),
         ("models.py:twice empty out.csv", "'empty' has no files"),
-        ("models.py:twice in.csv out.xlsx", "OUTPUT must end in"),
+        ("models.py:twice in.csv out.txt", "OUTPUT out.txt must end in"),
         ("models.py:twice in.csv ./in.csv --overwrite", "would be read as INPUT"),
         ("models.py:twice . in.csv --overwrite --inputs x", "would be read as INPUT"),
         (f"{TWICE} --inputs z", "no column 'z'. Its columns are ['id', 'x', 'y', 'text']"),
         (f"{TWICE} --inputs x --keep z", "no column 'z'"),
         ("models.py:net in.csv out.csv --inputs id x", "because one holds text"),
         (f"{TWICE} --inputs x --size 8", "--size does not apply"),
-        (f"{TWICE} --inputs x --batch-size 0", "--batch-size must"),
-        (f"{TWICE} --inputs x --device gpu", "--device 'gpu' is not a device"),
-        (f"{TWICE} --inputs x --decimal x", "--decimal must"),
+        (f"{TWICE} --inputs x --device gpu", "--device gpu is not a device"),
         (f"{TWICE} --task embed", "with --inputs"),
         ("./absent in.csv out.csv --task embed --inputs text", "no folder './absent'"),
         ("models.py in.csv out.csv", "file.py:name or module:name"),
@@ -63,10 +64,10 @@ def test_a_mistake_writes_no_output(predict, arguments, message):
 @pytest.mark.parametrize(
     ("content", "fix"),
     [
-        (b"id;x\na;1,5\nb;2,5\n", "pass --decimal ','"),
+        (b"id;x\na;1,5\nb;2,5\n", "pass --decimal ,"),
         (b"x\n1\n2\nthree\n", "pass --types x=str"),
-        (b"x\n\xe9\n", "--encoding 'cp1252'"),
-        (b"x,twice\n1,2\n", "out of --keep,"),
+        (b"x\n\xe9\n", "--encoding cp1252"),
+        (b"x,twice,predicted_twice\n1,2,3\n", "out of --keep,"),
         (b"x,y\n1,2\n3,4\n5,6,7\n", "--separator or --skip-rows."),
     ],
 )
@@ -87,7 +88,7 @@ def test_an_error_in_the_model_offers_its_traceback(predict):
 def test_too_many_errors_name_the_flag(predict):
     Path("in.csv").write_text("id,text\n1,\n2,\n3,a\n")
     said = predict("models.py:slow_length in.csv out.csv --inputs text --max-errors 1", 1)
-    assert "--max-errors is 1" in said
+    assert "the limit is --max-errors 1" in said
 
 
 def test_a_missing_library_is_named(python):

@@ -50,9 +50,8 @@ def test_a_resume_takes_the_same_steps_without_a_search(predict, monkeypatch):
     assert main(["predict", *COMMAND.split(), "--optimize", "0.05"]) == 130
     Path("interrupt").unlink()
     monkeypatch.delattr(Search, "run")
-    assert "cannot be resumed" in predict(COMMAND, 1)
-    assert "cannot be resumed" in predict(f"{COMMAND} --optimize", 1)
-    assert "in this run" in predict(f"{COMMAND} --optimize 0.05")
+    assert "29 reused" in predict(f"{COMMAND} --optimize 0.05")
+    assert "up to date" in predict(f"{COMMAND} --optimize 0.05")
     assert outputs() == outputs("whole.parquet") == pytest.approx(outputs("plain.parquet"), abs=0.3)
 
 

@@ -2,7 +2,6 @@
 
 import random
 import re
-import shutil
 import time
 from pathlib import Path
 
@@ -28,52 +27,71 @@ def interrupt(predict, flag=""):
     return said
 
 
-def test_a_finished_output_is_kept_without_loading_the_model(predict):
-    Path("out.csv").write_text("old")
-    assert "is kept. Pass --overwrite" in predict("absent.py:net in.csv out.csv")
-    assert written() == ["old"]
+def test_only_what_changed_is_computed(predict):
+    assert "Wrote out.csv: 40 rows (0 reused, 40 computed, 0 failed)" in predict(FRAGILE)
+    assert "out.csv is up to date: 40 rows (40 reused, 0 computed, 0 failed)" in predict(FRAGILE)
+    Path("long.csv").write_text(Path("long.csv").read_text().replace("\n7\n", "\n70\n71\n"))
+    assert "41 rows (39 reused, 2 computed, 0 failed)" in predict(FRAGILE)
+    assert written() == [*EXPECTED[:8], "140", "142", *EXPECTED[9:]]
+
+
+@pytest.mark.parametrize("content", ["old", ""])
+def test_an_output_that_is_not_ours_is_refused(predict, content):
+    Path("out.csv").write_text(content)
+    assert "not written by this command" in predict(FRAGILE, 1)
+    assert Path("out.csv").read_text() == content and not Path("out.csv.partial").exists()
     predict(f"{FRAGILE} --overwrite")
     assert written() == EXPECTED
+    Path("out.csv").write_text(Path("out.csv").read_text() + "3\n")
+    assert "has been changed since. Pass --overwrite" in predict(FRAGILE, 1)
+
+
+@pytest.mark.parametrize("is_finished", [False, True])
+def test_another_model_is_refused_unless_forced(predict, is_finished):
+    predict(FRAGILE) if is_finished else interrupt(predict)
+    Path("models.py").write_text(
+        Path("models.py").read_text().replace("return 2 * x", "return 30 * x")
+    )
+    said = predict(FRAGILE, 1)
+    assert "the code of fragile" in said.replace("models.", "")
+    assert "Pass --overwrite to start afresh, or --force-resume to keep" in said
+    predict(f"{FRAGILE} --force-resume")
+    assert written()[30:32] == ["58", "60" if is_finished else "900"]
+    assert "up to date" in predict(FRAGILE)
+
+
+def test_an_input_of_another_name_must_hold_most_of_the_rows(predict):
+    predict(FRAGILE)
+    Path("other.csv").write_text("x\n1\n100\n")
+    Path("tomorrow.csv").write_text(Path("long.csv").read_text() + "100\n")
+    for _ in range(2):
+        assert "another name" in predict(FRAGILE.replace("long", "other"), 1)
+    assert written() == EXPECTED
+    assert "40 reused, 1 computed" in predict(FRAGILE.replace("long", "tomorrow"))
 
 
 def test_an_interrupted_run_resumes(predict):
     assert interrupt(predict) == "Interrupted. Run it again to resume.\n"
-    assert "40 rows (10 in this run)" in predict(FRAGILE)
+    assert "30 reused, 10 computed" in predict(FRAGILE)
     assert written() == EXPECTED
 
 
 def test_overwrite_starts_afresh(predict):
     interrupt(predict)
-    assert "40 rows, 0 errors" in predict(f"{FRAGILE} --overwrite")
+    assert "0 reused, 40 computed" in predict(f"{FRAGILE} --overwrite")
 
 
 def test_an_unfinished_overwrite_keeps_the_old_output_and_resumes(predict):
     Path("out.csv").write_text("old")
     assert "without --overwrite" in interrupt(predict, "--overwrite")
     assert written() == ["old"]
-    assert "10 in this run" in predict(FRAGILE)
+    assert "30 reused, 10 computed" in predict(FRAGILE)
     assert written() == EXPECTED
-
-
-def test_other_data_is_not_resumed(predict):
-    interrupt(predict)
-    Path("long.csv").write_text("x\n5\n")
-    assert "pass --overwrite to start again" in predict(FRAGILE, 1)
 
 
 def test_a_run_that_finished_no_row_does_not_block_its_correction(predict):
     predict("models.py:net in.csv out.csv --inputs id x", 1)
-    assert "3 rows, 0 errors" in predict("models.py:net in.csv out.csv --inputs x y")
-
-
-@pytest.mark.parametrize("also_gone", [[], ["run.json"]])
-def test_a_kill_after_the_last_rename_is_cleaned_up(predict, also_gone):
-    interrupt(predict)
-    shutil.move("out.csv.partial/result/table", "out.csv")
-    for name in also_gone:
-        Path("out.csv.partial", name).unlink()
-    assert "is kept" in predict(FRAGILE)
-    assert not Path("out.csv.partial").exists()
+    assert "3 computed" in predict("models.py:net in.csv out.csv --inputs x y")
 
 
 def damaged_photos(rows):
@@ -101,7 +119,7 @@ def test_kills_do_not_change_the_output(predict, make, suffix):
     arguments = ["predict", *command.format(f"killed{suffix}").split()]
 
     def journals():
-        return {p for p in Path().glob("killed*/scratch/*.journal") if p.stat().st_size}
+        return {p for p in Path().glob("killed*/parts/*") if p.stat().st_size}
 
     Path("slow").touch()
     for kill in range(3):
@@ -113,7 +131,7 @@ def test_kills_do_not_change_the_output(predict, make, suffix):
         process.join()
     Path("slow").unlink()
     said = predict(command.format(f"killed{suffix}"))
-    assert int(re.search(r"(\d+) in this run", said)[1]) < 300
+    assert int(re.search(r"(\d+) computed", said)[1]) < 300
     predict(command.format(f"whole{suffix}"))
     killed, whole = (ferry.read.table(name + suffix).to_arrow() for name in ("killed", "whole"))
     assert killed.equals(whole) and 0 < len(whole["error"].drop_null()) < 33

@@ -54,8 +54,10 @@ def test_other_options_are_not_resumed(predict):
     save_bert(hf.BertForSequenceClassification)
     Path("in.csv").write_text("text\na\nb c\nd\n" + "a " * 600)
     assert "--traceback" in predict(f"{CLASSIFY} --batch-size 1", 1)
-    assert "pass --overwrite" in predict(f"{CLASSIFY} --option truncation=true", 1)
-    assert "4 rows, 0 errors" in predict(f"{CLASSIFY} --option truncation=true --overwrite")
+    assert "change in the option truncation. Pass --overwrite" in predict(
+        f"{CLASSIFY} --option truncation=true", 1
+    )
+    assert "4 computed" in predict(f"{CLASSIFY} --option truncation=true --overwrite")
 
 
 def test_embed(predict):
@@ -80,7 +82,7 @@ def test_sound_is_read_at_the_rate_of_the_model(predict):
     save(hf.Wav2Vec2ForSequenceClassification(config), hf.Wav2Vec2FeatureExtractor(1, 8000))
     soundfile.write("a.wav", np.sin(np.arange(2000)), 16000)
     command = "model a.wav out.parquet --task audio-classification"
-    assert "Pass --sample-rate 8000." in predict(f"{command} --sample-rate 16000", 1)
+    assert "with --sample-rate 8000." in predict(f"{command} --sample-rate 16000", 1)
     predict(command)
     wave = ferry.read.audio("a.wav", sample_rate=8000)[0]
     assert result()["output"][0][0] == pytest.approx(

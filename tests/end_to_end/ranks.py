@@ -196,22 +196,23 @@ def check_prediction(folder):
             model, (rows, rows.mask()), batch_size=3, distributed=True, out=out
         )
         assert (same.tolist(), text) == (rows.tolist(), ["60"] * 6 + ["3"] * 120)
-        probed = 240 if out is None or dist.rank() else 480
-        assert 0 <= sum(elements) - 720 / dist.world_size() <= probed
+        assert 0 <= sum(elements) - 720 / dist.world_size() <= 240  # For the probes.
 
     def stops(rows):
-        if len(rows) == 3 and rows[0] % 6:  # Each rank's second batch.
-            raise KeyError
+        if "STOP" in os.environ and len(rows) == 3 and rows[0] >= 3 * dist.world_size():
+            raise KeyError  # In each rank's second batch.
         return -rows
 
     numbers = np.arange(6.0 * dist.world_size())
     options = {"distributed": True, "out": folder / "z.npy", "resume": True, "batch_size": 3}
+    os.environ["STOP"] = "1"
     with pytest.raises(KeyError):
         ferry.predict(stops, numbers, **options)
+    del os.environ["STOP"]
     dist.barrier()
-    with pytest.raises(ValueError, match="other values"):
+    with pytest.raises(ValueError, match="change in"):
         ferry.predict(torch.exp, numbers, **options)
-    np.testing.assert_array_equal(ferry.predict(torch.neg, numbers, **options), -numbers)
+    np.testing.assert_array_equal(ferry.predict(stops, numbers, **options), -numbers)
 
     with pytest.raises(ValueError, match="different data"):
         ferry.predict(torch.neg, x + dist.rank(), distributed=True)
@@ -673,7 +674,7 @@ def pieces(folder):
 
 def killed_prediction(folder):
     def slow(rows):
-        if all(path.stat().st_size for path in folder.rglob("*.journal")) and rows[0] % 500 > 5:
+        if len(list(folder.glob("*/parts/*"))) == 2 and rows[0] > 80:
             os.kill(os.getpid(), signal.SIGKILL)
         time.sleep(0.05)
         return 2 * rows

@@ -10,7 +10,7 @@ def test_a_second_run_is_refused_until_the_first_is_killed(tmp_path):
     out, data = tmp_path / "y.npy", np.arange(1000.0)
     process = jobs.start(jobs.predict_slowly, out)
     try:
-        jobs.wait_for(lambda: any(p.stat().st_size for p in tmp_path.rglob("*.journal")), process)
+        jobs.wait_for(lambda: any(p.stat().st_size for p in tmp_path.glob("*/parts/*")), process)
         with pytest.raises(RuntimeError, match="Another run"):
             predict(Failing(), data, out=out)
     finally:
@@ -18,6 +18,6 @@ def test_a_second_run_is_refused_until_the_first_is_killed(tmp_path):
         process.join()
     model = Failing()
     np.testing.assert_array_equal(
-        predict(model, data, out=out, resume=True, batch_size=50), 2 * data
+        predict(model, data, out=out, resume="force", batch_size=50), 2 * data
     )
     assert model.seen < 1000

@@ -114,7 +114,7 @@ def test_a_killed_prediction_resumes_on_another_number_of_ranks(tmp_path):
         lambda rows: seen.append(len(rows)) or 2 * rows,
         np.arange(1000.0),
         out=tmp_path / "y.npy",
-        resume=True,
+        resume="force",
     )
     np.testing.assert_array_equal(result, 2 * np.arange(1000.0))
     assert sum(seen) < 990

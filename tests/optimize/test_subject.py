@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from model.test_adapters import PAIRS, TEXTS, assert_close, bert, hf, saved, st, text_pipeline
+from tasks.test_library import PAIRS, TEXTS, assert_close, bert, hf, saved, st, text_pipeline
 
 import torchferry as ferry
 from torchferry._optimize.runner import Runner

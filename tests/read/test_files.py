@@ -58,7 +58,7 @@ def test_a_folder_as_people_keep_it(kind, workers):
     write(f"in [2]/.hidden.{end}", f"in [2]/.git/x.{end}", f"in [2]/__MACOSX/._B.{end}")
     write("in [2]/notes.txt", "in [2]/Thumbs.db", f"in [2]/{end}")
     rows = read(Path("in [2]"), workers=workers)
-    assert rows.paths == wanted and isinstance(rows, ferry.Rows) and rows._ferry_paths
+    assert rows.paths == wanted and isinstance(rows, ferry.Rows)
     assert ferry.predict(first_value, rows, batch_size=3).tolist() == list(range(8))
 
 
@@ -243,14 +243,11 @@ def test_a_file_can_be_repaired_before_a_resume(damaged, opened):
     assert len(opened) <= 100 - damaged + 12
 
 
-@pytest.mark.parametrize("change", ["name", "size"])
-def test_a_resume_notices_other_files_or_options(change):
+def test_a_resume_notices_other_options():
     write(*(f"in/{number:02}.png" for number in range(20)))
     Path("in/19.png").write_bytes(b"")
     options = {"batch_size": 2, "out": "out.npy", "resume": True}
     with pytest.raises(OSError):
         ferry.predict(first_value, images("in"), **options)
-    if change == "name":
-        os.rename("in/07.png", "in/70.png")
-    with pytest.raises(ValueError, match="cannot be resumed"):
-        ferry.predict(first_value, images("in", size=2 if change == "size" else None), **options)
+    with pytest.raises(ValueError, match="change in size"):
+        ferry.predict(first_value, images("in", size=2), **options)

@@ -156,8 +156,9 @@ def test_no_rows_give_the_columns(make):
         ({"keep": ["c"]}, ValueError, "no column 'c'"),
         ({"keep": "id"}, TypeError, r"keep=\['id'\]"),
         ({"inputs": []}, ValueError, "names no column"),
-        ({"inputs": "b"}, ValueError, "column 'a' has the name of another"),
-        ({"keep": pa.table({"error": [1, 2, 3]}), "max_errors": 1}, ValueError, "called 'error'"),
+        ({"inputs": "b", "prefix": ""}, ValueError, "column 'a' has the name of another"),
+        ({"keep": pa.table({"a": [1] * 3, "predicted_a": [1] * 3})}, ValueError, "'predicted_a'"),
+        ({"resume": "yes", "out": "a.csv"}, ValueError, "resume must be"),
         ({"resume": True}, ValueError, "needs out="),
         ({"out": "result.xlsx"}, ValueError, "must end in one of .parquet"),
         ({"max_errors": 1.5}, ValueError, "a count of rows, or a fraction"),
@@ -168,6 +169,37 @@ def test_no_rows_give_the_columns(make):
 def test_mistakes_are_named(options, error, message):
     with pytest.raises(error, match=message):
         ferry.predict_table(lambda x: {"a": x}, pa.table(COLUMNS), **{"inputs": "a", **options})
+
+
+@pytest.mark.parametrize(
+    ("options", "names"),
+    [
+        ({"inputs": "b"}, ["id", "a", "predicted_a", "predicted_c"]),
+        (
+            {"keep": "*", "max_errors": 1},
+            [*COLUMNS, "predicted_a", "predicted_c", "predicted_error"],
+        ),
+        ({"prefix": "new_"}, ["id", "b", "new_a", "new_c"]),
+    ],
+)
+def test_outputs_that_clash_get_a_prefix(options, names):
+    options = {"inputs": "a", **options}
+    result = ferry.predict_table(lambda x: {"a": x, "c": x}, pa.table(COLUMNS), **options)
+    assert result.column_names == names
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 5])
+def test_the_first_good_row_decides_a_type_and_others_fail(batch_size):
+    values = [None, 5, "about 5", 0.5, [1, "a"]]
+    with pytest.warns(RuntimeWarning, match="2 of 5 rows failed"):
+        result = ferry.predict_table(
+            lambda n: ferry.Rows([{"amount": values[i]} for i in n]),
+            np.arange(5),
+            batch_size=batch_size,
+            max_errors=2,
+        )
+    assert result["amount"].to_pylist() == [None, 5, None, 0.5, None]
+    assert result["error"].is_valid().to_pylist() == [False, False, True, False, True]
 
 
 @pytest.mark.parametrize("batch_size", [1, 2])

@@ -154,7 +154,7 @@ def test_the_returned_csv_has_every_row_and_tells_cases_apart(tmp_path):
     assert result.to_arrow().to_pydict() == {"Label": ["p", None], "label": [1, None]}
 
 
-def test_what_parquet_cannot_hold_is_refused_at_the_first_batch(tmp_path):
+def test_what_parquet_cannot_hold_is_refused_before_the_work(tmp_path):
     seen = []
     with pytest.raises(TypeError, match="cannot hold the column 'meta'"):
         ferry.predict_table(
@@ -164,4 +164,4 @@ def test_what_parquet_cannot_hold_is_refused_at_the_first_batch(tmp_path):
             out=tmp_path / "out.parquet",
             batch_size=5,
         )
-    assert max(seen) < 5
+    assert not seen

@@ -1,11 +1,14 @@
 """Atomic, durable file writes."""
 
+import errno
 import os
 import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import xxhash
 
 PathLike = str | os.PathLike[str]
 
@@ -18,6 +21,9 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
     try:
         fsync(descriptor)
+    except OSError as error:
+        if not (is_folder and error.errno in (errno.EINVAL, errno.ENOTSUP)):  # Some cannot.
+            raise
     finally:
         os.close(descriptor)
 
@@ -47,3 +53,22 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
         sync(final.parent)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def file_digest(path: PathLike) -> str:
+    """A hash of a file's bytes."""
+    digest = xxhash.xxh3_128()
+    with open(path, "rb", buffering=0) as file:
+        while data := file.read(2**18):
+            digest.update(data)
+    return digest.hexdigest()
+
+
+class FileContent:
+    """Stands for the bytes of a file, whatever its name, in a row that is hashed."""
+
+    def __init__(self, path: PathLike) -> None:
+        self._path = path
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return str, (file_digest(self._path),)

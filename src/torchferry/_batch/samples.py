@@ -90,6 +90,14 @@ class Rows(Dataset[Any]):
     _classes: dict[str, int] | None = None  # What the labels that it adds stand for.
     _stacking_fix: str | None = None  # What to do about rows of different shapes.
 
+    def _content(self, item: Any) -> Any:
+        """What a subclass that decodes hashes in place of an item's row."""
+        raise NotImplementedError
+
+    def _options(self) -> dict[str, object]:
+        """The options that are part of a job's identity."""
+        return {"load": self._load}
+
     @staticmethod
     def _run(fn: Callable[[Any], Any] | None, value: Any, row: int, item: Any) -> Any:
         try:

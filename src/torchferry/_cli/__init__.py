@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 
+from torchferry._base.messages import spelling_options
 from torchferry._cli import messages
 from torchferry._cli.arguments import parse
 
@@ -13,15 +14,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     args = parse(argv)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), spelling_options(messages.as_flag):
             warnings.showwarning = messages.show_warning
             from torchferry._cli.predict import predict
 
             predict(args)
     except KeyboardInterrupt:
-        messages.say(
-            f"Interrupted. Run it again{' without --overwrite' * args.overwrite} to resume."
-        )
+        how = " without --overwrite" if args.overwrite else ""
+        messages.say(f"Interrupted. Run it again{how} to resume.")
         return 130
     except Exception as error:
         if args.traceback:

@@ -27,7 +27,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         usage="%(prog)s MODEL INPUT OUTPUT [options]",
         help="run a model over a table, images or sound, and write a table",
         description="Run a model over INPUT, and write a row of OUTPUT for each row or file.\n"
-        "Run it again to resume.",
+        "Run it again at any time: only new, changed and failed rows are computed.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,  # A new flag would break the scripts that shorten an old one.
@@ -49,7 +49,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         metavar="COLUMN",
         nargs="*",
         action="extend",
-        help="columns to copy to OUTPUT (default: all but the inputs, or the files' path)",
+        help="columns to copy to OUTPUT, or '*' (default: all but the inputs, or the files' path)",
     )
     add(
         "--max-errors",
@@ -67,15 +67,18 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help="first make the model faster; a tolerance such as 0.03 allows lower precision",
     )
     add("--device", help="auto, cpu, cuda:1 and so on")
-    add("--batch-size", metavar="N", type=int, help="rows in a batch (default: automatic)")
-    add("--overwrite", action="store_true", help="start afresh, and replace OUTPUT at the end")
+    add("--prefix", metavar="TEXT", help="for the names of the model's columns")
+    add("--batch-size", metavar="N", type=_positive, help="rows in a batch (default: automatic)")
     add("--traceback", action="store_true", help="show an error's traceback")
+    add = command.add_mutually_exclusive_group().add_argument
+    add("--overwrite", action="store_true", help="start afresh, and replace OUTPUT at the end")
+    add("--force-resume", action="store_true", help="keep stored rows although the job has changed")
 
     add = command.add_argument_group("tables").add_argument
     add("--inputs", metavar="COLUMN", help="the columns that the model gets", **several)
     add("--types", metavar="COLUMN=TYPE", type=_typed, help="str, int, float or bool", **several)
     add("--separator", metavar="CHAR", help="a CSV's separator (default: found)")
-    add("--decimal", metavar="CHAR", help="a CSV's decimal mark (default: .)")
+    add("--decimal", metavar="CHAR", choices=(".", ","), help="a CSV's decimal mark (default: .)")
     add("--skip-rows", metavar="N", type=int, help="lines above the header (default: found)")
     add("--encoding", metavar="NAME", help="of text files (default: utf-8)")
 
@@ -91,7 +94,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         command.error("--option goes to a task's call, so it needs --task")
     if args.size and len(args.size) == 1:
         args.size = args.size[0]
-    args.option, args.types = dict(args.option or ()), args.types and dict(args.types)
+    if args.keep == ["*"]:
+        args.keep = "*"
+    args.option = dict(args.option or ())
+    args.types = args.types and dict(args.types)
     return args
 
 
@@ -115,6 +121,12 @@ def _typed(text: str) -> tuple[str, type]:
     if not column or kind not in _TYPES:
         raise argparse.ArgumentTypeError(f"{text!r} is not COLUMN=str, int, float or bool")
     return column, _TYPES[kind]
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
 
 
 def _count_or_fraction(text: str) -> float:

@@ -38,7 +38,7 @@ def open_input(args: Namespace) -> tuple[Any, Any]:
         return (read.images if kind == "images" else read.audio)(args.input, **given), None
     given.pop("inputs", None)
     table = read.table(args.input, **given)
-    table._check([*(args.inputs or ()), *(args.keep or ())])
+    table._check([*(args.inputs or ()), *(args.keep if isinstance(args.keep, list) else ())])
     return table, _inputs_of(table, args)
 
 

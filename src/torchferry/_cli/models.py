@@ -14,9 +14,9 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from torchferry._cli.tasks import load_task
-from torchferry._model.adapters import foreign_model
 from torchferry._predict.options import Options
 from torchferry._predict.predictor import Predictor
+from torchferry.tasks._library import library_task
 
 
 def load_model(args: Namespace) -> Options:
@@ -26,7 +26,7 @@ def load_model(args: Namespace) -> Options:
         options = copy.copy(model._options)
     else:
         options = Options(model)
-        if isinstance(options.model, nn.Module) or foreign_model(model):
+        if isinstance(options.model, nn.Module) or library_task(model):
             options.device = "auto"
     options.batch_size = flags.batch_size or options.batch_size
     options.device = flags.device or options.device

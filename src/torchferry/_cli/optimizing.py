@@ -1,20 +1,24 @@
 """`--optimize`: rank 0 chooses the steps, and the other ranks and a rerun take the same."""
 
 import copy
+import itertools
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from torchferry._cli.messages import say
-from torchferry._model.adapters import foreign_model
+from torchferry._data.source import BatchRef
+from torchferry._model.probe import probe_context
 from torchferry._optimize.api import optimize_for_inference, with_steps
 from torchferry._optimize.module import Optimized
 from torchferry._optimize.steps import Steps
-from torchferry._predict.engine import Prediction
+from torchferry._predict.engine import Engine
 from torchferry._predict.options import Options
 from torchferry._strategy import Strategy
-from torchferry._table.api import TableJob
-from torchferry._table.inputs import open_table
+from torchferry._table.inputs import TableInput
+from torchferry._table.run import TableOptions
+from torchferry.tasks._library import library_task
 
 _EXAMPLE_ROWS, _ROWS_TRIED = 16, 1000
 
@@ -22,14 +26,14 @@ _EXAMPLE_ROWS, _ROWS_TRIED = 16, 1000
 def optimized(
     options: Options,
     data: Any,
-    job: TableJob,
+    job: TableOptions,
     tolerance: float | None,
     earlier: Steps | None,
     strategy: Strategy,
 ) -> Options:
     """The options with the fast model. `earlier` has the steps of the run that is resumed."""
     model = options.model
-    if options.call is not None or not (isinstance(model, nn.Module) or foreign_model(model)):
+    if options.call is not None or not (isinstance(model, nn.Module) or library_task(model)):
         raise TypeError(
             "--optimize needs MODEL to be a module, a task, or a Predictor of a module without "
             "call=. Put a function's work in the forward method of a module."
@@ -50,13 +54,21 @@ def optimized(
     return options
 
 
-def _example(options: Options, data: Any, job: TableJob) -> Any:
+def _example(options: Options, data: Any, job: TableOptions) -> Any:
     """The first rows that work, as the model gets them."""
-    table = open_table(data, job.inputs, job.keep, options.prepare is not None, ranks=1)
-    prediction = Prediction(table.data, options)
-    if (block := next(iter(prediction.blocks), None)) is None:
+    engine = Engine(options)
+    block = next(TableInput(data, job.inputs, job.keep, engine).blocks(), None)
+    if block is None:
         return None
-    gaps = table.missing(block).values()
-    rows = range(min(len(block.source), _ROWS_TRIED))
-    present = [row for row in rows if not any(is_missing[row] for is_missing in gaps)]
-    return prediction.calibrator.working_batch(block.source, present, _EXAMPLE_ROWS)
+
+    def works(row: int) -> bool:
+        try:
+            engine.forward(engine.pipeline.load(BatchRef(block.source, slice(row, row + 1))))
+        except Exception:
+            return False
+        return not any(is_missing[row] for is_missing in block.missing.values())
+
+    with probe_context():
+        working = filter(works, range(min(len(block.source), _ROWS_TRIED)))
+        rows = np.array(list(itertools.islice(working, _EXAMPLE_ROWS)))
+        return engine.pipeline.load(BatchRef(block.source, rows))[0] if len(rows) else None

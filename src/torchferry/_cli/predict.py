@@ -3,17 +3,19 @@
 import os
 import time
 from argparse import Namespace
-from typing import Any, Literal
+from typing import Any
+
+import xxhash
 
 from torchferry._base.extras import require
 from torchferry._base.messages import counted
 from torchferry._cli.messages import say
 from torchferry._cli.models import load_model
-from torchferry._model.adapters import foreign_model
-from torchferry._predict.stored.journal import read_journals
-from torchferry._predict.stored.workspace import Workspace
+from torchferry._store.earlier import Command, Resume
+from torchferry._store.manifest import read_manifest
+from torchferry._store.workspace import Workspace
 from torchferry._strategy import choose_strategy
-from torchferry._table.api import TableJob, run_table
+from torchferry.tasks._library import library_task
 
 _SEPARATE_COLUMNS = (
     "The columns of --inputs are separate arguments, because one holds text. "
@@ -25,36 +27,31 @@ def predict(args: Namespace) -> None:
     """Whatever can be checked without the model is, as loading it may take minutes."""
     require("pyarrow", "tables")
     from torchferry._cli.inputs import at_sample_rate, open_input
-    from torchferry._table.writers import WRITERS
+    from torchferry._table.run import TableOptions, check_out, run_table
 
     out, strategy = args.output, choose_strategy()
-    if os.path.splitext(out)[1].lower() not in WRITERS:
-        raise ValueError(f"OUTPUT must end in one of {', '.join(WRITERS)}, but is {out!r}.")
+    check_out(out)
     _check_is_no_input(out, [args.input])
-    state, earlier = ("new", {}) if args.overwrite else strategy.broadcast(lambda: _state_of(out))
-    if state == "finished":
-        say(f"{out} already exists, and is kept. Pass --overwrite to make it again.")
-        return
     data, inputs = open_input(args)
     _check_is_no_input(out, [file.path for file in getattr(data, "_files", ())])
     options = load_model(args)
-    if foreign := foreign_model(options.model):
-        data = at_sample_rate(data, foreign.sample_rate, args)
+    if task := library_task(options.model):
+        data = at_sample_rate(data, task.sample_rate, args)
 
-    resume = state == "unfinished"
-    job = TableJob(inputs, args.keep, out, resume, args.max_errors, distributed=True)
-    settings = (
-        {"task": args.task, "options": repr(sorted(args.option.items()))} if args.task else {}
-    )
+    resume: Resume = "force" if args.force_resume else not args.overwrite
+    job = TableOptions(inputs, args.keep, out, resume, args.max_errors, True, args.prefix)
+    notes: dict[str, Any] = {}
     if args.optimize is not False:
         from torchferry._cli.optimizing import optimized
 
-        settings["tolerance"], steps = args.optimize, None
-        if resume:  # With other settings it is refused, and needs no search first.
-            steps = tuple(earlier.get("steps", ())) if settings.items() <= earlier.items() else ()
+        steps = strategy.broadcast(lambda: _earlier_steps(out, args.optimize)) if resume else None
         options = optimized(options, data, job, args.optimize, steps, strategy)
-        settings["steps"] = list(getattr(options.model, "steps", ()))
-    job = job._replace(settings=settings)
+        notes = {"tolerance": args.optimize, "steps": list(getattr(options.model, "steps", ()))}
+    settings = (
+        {"task": args.task, "options": repr(sorted(args.option.items()))} if args.task else {}
+    )
+    name = xxhash.xxh3_64_hexdigest(os.fsencode(os.path.basename(os.path.abspath(args.input))))
+    job = job._replace(command=Command(name, notes, settings | notes))
     start = time.monotonic()
     try:
         outcome = run_table(options, data, job)
@@ -62,13 +59,10 @@ def predict(args: Namespace) -> None:
         if isinstance(inputs, tuple) and "positional argument" in str(error):
             raise TypeError(f"{error}. {_SEPARATE_COLUMNS}") from error
         raise
-    computed = sum(strategy.all_gather_object(outcome.computed))
-    rate = computed / (time.monotonic() - start)
-    resumed = f" ({computed:,} in this run)" if resume else ""
-    say(
-        f"Wrote {out}: {counted(outcome.rows, 'row')}{resumed}, "
-        f"{counted(outcome.errors, 'error')}, {rate:,.{0 if rate >= 100 else 2}f} rows/s."
-    )
+    computed = max(outcome.rows - outcome.reused - outcome.failed, 0)
+    counts = f"{outcome.reused:,} reused, {computed:,} computed, {outcome.failed:,} failed"
+    done = f"Wrote {out}" if outcome.is_rewritten else f"{out} is up to date"
+    say(f"{done}: {counted(outcome.rows, 'row')} ({counts}) in {time.monotonic() - start:.1f} s.")
 
 
 def _check_is_no_input(out: str, paths: list[str]) -> None:
@@ -76,17 +70,11 @@ def _check_is_no_input(out: str, paths: list[str]) -> None:
         raise ValueError(f"OUTPUT, {out!r}, would be read as INPUT too. Give it another path.")
 
 
-def _state_of(out: str) -> tuple[Literal["new", "unfinished", "finished"], dict[str, Any]]:
-    """With an unfinished run's settings. That run may have yet to replace an `out` that exists."""
-    place = Workspace(out, is_table=True)
-    if place.folder.exists():
-        place.acquire()
-        try:
-            if (run := place.unfinished_run()) is not None:
-                # With no rows to lose, a corrected command need not match the one that failed.
-                has_rows = read_journals(place.scratch)[0]
-                return "unfinished" if has_rows else "new", run["tree"]["settings"]
-            place.clear()  # A run was killed before it began, or after its last rename.
-        finally:
-            place.release()
-    return "finished" if place.out.is_file() else "new", {}
+def _earlier_steps(out: str, tolerance: float | None) -> tuple[str, ...] | None:
+    """What an earlier search chose for this result. Another search might choose otherwise."""
+    space = Workspace(out)
+    found = [record["notes"] for record in space.records()]
+    if (old_run := space.folder / "run.json").exists():
+        found.insert(0, read_manifest(old_run)["tree"].get("settings", {}))
+    notes = found[0] if found else {}
+    return tuple(notes["steps"]) if "steps" in notes and notes["tolerance"] == tolerance else None

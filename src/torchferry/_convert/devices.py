@@ -6,6 +6,8 @@ import os
 
 import torch
 
+from torchferry._base.messages import option
+
 Device = torch.device | str | int | None
 
 CPU = torch.device("cpu")
@@ -110,7 +112,7 @@ def _present(device: torch.device | str | int) -> torch.device:
             found = torch.device(device)
         except RuntimeError:
             raise ValueError(
-                f'device={device!r} is not a device. Try "auto", "cpu" or "cuda:0".'
+                f'{option("device", device)} is not a device. Try "auto", "cpu" or "cuda:0".'
             ) from None
     elif device < 0:
         raise ValueError(f'device={device} is not a device index. For the CPU, say "cpu".')

@@ -1,7 +1,8 @@
 """Any source as blocks: indexed runs of rows, each with its place in a prediction's result."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from torchferry._batch.encoding import SameEncoding
@@ -11,7 +12,7 @@ from torchferry._batch.placing import copied, unmarked, with_plain_text
 from torchferry._batch.ragged import Ragged
 from torchferry._batch.rows import as_fields, count_rows, is_column, is_leaf, rows_in
 from torchferry._convert import frames
-from torchferry._convert.arrays import is_array_like
+from torchferry._convert.arrays import Array, is_array_like
 from torchferry._convert.values import NUMBERS, is_text
 from torchferry._data.columns import Columns
 from torchferry._data.iterable import check_is_batch, warn_if_rows_are_dropped
@@ -24,13 +25,16 @@ class Block(NamedTuple):
     """A source whose first row is row `start` of the result.
 
     `batch_size` is a loader's own. `owner` is the rank that computes all of the block, or `None`
-    if the ranks divide its rows.
+    if the ranks divide its rows. `missing` has, for each message, a mask of the rows that fail with
+    it unseen. `kept` is the Arrow table of the columns that go beside their results.
     """
 
     source: IndexedSource
     start: int = 0
     batch_size: int | None = None
     owner: int | None = None
+    missing: Mapping[str, Array] = MappingProxyType({})
+    kept: Any = None
 
 
 class Blocks:
@@ -50,8 +54,8 @@ class Blocks:
     ) -> None:
         self._shard, self._prepare, self._reading = shard, prepare, reading
         self._has_label = reading.has_label
+        self.about_data = source.options()
         self.indexed: IndexedSource | None = None  # The one block's source, if there is one block.
-        self.first: Block | None = None  # So far, and with rows if any had some.
         self.total: int | None = None
         batch_size = None
         if isinstance(source, StreamSource):
@@ -70,11 +74,7 @@ class Blocks:
         self.total = self.expected = len(source)
 
     def __iter__(self) -> Iterator[Block]:
-        for block in self._blocks:
-            if self.first is None or not len(self.first.source):
-                self.first = block
-            if len(block.source):
-                yield block
+        return self._blocks
 
     def _warn_if_shuffled(self, stream: StreamSource) -> None:
         if stream.traits.is_shuffled and not self._has_label:
@@ -89,8 +89,7 @@ class Blocks:
         same_encoding = SameEncoding("the stream's first piece")
         for number, chunk in enumerate(stream.chunks(self._shard)):
             if chunk.rows is not None and not traits.is_batched:  # A window of rows.
-                owner = number % strategy.world_size if traits.deals_windows else None
-                owner = owner if self._shard.mode == "ordered" else strategy.rank
+                owner = None if self._shard.mode == "ordered" else strategy.rank
                 yield Block(chunk.data, start, owner=owner)
                 start += len(chunk.data)
                 continue

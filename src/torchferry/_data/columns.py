@@ -10,6 +10,7 @@ from torch import Tensor
 from torchferry._batch.digest import digest
 from torchferry._batch.encoding import Encoding, encoding_of
 from torchferry._batch.index import Index, own_copy
+from torchferry._batch.ragged import Ragged
 from torchferry._batch.rows import is_column, split_labels
 from torchferry._batch.samples import Rows
 from torchferry._convert import frames
@@ -97,7 +98,7 @@ class Columns(IndexedSource):
             return None
         source = self._sources[number] = RowsSource(leaf, self._reading)
         self.reads_files |= source.reads_files
-        self.is_deterministic = False
+        self.is_deterministic &= source.is_deterministic
         return Reader(len(source), source.take, source.lengths if source.varies else None)
 
     def announce(self, rows: Index) -> int:
@@ -118,6 +119,23 @@ class Columns(IndexedSource):
         for number, source in self._sources.items():
             readers[number] = Reader(len(source), source.peek)
         return self._read(readers, rows, pin=False)
+
+    def content(self, rows: Index) -> Any:
+        """Files count by their bytes, and ragged rows without their batch's padding."""
+        readers = list(self._readers)
+        for number, leaf in enumerate(self._leaves):
+            if isinstance(leaf, Ragged):
+                readers[number] = Reader(len(leaf), leaf.__getitem__)
+            elif (source := self._sources.get(number)) is not None and source.reads_files:
+                readers[number] = Reader(len(source), source.content)
+        return None if readers == self._readers else self._read(readers, rows, pin=False)
+
+    def options(self) -> dict[str, object]:
+        return {
+            f"{name} of {self._name(number)}": value
+            for number, source in self._sources.items()
+            for name, value in source.options().items()
+        }
 
     def _read(self, readers: list[Reader | None], rows: Index, pin: bool) -> Any:
         values: list[Any] = []

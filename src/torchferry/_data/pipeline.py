@@ -54,13 +54,13 @@ class InputPipeline:
         is_final = self.prepare is None or ref.source.is_prepared
         return ref.source.take(ref.rows, self._pins and is_final)
 
-    def send(self, ref: BatchRef, batch: Any) -> Any:
-        """Prepare what `read` returned, and put it on the device."""
-        return self._upload(self._prepared(ref, batch))()
+    def start(self, ref: BatchRef, batch: Any) -> Callable[[], Any]:
+        """Prepare what `read` returned, start to upload it, and return what receives it."""
+        return self._upload(self._prepared(ref, batch))
 
     def load(self, ref: BatchRef) -> Any:
         """Read a batch, prepare it, and put it on the device."""
-        return self.send(ref, self.read(ref))
+        return self.start(ref, self.read(ref))()
 
     def stages(self, ref: BatchRef) -> Loaded:
         """Like `load`, but also return the batch as read and as prepared."""

@@ -1,5 +1,6 @@
-"""Cut blocks into tasks: which rows make a batch, in which order, and on which rank."""
+"""Cut blocks into batches: which rows make one, in which order, and on which rank."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, Protocol
 
@@ -9,9 +10,10 @@ from torchferry._batch.index import Index, count, part, positions
 from torchferry._convert.arrays import Array
 from torchferry._data.blocks import Block
 from torchferry._data.source import BatchRef
-from torchferry._progress import Progress
 from torchferry._strategy import Strategy
 
+_RUN_ROWS = 2**20
+_STRIPES_A_RANK = 16
 _WINDOW_ROWS = 4096
 _WINDOW_BATCHES = 16
 # A batch ends at a row this much shorter than its first, however much budget is left.
@@ -31,70 +33,61 @@ class Batching(NamedTuple):
 
 
 def plan(
-    blocks: Iterable[Block],
-    batching: Callable[[Block], Batching],
-    strategy: Strategy,
-    done_in: Callable[[Block], Array | None] = lambda block: None,
-    progress: Progress | None = None,
+    blocks: Iterable[Block], batching: Callable[[Block], Batching], strategy: Strategy
 ) -> Iterator[BatchRef]:
-    """This rank's tasks, less the rows that an earlier run has done.
-
-    Batches are cut before those rows are dropped, so a resumed run forms the same ones.
-    """
+    """This rank's batches."""
     for block in blocks:
-        done = done_in(block)
-        span = _own_rows(block, strategy, done)
-        if progress is not None:
-            if len(block.source) == progress.total:
-                progress.total = count(span)
-            progress.skip(0 if done is None else int(done[span].sum()))
-        # Even a block that is done may settle the sizes, or a resumed run would pick others.
-        for rows, length in _cut(span, batching(block), done):
-            if done is not None and (finished := done[rows]).any():
-                if finished.all():
-                    continue
-                rows = positions(rows)[~finished] if block.source.can_split() else rows
-            yield BatchRef(block.source, rows, block.start, length)
+        for rows in own_rows(block, strategy):
+            yield from cut_into_batches(block, rows, batching(block))
 
 
-def _cut(span: slice, batching: Batching, done: Array | None) -> Iterator[tuple[Index, int]]:
-    """The rows of each batch, and the length of its longest."""
+def own_rows(block: Block, strategy: Strategy, multiple: int | None = None) -> Iterator[Index]:
+    """This rank's rows of a block, in runs of bounded length that `multiple` divides.
+
+    Ranks share a block in stripes, so that long rows, or new rows at its end, go to all of them.
+    """
+    if block.owner not in (None, strategy.rank):
+        return
+    multiple = multiple or block.batch_size or 1
+    run_rows = multiple * math.ceil(_RUN_ROWS / multiple)
+    for start in range(0, len(block.source), run_rows):
+        run = slice(start, min(start + run_rows, len(block.source)))
+        if block.owner is not None or strategy.world_size == 1:
+            yield run
+            continue
+        stripe = max(count(run) // (_STRIPES_A_RANK * strategy.world_size), 1)
+        owners = np.arange(count(run)) // stripe % strategy.world_size
+        if len(own := start + np.flatnonzero(owners == strategy.rank)):
+            yield own
+
+
+def cut_into_batches(block: Block, rows: Index, batching: Batching) -> Iterator[BatchRef]:
+    """These rows of a block as batches.
+
+    If the first batches are left out of `rows`, the others stay the same. So a run that is resumed
+    gives the bits of an unbroken one.
+    """
     size = batching.size()
     if batching.lengths is None:
-        for start in range(0, count(span), size):
-            yield part(span, start, start + size), 1
+        for start in range(0, count(rows), size):
+            yield BatchRef(block.source, part(rows, start, start + size), block.start)
         return
-    width = _WINDOW_ROWS * -(-_WINDOW_BATCHES * size // _WINDOW_ROWS)
-    for start in range(0, count(span), width):
-        window = part(span, start, start + width)
-        if done is None or not done[window].all():
-            yield from _by_length(positions(window), batching.lengths(window), batching)
+    width = _WINDOW_ROWS * math.ceil(_WINDOW_BATCHES * size / _WINDOW_ROWS)
+    numbers = positions(rows)
+    for window in np.split(numbers, np.flatnonzero(np.diff(numbers // width)) + 1):
+        for batch, length in _by_length(window, batching.lengths(window), batching):
+            yield BatchRef(block.source, batch, block.start, length)
 
 
 def _by_length(rows: Array, lengths: Array, batching: Batching) -> Iterator[tuple[Index, int]]:
+    """The rows of each batch, and the length of its longest."""
     # The longest come first, so that a lack of memory shows at once.
     order = np.argsort(-lengths, kind="stable")
-    falling, rows = -lengths[order], rows[order]
+    negated, rows = -lengths[order], rows[order]
     first = 0
     while first < len(rows):
-        longest = -int(falling[first])
-        similar = np.searchsorted(falling, -longest * batching.shortest_fraction, side="right")
+        longest = -int(negated[first])
+        similar = np.searchsorted(negated, -longest * batching.shortest_fraction, side="right")
         last = min(first + batching.size(longest), int(similar))
         yield rows[first:last], max(longest, 1)
         first = last
-
-
-def _own_rows(block: Block, strategy: Strategy, done: Array | None) -> slice:
-    """This rank's rows of a block: a run that holds an even part of the elements left to do."""
-    whole, rank, ranks = slice(0, len(block.source)), strategy.rank, strategy.world_size
-    if ranks == 1 or block.owner is not None:
-        return whole if block.owner in (None, rank) else slice(0, 0)
-    if (not block.source.varies and done is None) or (done is not None and done.all()):
-        return slice(whole.stop * rank // ranks, whole.stop * (rank + 1) // ranks)
-    work = np.maximum(block.source.lengths(whole), 1)
-    if done is not None:
-        work = work * ~done
-    # A row goes to the rank whose part holds its middle.
-    middles = np.cumsum(work) - work / 2
-    bounds = work.sum() * np.array([rank, rank + 1]) / ranks
-    return slice(*np.searchsorted(middles, bounds).tolist())

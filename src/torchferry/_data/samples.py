@@ -40,6 +40,8 @@ class RowsSource(IndexedSource):
             self._length = len if is_text(rows._items) else None
         self.varies = self._length is not None
         self.reads_files = rows._decode is not None
+        is_plain = type(rows._items) in (list, tuple) and not (rows._load or rows._length)
+        self.is_deterministic = is_plain and not self.reads_files
         self._loads_early = not reading.is_training
         has_work = self.reads_files or (self._loads_early and rows._load is not None)
         self._workers = rows._workers if has_work else 0
@@ -87,6 +89,14 @@ class RowsSource(IndexedSource):
         if not self.reads_files:
             return self.take(rows)
         return [portable(self.rows._items[row], 0) for row in positions(rows).tolist()]
+
+    def content(self, rows: Index) -> Any:
+        if not self.reads_files:
+            return None
+        return [self.rows._content(self.rows._items[row]) for row in positions(rows).tolist()]
+
+    def options(self) -> dict[str, object]:
+        return self.rows._options()
 
     def _load_ahead(self, item: Any, row: int) -> Any:
         """Decode an item and, except in training, load it. This may run on a worker thread."""
@@ -168,6 +178,9 @@ class RowsStream(Windows):
         rows._items = items
         rows._is_indexed = True
         return _Window(rows, self.reading, first)
+
+    def options(self) -> dict[str, object]:
+        return self.loader._options()
 
     def _epoch_owners(self) -> list[object]:
         return [self.loader._items]

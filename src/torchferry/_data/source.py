@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar, runtime_checkabl
 import numpy as np
 
 from torchferry._batch.encoding import Encoding
-from torchferry._batch.index import Index, count, shifted
+from torchferry._batch.index import Index, count, part, shifted
 from torchferry._convert.arrays import Array
 from torchferry._data.ordered_map import lookahead
 from torchferry._strategy import ALONE, Strategy
@@ -59,6 +59,14 @@ class IndexedSource(ABC):
         """Like `take`, for a fingerprint: with each file's name in place of its content."""
         return self.take(rows)
 
+    def content(self, rows: Index) -> Any:
+        """Return what the keys of these rows are hashed from, or `None` if that is their batch."""
+        return None
+
+    def options(self) -> dict[str, object]:
+        """Return, by name, the user's options that decide what a row becomes."""
+        return {}
+
     def lengths(self, rows: Index) -> Array:
         """Return the length of each of these rows."""
         return np.ones(count(rows), np.int64)
@@ -100,6 +108,11 @@ class BatchRef(NamedTuple):
     def places(self) -> Index:
         """Where the rows go in the result."""
         return shifted(self.rows, self.start)
+
+    def halves(self) -> list["BatchRef"]:
+        rows = count(self.rows)
+        spans = (0, rows // 2), (rows // 2, rows)
+        return [self._replace(rows=part(self.rows, start, stop)) for start, stop in spans]
 
 
 class Shard(NamedTuple):
@@ -155,7 +168,6 @@ class Traits:
     reads_lazily: bool = False  # Its chunks are rows of an indexed source.
     is_shuffled: bool = False
     drops_last: bool = False  # It is known to leave out the rows of a short last batch.
-    deals_windows: bool = False  # It has so many windows that each can go to one rank.
     is_local: bool = False  # It is in `dist.local`, or has a distributed sampler.
     is_iterator: bool = False  # It cannot be opened again.
     is_endless: bool = False
@@ -185,6 +197,10 @@ class StreamSource(Stateful, Protocol):
     def targets(self) -> Any:
         """As for an indexed source, if every rank cuts its batches from the same one."""
         return None
+
+    def options(self) -> dict[str, object]:
+        """As for an indexed source."""
+        return {}
 
     def resume_hazards(self, epochs_done: int) -> list[str]:
         """Return the reasons why a resume may not be exact."""

@@ -1,7 +1,6 @@
 """`Calibrator`: every probe call, and what is learnt from them."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from torchferry._batch.digest import digest
 from torchferry._batch.encoding import SameEncoding
 from torchferry._batch.index import Index, count, positions
 from torchferry._batch.ragged import Ragged
@@ -23,7 +21,6 @@ from torchferry._data.blocks import Block
 from torchferry._data.pipeline import InputPipeline
 from torchferry._data.plan import Batching
 from torchferry._data.source import BatchRef, IndexedSource
-from torchferry._model import fingerprint
 from torchferry._model.caller import Caller
 from torchferry._model.probe import fork_rng, probe_context
 from torchferry._model.sizing import PROBE_ROWS, Cost, Sizer, bytes_in, measure, sizer_for
@@ -33,8 +30,6 @@ from torchferry.tree._paths import Path
 from torchferry.tree._walk import apply
 
 _DEEPEST = 12  # A cycle is for the walk to refuse.
-_DECODED_FILES = 3
-_ROWS_SEARCHED = 64
 
 
 @dataclass
@@ -98,11 +93,12 @@ class Calibrator:
         self.model, self._pipeline, self._call = model, pipeline, call
         self._batch_size, self.calibration = batch_size, calibration or Calibration()
         self._sample: Sample | None = None
+        self.may_probe = True  # Otherwise the output is known to be made of rows.
 
     def batching(self, block: Block) -> Batching:
         """How to cut a block: as the user or its loader says, or else by what a row costs."""
         source, chosen, known = block.source, self._batch_size, self.calibration
-        self._settle_dtype(source)
+        self.settle_dtype(source)
         if source.is_prepared:
             must_cut = chosen is not None and chosen < len(source) and source.can_split()
             return Batching(Sizer(chosen if chosen and must_cut else len(source)))
@@ -124,7 +120,7 @@ class Calibrator:
         is_generative = known.sizer.cost is not None and known.sizer.cost.is_generative
         return batching._replace(shortest_fraction=0) if is_generative else batching
 
-    def _settle_dtype(self, source: IndexedSource) -> None:
+    def settle_dtype(self, source: IndexedSource) -> None:
         if self.model.is_dtype_in_doubt:
             rows = slice(0, min(len(source), PROBE_ROWS) if source.can_split() else len(source))
             with probe_context():
@@ -158,25 +154,25 @@ class Calibrator:
     def has_sample(self) -> bool:
         return self._sample is not None
 
-    def sample_unlike(self, task: BatchRef) -> Sample | None:
-        """The output for another number of rows than the task has, if that can be had."""
-        if self._sample is None or self._sample.rows == count(task.rows):
-            self._sample = self._repeat(task, 1 if count(task.rows) == PROBE_ROWS else PROBE_ROWS)
+    def sample_unlike(self, batch: BatchRef) -> Sample | None:
+        """The output for another number of rows than the batch has, if that can be had."""
+        if self._sample is None or self._sample.rows == count(batch.rows):
+            self._sample = self._repeat(batch, 1 if count(batch.rows) == PROBE_ROWS else PROBE_ROWS)
         self.calibration.is_checked |= self._sample is not None
         return self._sample
 
-    def resample(self, task: BatchRef) -> list[Sample]:
-        """The outputs for the task's first row, repeated twice and three times."""
-        return [sample for rows in (2, 3) if (sample := self._repeat(task, rows))]
+    def resample(self, batch: BatchRef) -> list[Sample]:
+        """The outputs for the batch's first row, repeated twice and three times."""
+        return [sample for rows in (2, 3) if (sample := self._repeat(batch, rows))]
 
-    def _repeat(self, task: BatchRef, rows: int) -> Sample | None:
-        if not task.source.can_split():
+    def _repeat(self, batch: BatchRef, rows: int) -> Sample | None:
+        if not (self.may_probe and batch.source.can_split()):
             return None
         with probe_context(), self.model.watching():
-            output = self._try(task.source, np.full(rows, positions(task.rows)[0]))
+            output = self._try(batch.source, np.full(rows, positions(batch.rows)[0]))
         return None if output is None else Sample.of(output, rows)
 
-    def example_task(self, block: Block | None) -> BatchRef:
+    def example_batch(self, block: Block | None, takes_no_rows: bool) -> BatchRef:
         """A few rows, or zeros, whose output shows the form of a result that has no rows."""
         if block is None or (not len(block.source) and block.source.take(slice(0, 0)) is None):
             raise ValueError(
@@ -184,57 +180,10 @@ class Calibrator:
                 "If it is an iterator, it may be spent: make a new one."
             )
         source = block.source
-        if not len(source):
+        if not len(source) and not takes_no_rows:
             source = _Zeros(source, has_text=self._pipeline.prepare is not None)
         rows = min(len(source), PROBE_ROWS) if source.can_split() else len(source)
         return BatchRef(source, slice(0, rows))
-
-    def fingerprint_output(
-        self, source: IndexedSource, split: Callable[[Any, int], list[Any]], start: int = 0
-    ) -> fingerprint.Output:
-        """A few numbers of the output for two rows from `start`, or none if they cannot be had."""
-        if not source.can_split():
-            return fingerprint.Output([], [])
-        self._settle_dtype(source)
-        rows = slice(start, min(len(source), start + PROBE_ROWS))
-        return fingerprint.of_output(lambda: self._try(source, rows), count(rows), split)
-
-    def first_working_rows(self, source: IndexedSource) -> int:
-        """Where two rows start on which the model does not fail, if some of the first do."""
-        self._settle_dtype(source)
-        with probe_context():
-            for start in range(0, min(len(source), _ROWS_SEARCHED), PROBE_ROWS):
-                rows = slice(start, min(len(source), start + PROBE_ROWS))
-                if self._try(source, rows) is not None:
-                    return start
-        return 0
-
-    def working_batch(self, source: IndexedSource, rows: list[int], most: int) -> Any:
-        """The model's inputs for the first of these rows on which it does not fail, if any."""
-        with probe_context():
-            working = (row for row in rows if self._try(source, slice(row, row + 1)) is not None)
-            picked = list(itertools.islice(working, most))
-            return self._load(source, np.array(picked)) if picked else None
-
-    def fingerprint_rows(self, source: IndexedSource, rows: list[int]) -> list[str | None]:
-        """A digest of each of these rows, as it is and as `prepare` leaves it.
-
-        Of files, only the first few are decoded, and the others count by name. A row that fails
-        has no digest, so that it can be repaired before a resume.
-        """
-        with fork_rng():
-            return [self._fingerprint_row(source, row) for row in rows]
-
-    def _fingerprint_row(self, source: IndexedSource, row: int) -> str | None:
-        rows = slice(row, row + 1) if source.can_split() else slice(0, len(source))
-        if source.reads_files and row >= _DECODED_FILES:
-            return digest(source.peek(rows))
-        prepare = None if source.is_prepared else self._pipeline.prepare
-        try:
-            sample = source.take(rows) if source.reads_files else source.peek(rows)
-            return digest(sample if prepare is None else [digest(sample), prepare(sample)])
-        except Exception:  # Its batch will show the fault.
-            return None
 
     def _load(self, source: IndexedSource, rows: Index) -> Any:
         return self._pipeline.load(BatchRef(source, rows))

@@ -71,6 +71,11 @@ def read_model(model: Any, call: Call | None) -> Any:
     return model
 
 
+def modules_of(model: Any, call: Call | None) -> list[nn.Module]:
+    """The modules that a model and its `call` run."""
+    return [model] if isinstance(model, nn.Module) and call is None else find_modules(model, call)
+
+
 class Caller:
     """A model, with the modules that it runs and the device and dtype of their weights."""
 
@@ -80,10 +85,11 @@ class Caller:
         call: Call | None = None,
         device: torch.device | None = None,
         autocast: torch.dtype | None = None,
+        modules: list[nn.Module] | None = None,
     ) -> None:
         is_module = isinstance(model, nn.Module)
         self.model, self._call, self._autocast = model, call or spread, autocast
-        self.modules = [model] if is_module and call is None else find_modules(model, call)
+        self.modules = modules_of(model, call) if modules is None else modules
         if device is not None:
             for module in self.modules:
                 if any(tensor.device != device for tensor in all_tensors(module)):

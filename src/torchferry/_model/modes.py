@@ -28,7 +28,7 @@ class EvalMode:
                 key = id(root)
                 if key not in _entry_counts:
                     modules = all_modules(root)
-                    training = [module for module in modules if module.training]
+                    training = [module for module in modules if getattr(module, "training", False)]
                     _saved_modes[key] = modules, training
                     if training:
                         set_mode(root, False)
@@ -45,7 +45,7 @@ class EvalMode:
                     if _saved_modes:
                         training = _left_by_others(training)
                     # A `call` may have switched dropout on.
-                    if training or [module for module in modules if module.training]:
+                    if training or [m for m in modules if getattr(m, "training", False)]:
                         restore_modes(root, training)
 
 

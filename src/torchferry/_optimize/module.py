@@ -29,8 +29,6 @@ class Optimized(Wrapper):
         self.training = False
         # Past `nn.Module.__setattr__`, which would register an encoder as a second submodule.
         vars(self).update(_runner=runner, _library_model=library_model)
-        if library_model is not None:
-            vars(self).update(_ferry_whole=library_model)
         self.module = module
 
     @property
@@ -72,7 +70,7 @@ class Optimized(Wrapper):
         if "_runner" not in state:  # From the first release.
             state["_runner"] = Runner(state["_modules"]["module"], state.pop("steps"))
         if "_ferry_whole" in state:  # From the second.
-            state["_library_model"] = state["_ferry_whole"]
+            state["_library_model"] = state.pop("_ferry_whole")
         super().__setstate__(state)  # type: ignore[no-untyped-call]
 
 

@@ -11,21 +11,20 @@ from torchferry import models, tree
 from torchferry._batch.samples import Rows
 from torchferry._convert.move import detach, to_device
 from torchferry._convert.tensors import to_tensor
-from torchferry._model.adapters import foreign_model
-from torchferry._model.adapters import rows as raw
-from torchferry._model.adapters.libraries import ForeignModel, library_bases
 from torchferry._model.caller import Caller, spread
 from torchferry._model.copying import frozen_copy
 from torchferry._model.optimized import unwrapped
 from torchferry._optimize.module import Optimized, OwnForward
 from torchferry._optimize.runner import Runner
 from torchferry._optimize.steps import Steps
+from torchferry.tasks import _rows as raw
+from torchferry.tasks._library import LibraryTask, library_bases, library_task
 
 _NO_ROWS = "example has no rows. Pass a batch like those that the model will get."
 
 
 def subject_of(model: Any, example: Any) -> "Subject":
-    foreign = foreign_model(model)
+    foreign = library_task(model)
     if foreign is not None and not (foreign.takes_tensors and raw.holds_tensors(example)):
         return LibrarySubject(unwrapped(model), foreign, example)
     if not isinstance(model, nn.Module):
@@ -85,7 +84,7 @@ def _has_rows(leaf: object) -> TypeGuard[Tensor]:
 class LibrarySubject(Subject):
     """An encoder or a pipeline, with a list of raw rows as its example."""
 
-    def __init__(self, model: Any, foreign: ForeignModel, example: Any) -> None:
+    def __init__(self, model: Any, foreign: LibraryTask, example: Any) -> None:
         self.model = model
         self.module = foreign.module
         caller = Caller(foreign.module)
@@ -138,7 +137,7 @@ class LibrarySubject(Subject):
         return call
 
 
-def _foreign(model: Any) -> ForeignModel:
-    foreign = foreign_model(model)
+def _foreign(model: Any) -> LibraryTask:
+    foreign = library_task(model)
     assert foreign is not None
     return foreign

@@ -1,18 +1,15 @@
 """`predict` and `predict_iter`."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from torchferry._base.files import PathLike
 from torchferry._batch.fields import Prepare
 from torchferry._convert.devices import Device
 from torchferry._model.caller import Call
-from torchferry._predict.engine import Prediction
+from torchferry._predict.engine import Engine
+from torchferry._predict.memory import collect, in_order
 from torchferry._predict.options import Options
-from torchferry._predict.sinks.gather import GatherSink
-from torchferry._predict.sinks.iterator import IteratorSink
-from torchferry._predict.sinks.memory import MemorySink
-from torchferry._predict.sinks.sink import Sink
 from torchferry._strategy import choose_strategy
 
 
@@ -29,7 +26,7 @@ def predict(
     autocast: Any = None,
     threads: int = 1,
     out: PathLike | None = None,
-    resume: bool = False,
+    resume: bool | Literal["force"] = False,
     tensors: bool = False,
     distributed: bool = False,
     progress: bool | None = None,
@@ -55,13 +52,12 @@ def predict(
         autocast: `"bfloat16"` or `"float16"`, for mixed precision.
         threads: Batches to run at once. The model and `prepare` must be thread-safe.
         out: A `.npy` path, or a folder for a tree. The result is then memory-mapped.
-        resume: Compute only the rows of `out` that a killed run left undone.
+        resume: Compute only the rows of `out` that a killed run left undone. `"force"` keeps its
+            rows although the model or its options have changed.
         tensors: Return CPU tensors.
         distributed: Under `torchrun`, share the rows out. Every rank gets the whole result.
         progress: `None` shows progress once the work has taken a second.
     """
-    if resume and out is None:
-        raise ValueError("resume=True continues a result on disk, so it needs out=.")
     options = Options(
         model,
         batch_size=batch_size,
@@ -75,20 +71,12 @@ def predict(
         tensors=tensors,
         progress=progress,
     )
-    prediction = Prediction(data, options, choose_strategy(distributed))
-    return prediction.result(_sink_for(prediction, out, resume, tensors))
+    engine = Engine(options, choose_strategy(distributed))
+    if out is None and resume is False:
+        return collect(engine, engine.open(data))
+    from torchferry._predict.saved import predict_to_disk
 
-
-def _sink_for(prediction: Prediction, out: PathLike | None, resume: bool, tensors: bool) -> Sink:
-    """A new sink needs one line here."""
-    blocks, strategy = prediction.blocks, prediction.strategy
-    if out is not None:
-        from torchferry._predict.sinks.disk import DiskSink
-
-        return DiskSink(out, resume, tensors, blocks, prediction.calibrator, strategy)
-    if strategy.world_size > 1:
-        return GatherSink(strategy, blocks.expected, tensors)
-    return MemorySink(blocks.expected, tensors)
+    return predict_to_disk(engine, data, out, resume)
 
 
 def predict_iter(
@@ -127,5 +115,5 @@ def predict_iter(
         tensors=tensors,
         progress=progress,
     )
-    prediction, sink = Prediction(data, options), IteratorSink(tensors)
-    return (sink.finish() for _ in prediction.run(sink) if sink.has_piece())
+    engine = Engine(options)
+    return in_order(engine, engine.open(data))

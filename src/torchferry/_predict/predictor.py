@@ -1,6 +1,6 @@
 """`Predictor`, and its shortcut for a request that planning would take longer than."""
 
-import copy
+import dataclasses
 import functools
 import inspect
 import sys
@@ -10,18 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchferry._base.pickling import public_call
 from torchferry._batch.fields import Prepare
 from torchferry._convert.arrays import from_array
 from torchferry._convert.devices import Device, as_device, is_out_of_memory, supported
 from torchferry._convert.move import move_and_cast
 from torchferry._convert.values import is_values
 from torchferry._model.calibration import Calibration
-from torchferry._model.caller import Call, Caller, read_model
+from torchferry._model.caller import Call, Caller
 from torchferry._model.modes import EvalMode
 from torchferry._model.sizing import PROBE_ROWS
-from torchferry._predict.engine import Prediction
+from torchferry._predict.engine import Engine
+from torchferry._predict.memory import collect, on_host
 from torchferry._predict.options import Options
-from torchferry._predict.sinks.memory import MemorySink, on_host
+from torchferry.tasks._task import ModelTask
 from torchferry.tree._walk import apply
 
 _MOST_PLANS = 256
@@ -100,21 +102,25 @@ class Predictor:
         elif options.call or options.prepare or options.has_label:
             raise TypeError("With call, prepare or has_label, give inputs by position or by name.")
         else:
-            data, options = (_Arguments(inputs), named), copy.copy(options)
-            options.call = _call_with_both
+            data = _Arguments(inputs), named
+            options = dataclasses.replace(options, call=_call_with_both)
         if len(self._known) + len(self._one_batch) > _MOST_PLANS:
             self._known.clear()
             self._one_batch.clear()
-        prediction = Prediction(data, options, calibrations=self._known)
-        result = prediction.result(MemorySink(prediction.blocks.expected, options.tensors))
+        engine = Engine(options, is_first_call=not self._known)
+        blocks = engine.open(data)
+        if blocks.indexed is not None and (signature := blocks.indexed.signature()) is not None:
+            known = self._known.setdefault((signature, engine.caller.device), Calibration())
+            known.same_encoding.check(blocks.indexed.encoding())
+            engine.calibrator.calibration = known
+        result = collect(engine, blocks)
         if key:
-            self._one_batch[key] = _shortcut_rows(prediction, options)
+            self._one_batch[key] = _shortcut_rows(engine, blocks.total)
         return result
 
     def _decorate(self, model: Any) -> "Predictor":
         twin = Predictor(model)
-        twin._options = copy.copy(self._options)
-        twin._options.model = read_model(model, self._options.call)
+        twin._options = dataclasses.replace(self._options, model=model)
         return twin
 
     def __get__(self, instance: Any, owner: type | None = None) -> "Predictor":
@@ -125,15 +131,22 @@ class Predictor:
         return self._decorate(model.__get__(instance, owner))
 
     def __getstate__(self) -> dict[str, Any]:
-        """Plans are left behind: another process may have another device, or another release."""
         return vars(self) | {"_known": {}, "_one_batch": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Plans are left behind: another process may have another device, or another release."""
+        vars(self).update(state, _known={}, _one_batch={})
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # A decorated function's name now leads to this object, so it is pickled by that name.
         name = vars(self).get("__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:
             return name
-        return super().__reduce_ex__(protocol)
+        if type(self) is not Predictor:
+            return super().__reduce_ex__(protocol)
+        options = dict(vars(self._options))
+        model = options.pop("model")
+        return public_call("Predictor", None if model is _undecided else model, **options)
 
 
 def _undecided() -> None:
@@ -166,16 +179,17 @@ def _allows_shortcut(options: Options) -> bool:
     )
 
 
-def _shortcut_rows(finished: Prediction, options: Options) -> int:
+def _shortcut_rows(finished: Engine, rows: int | None) -> int:
     """How many rows like these make one batch of plain tensors, with no check due."""
     assert finished.spec is not None
     dtypes = [leaf.dtype for leaf in finished.spec.leaf_specs if leaf.kind != "none"]
-    if finished.backoff.limit or not all(isinstance(dtype, torch.dtype) for dtype in dtypes):
+    is_plain = type(finished.task) is ModelTask and all(isinstance(d, torch.dtype) for d in dtypes)
+    if finished.backoff.limit or not is_plain:
         return 0
     known = finished.calibrator.calibration
     if not known.is_checked:
-        return 1 if finished.blocks.total == 1 else 0
-    return options.batch_size or (known.sizer() if known.sizer else PROBE_ROWS)
+        return 1 if rows == 1 else 0
+    return finished.options.batch_size or (known.sizer() if known.sizer else PROBE_ROWS)
 
 
 def _predict_one_batch(options: Options, inputs: tuple[Any, ...], rows: int) -> Any:

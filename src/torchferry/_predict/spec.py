@@ -41,14 +41,19 @@ class OutputSpec:
     """
 
     def __init__(
-        self, output: Any, task: BatchRef, calibrator: Calibrator, has_label: bool
+        self,
+        output: Any,
+        batch: BatchRef,
+        calibrator: Calibrator,
+        has_label: bool,
+        checks_axis: bool = True,
     ) -> None:
-        self._has_label, known, rows = has_label, calibrator.calibration, count(task.rows)
+        self._has_label, known, rows = has_label, calibrator.calibration, count(batch.rows)
         doubtful = _doubtful_lists(output, rows)
-        is_due = _is_squeezed_output(output) if rows == 1 else not known.is_checked
+        is_due = _is_squeezed_output(output) if rows == 1 else checks_axis and not known.is_checked
         other = None
         if rows and (is_due or doubtful.keys() - known.row_lists.keys() or calibrator.has_sample):
-            other = calibrator.sample_unlike(task)
+            other = calibrator.sample_unlike(batch)
         for path, part in doubtful.items():
             if other is not None:
                 known.row_lists[path] = _follows_batch(path, part, other)
@@ -59,12 +64,13 @@ class OutputSpec:
         leaves, self.tree = _spec.split(
             output, lambda part: is_rows.get(id(part)) or is_column(part), "output"
         )
+        self.paths = _spec.paths(self.tree)
         self.leaf_specs: list[LeafSpec] = []
         try:
-            for leaf, path in zip(leaves, _spec.paths(self.tree), strict=True):
+            for leaf, path in zip(leaves, self.paths, strict=True):
                 value = _normalized(leaf)
                 if other is not None and path in other.shapes:
-                    _check_batch_axis(leaf, rows, path, other, lambda: calibrator.resample(task))
+                    _check_batch_axis(leaf, rows, path, other, lambda: calibrator.resample(batch))
                 shape = other.shapes.get(path) if other and has_shape(leaf) else None
                 self.leaf_specs.append(_leaf_spec(value, rows, shape))
         except LeafError as error:
@@ -91,21 +97,10 @@ class OutputSpec:
         return _spec.build(self.tree, leaves, "output")
 
     def name(self, number: int) -> str:
-        path = _spec.paths(self.tree)[number]
+        path = self.paths[number]
         if not self._has_label:
             return f"output{path}"
         return f"data{path}" if path[0] else f"output{type(path)(path[1:])}"
-
-
-def probe_leaves(output: Any, rows: int) -> list[Any]:
-    """The leaves of a probe's output, unchecked. A fault is for the first real batch to report."""
-    lists = {id(part) for part in _doubtful_lists(output, rows).values() if type(part) is list}
-    leaves = _spec.split(output, lambda part: id(part) in lists or is_column(part), "output")[0]
-    try:
-        values = [_normalized(leaf) for leaf in leaves]
-    except LeafError:
-        return []
-    return [value if rows_in(value) == rows else None for value in values]
 
 
 def _normalized(leaf: Any) -> Any:

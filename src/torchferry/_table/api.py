@@ -1,17 +1,13 @@
 """`predict_table`."""
 
-import os
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 from torchferry._base.extras import require
 from torchferry._base.files import PathLike
 from torchferry._batch.fields import Prepare
 from torchferry._convert.devices import Device
 from torchferry._model.caller import Call
-from torchferry._predict.engine import Prediction
 from torchferry._predict.options import Options
-from torchferry._strategy import choose_strategy
-from torchferry.read._table import Table
 
 
 def predict_table(
@@ -21,7 +17,7 @@ def predict_table(
     inputs: Any = None,
     keep: Any = None,
     out: PathLike | None = None,
-    resume: bool = False,
+    resume: bool | Literal["force"] = False,
     max_errors: float = 0,
     batch_size: int | None = None,
     device: Device = None,
@@ -32,6 +28,7 @@ def predict_table(
     threads: int = 1,
     distributed: bool = False,
     progress: bool | None = None,
+    prefix: str | None = None,
 ) -> Any:
     """Predict into a table with one row for each input row: the kept columns, then the output's.
 
@@ -47,12 +44,16 @@ def predict_table(
         inputs: What the model, or `prepare`, gets. A name gives that column, a list gives those
             as one frame, and a tuple or dict of names or lists gives a tuple or dict. By default it
             gets all the data, as from `predict`.
-        keep: Column names, or a frame of as many rows. By default, all but the inputs.
+        keep: Column names, `"*"` for all, or a frame of as many rows. By default, all but the
+            inputs.
         out: A `.parquet`, `.jsonl`, `.csv` or `.tsv` path. The result is then `read.table(out)`,
             and otherwise a frame of the data's library, or an Arrow table.
-        resume: Compute only the rows of `out` that an earlier run left undone.
+        resume: Bring `out` up to date, and compute only the rows that have no stored result.
+            `"force"` keeps the stored rows although the model or its options have changed.
         max_errors: How many rows may fail: a count, or a fraction below 1. They get nulls, and
             their message in a column `error`.
+        prefix: Goes before the names of the output's columns. By default that is nothing, or
+            `predicted_` if one of them has the name of a kept column.
     """
     options = Options(
         model,
@@ -65,50 +66,8 @@ def predict_table(
         threads=threads,
         progress=progress,
     )
-    job = TableJob(inputs, keep, out, resume, max_errors, distributed)
-    return run_table(options, data, job).table
-
-
-class TableJob(NamedTuple):
-    """The arguments of `predict_table` that `predict` does not have."""
-
-    inputs: Any
-    keep: Any
-    out: PathLike | None
-    resume: bool
-    max_errors: float
-    distributed: bool
-    settings: dict[str, Any] | None = None  # What else must be the same for a resume, as JSON.
-
-
-class Outcome(NamedTuple):
-    """What `predict_table` returns, with the counts that the command reports."""
-
-    table: Any
-    rows: int
-    errors: int
-    computed: int  # By this rank, in this run.
-
-
-def run_table(options: Options, data: Any, job: TableJob) -> Outcome:
     require("pyarrow", "tables")
-    from torchferry._table.failures import Failures
-    from torchferry._table.file_sink import TableFileSink
-    from torchferry._table.inputs import open_table
-    from torchferry._table.sink import TableSink
-    from torchferry._table.writers import WRITERS
+    from torchferry._table.run import TableOptions, run_table
 
-    if job.resume and job.out is None:
-        raise ValueError("resume=True continues a result on disk, so it needs out=.")
-    if job.out is not None and os.path.splitext(job.out)[1].lower() not in WRITERS:
-        raise ValueError(f"out={os.fspath(job.out)!r} must end in one of {', '.join(WRITERS)}.")
-    if job.out is not None and isinstance(data, Table) and data._reads(job.out):
-        raise ValueError(f"out={os.fspath(job.out)!r} is one of the input's files. Pick another.")
-    failures, strategy = Failures(job.max_errors), choose_strategy(job.distributed)
-    table = open_table(data, job.inputs, job.keep, options.prepare is not None, strategy.world_size)
-    prediction = Prediction(table.data, options, strategy)
-    if job.out is None:
-        sink = TableSink(table, prediction, failures)
-    else:
-        sink = TableFileSink(table, prediction, failures, job.out, job.resume, job.settings or {})
-    return Outcome(prediction.result(sink), sink.rows, failures.count, sink.computed)
+    table_options = TableOptions(inputs, keep, out, resume, max_errors, distributed, prefix)
+    return run_table(options, data, table_options).table

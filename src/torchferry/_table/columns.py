@@ -1,23 +1,17 @@
 """Picking a frame's columns: inputs for the model, and kept ones as Arrow."""
 
-import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.csv
 
 from torchferry._convert import frames
 from torchferry._convert.arrays import Array
-from torchferry._data.fingerprint import sampled_rows
 
 Inputs = str | Sequence[Any] | Mapping[str, Any] | None
-Kept = dict[str, pa.ChunkedArray]
 Missing = dict[str, Array]
 """For each input column that lacks values, the message for those rows, and where they are."""
-
-_HASHED_AT_ONCE = 2**16
 
 
 def names_in(inputs: Inputs) -> list[Any]:
@@ -89,8 +83,10 @@ def _filled(column: "frames.Series", missing: Missing) -> "frames.Series":
     return column[np.where(is_null, np.argmin(is_null), np.arange(len(column)))]
 
 
-def as_arrow(table: Any) -> Kept:
-    return {str(series.name): _as_arrow(series) for series in frames.series_of(frames.wrap(table))}
+def as_arrow(frame: "frames.Frame") -> pa.Table:
+    """Columns to keep, with the values that they have."""
+    columns = list(frame.iter_columns())
+    return pa.table([_as_arrow(series) for series in columns], [str(s.name) for s in columns])
 
 
 def _as_arrow(series: "frames.Series") -> pa.ChunkedArray:
@@ -109,11 +105,11 @@ def _as_arrow(series: "frames.Series") -> pa.ChunkedArray:
             f"The column {series.name!r} cannot be kept in this result: {error}. "
             "Convert it to text, or leave it out of keep=."
         ) from None
-    return joinable(column)
+    return _joinable(column)
 
 
-def joinable(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """The same values, in a type from which Arrow can take rows, and whose pieces it can join."""
+def _joinable(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """The same values, in a type whose pieces Arrow can join and write."""
     kind = column.type
     if pa.types.is_dictionary(kind):
         values = pa.large_string() if pa.types.is_string_view(kind.value_type) else kind.value_type
@@ -121,18 +117,3 @@ def joinable(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if pa.types.is_string_view(kind):
         return column.cast(pa.large_string())
     return column.cast(pa.large_binary()) if pa.types.is_binary_view(kind) else column
-
-
-def fingerprint(kept: Kept) -> str:
-    """Of all the text and integers, which is what ids are, and of a sample of other values."""
-    digest = hashlib.sha256()
-    for column in kept.values():
-        digest.update(repr(column.take(sampled_rows(len(column))).to_pylist()).encode())
-        kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
-        if pa.types.is_integer(kind) or kind in (pa.string(), pa.large_string()):
-            for start in range(0, len(column), _HASHED_AT_ONCE):
-                text = pa.BufferOutputStream()  # Arrow's own buffers differ for equal values.
-                part = pa.table({"": column.slice(start, _HASHED_AT_ONCE).cast(kind)})
-                pa.csv.write_csv(part, text)
-                digest.update(text.getvalue())
-    return digest.hexdigest()[:16]

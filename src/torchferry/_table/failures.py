@@ -3,10 +3,9 @@
 import numbers
 import warnings
 
-from torchferry._base.messages import add_note
-from torchferry._strategy import Strategy
+from torchferry._base.messages import add_note, option
 
-_HOPELESS_ROWS = 1000
+MAX_INITIAL_FAILURES = 1000
 
 
 class Failures:
@@ -22,45 +21,43 @@ class Failures:
         self._max_errors, self._is_fraction = max_errors, is_fraction
         self.total: int | None = None  # Of all rows, once that is known.
         self.are_allowed = max_errors > 0
-        self.count = self._in_vain = 0
+        self._count = self._failures_before_first_success = 0
         self._first: tuple[int, Exception] | None = None
 
-    def add(self, place: int, error: Exception, rows: int = 1) -> str:
-        """The message for rows from `place` on. If they are too many, it raises the first error."""
-        if self._first is None or place < self._first[0]:
-            self._first = place, error
-        self.count += rows
-        if self.count > self._limit():
-            failed = "1 row has" if self.count == 1 else f"{self.count:,} rows have"
-            raise self._first_error(f"{failed} failed, and max_errors={self._max_errors}")
-        return _message(error)
+    def add(self, row: int, error: Exception, rows: int = 1) -> None:
+        """Count rows from this one on. If they are too many, raise the first error."""
+        if self._first is None or row < self._first[0]:
+            self._first = row, error
+        self._count += rows
+        if self._count > self._limit():
+            failed = "1 row has" if self._count == 1 else f"{self._count:,} rows have"
+            raise self._first_error(f"{failed} failed, and {self._limit_in_words()}")
 
-    def note_no_result(self) -> None:
+    def add_initial_failure(self) -> None:
         """Count a row that was tried and failed before any has succeeded."""
-        self._in_vain += 1
-        if self._in_vain >= _HOPELESS_ROWS:
-            raise self._first_error(f"The first {_HOPELESS_ROWS:,} rows that were tried all failed")
-
-    def settle(self, total: int, strategy: Strategy) -> None:
-        """Raise, on every rank, if the ranks together have too many. Otherwise warn of any."""
-        first = self._first and (self._first[0], _message(self._first[1]))
-        found = strategy.all_gather_object((self.count, first))
-        self.total, self.count = total, sum(count for count, _ in found)
-        if not self.count:
-            return
-        place, message = min(first for _, first in found if first)
-        if self.count > self._limit():
-            reason = f"{self.count:,} of {total:,} rows failed, and max_errors={self._max_errors}"
-            if self._first is None:
-                raise RuntimeError(f"{reason}. The first was row {place}: {message}")
+        self._failures_before_first_success += 1
+        if self._failures_before_first_success >= MAX_INITIAL_FAILURES:
+            reason = f"The first {MAX_INITIAL_FAILURES:,} rows that were tried all failed"
             raise self._first_error(reason)
-        if strategy.rank == 0:
+
+    def settle(self, total: int, failed: int, first_row: int, message: str, *, warns: bool) -> None:
+        """Raise if the failed rows of all ranks together are too many. Otherwise warn of them."""
+        self.total = total
+        if failed > self._limit():
+            reason = f"{failed:,} of {total:,} rows failed, and {self._limit_in_words()}"
+            if self._first is None:
+                raise RuntimeError(f"{reason}. The first was row {first_row}: {message}")
+            raise self._first_error(reason)
+        if warns:
             warnings.warn(
-                f"{self.count:,} of {total:,} rows failed, and have their message in the column "
-                f"'error'. The first was row {place}: {message:.200}",
+                f"{failed:,} of {total:,} rows failed, and have their message in the last column. "
+                f"The first was row {first_row}: {message:.200}",
                 RuntimeWarning,
-                stacklevel=7,
+                stacklevel=5,
             )
+
+    def _limit_in_words(self) -> str:
+        return f"the limit is {option('max_errors', self._max_errors)}"
 
     def _limit(self) -> float:
         if not self._is_fraction or not self.are_allowed:
@@ -70,13 +67,13 @@ class Failures:
 
     def _first_error(self, reason: str) -> Exception:
         assert self._first is not None
-        place, error = self._first
-        add_note(error, f"{reason}. This is the error of row {place}.")
+        row, error = self._first
+        add_note(error, f"{reason}. This is the error of row {row}.")
         error.__suppress_context__ = True
         return error
 
 
-def _message(error: Exception) -> str:
+def message_of(error: Exception) -> str:
     return storable(f"{type(error).__name__}: {error}")
 
 

@@ -1,55 +1,202 @@
-"""The only place that inspects the type of the data of a `predict_table`."""
+"""`TableInput`: the columns that the model gets, and those that are kept beside its output."""
 
+import functools
 import operator
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from torchferry._batch.digest import digest
+from torchferry._batch.encoding import SameEncoding
 from torchferry._batch.samples import Rows
 from torchferry._convert import frames
 from torchferry._convert.values import is_missing
+from torchferry._data.blocks import Block
 from torchferry._data.hugging_face import arrow_table_of
-from torchferry._table.columns import Inputs, existing, missing_text, names_in
-from torchferry._table.data import FrameData, OtherData, TableData
+from torchferry._data.source import StreamSource
+from torchferry._predict.engine import Engine
+from torchferry._table.columns import (
+    Inputs,
+    Missing,
+    as_arrow,
+    existing,
+    missing_text,
+    names_in,
+    select,
+    with_columns,
+)
 from torchferry._table.failures import storable
-from torchferry._table.lazy import LazyData
 from torchferry.read._files import Files
 from torchferry.read._table import Table
+from torchferry.read._table_file import PIECE_ROWS
+
+_PIECES_A_RANK = 4  # With fewer, dealing out whole pieces would leave ranks idle.
 
 
-def open_table(data: Any, inputs: Inputs, keep: Any, is_prepared: bool, ranks: int) -> TableData:
-    inputs, keep = _as_names(inputs), _as_names(keep)
-    if isinstance(keep, str):
-        raise TypeError(f"keep must be a list of column names or a frame. Write keep=[{keep!r}].")
-    if isinstance(data, Table):
-        return LazyData(data, inputs, keep, is_prepared, ranks)
-    if isinstance(data, getattr(sys.modules.get("datasets"), "Dataset", ())):
-        return _of_dataset(data, inputs, keep, is_prepared)
-    if frames.is_tabular(data) and frames.is_frame(frames.wrap(data)):
-        return FrameData(data, inputs, keep, is_prepared)
-    if inputs is not None:
-        raise TypeError(
-            f"inputs names columns of a table, but data is a {type(data).__name__}. "
-            "Give a frame or ferry.read.table, or drop inputs."
-        )
-    if isinstance(data, Files):
-        return _of_files(data, keep)
-    if not frames.is_tabular(keep):
-        if keep is not None and len(keep):
+class TableInput:
+    """The data of one `predict_table`. This is the only place that inspects its type.
+
+    Kept columns are either one frame in memory, `beside`, or come with each block of `files`.
+    """
+
+    def __init__(self, data: Any, inputs: Inputs, keep: Any, engine: Engine) -> None:
+        inputs, keep = _as_names(inputs), _as_names(keep)
+        if isinstance(keep, str) and keep != "*":
+            raise TypeError(f"keep must be a list of names or a frame. Write keep=[{keep!r}].")
+        self.inputs, self._engine = inputs, engine
+        self._is_prepared = engine.prepare is not None
+        self.files: Table | None = None
+        self.frame: frames.Frame | None = None  # The result in memory is a frame like this one.
+        self.beside = _as_frame(keep) if frames.is_tabular(keep) else None
+        self.paths: list[str | None] | None = None
+        self.kept_names: list[str] = []
+        self._missing = Missing()
+        if isinstance(data, Table):
+            self.files = data
+            self.inputs = data.columns if inputs is None else inputs
+            used = names_in(self.inputs)
+            self.kept_names = self._kept(
+                keep, data.columns if _is_all(keep) else data._others(used)
+            )
+            self.rows = self.expected = data._rows()
+            self.about_data: dict[str, object] = {"inputs": self.inputs}
+        else:
+            self._blocks = engine.open(self._model_data(data, keep))
+            self.rows, self.expected = self._blocks.total, self._blocks.expected
+            self.about_data = {"inputs": self.inputs} | self._blocks.about_data
+        if self.beside is not None:
+            self._take_beside(self.beside)
+        if len({*self.kept_names}) < len(self.kept_names):
+            raise ValueError(f"keep names a column twice: {self.kept_names}.")
+
+    def _take_beside(self, beside: "frames.Frame") -> None:
+        self.kept_names = [str(name) for name in beside.columns]
+        if self.kept_names:
+            self.check_rows(self.rows)
+            self.rows = self.expected = len(beside)
+
+    def check_rows(self, rows: int | None) -> None:
+        if self.beside is not None and self.kept_names and rows not in (None, len(self.beside)):
+            raise ValueError(f"keep has {len(self.beside)} rows, but data has {rows}.")
+
+    @functools.cached_property
+    def kept_table(self) -> pa.Table | None:
+        """The kept columns, if they are in memory."""
+        return as_arrow(self.beside) if self.beside is not None and self.kept_names else None
+
+    @property
+    def joins_kept(self) -> bool:
+        """Whether `as_result` adds the kept columns, which are of the data's own library."""
+        if self.frame is None or self.beside is None or not self.kept_names:
+            return False
+        return bool(self.beside.implementation == self.frame.implementation)
+
+    def as_result(self, table: pa.Table) -> Any:
+        """The result in memory: a frame of the data's library, or else an Arrow table."""
+        if self.frame is None:
+            return table
+        import narwhals as nw
+
+        backend, kept = self.frame.implementation, self.beside if self.joins_kept else None
+        if not backend.is_pandas_like():
+            result = nw.from_arrow(table, backend=backend)
+            return (
+                result if kept is None else nw.concat([kept, result], how="horizontal")
+            ).to_native()
+        pandas, frame = backend.to_native_namespace(), table.to_pandas()
+        for name, column in zip(table.column_names, table.columns, strict=True):
+            if column.null_count and pa.types.is_integer(column.type):  # NaN would round them.
+                frame[name] = pandas.arrays.ArrowExtensionArray(column)
+        if kept is not None:
+            frame = pandas.concat([kept.to_native().reset_index(drop=True), frame], axis=1)
+        return frame.set_axis(self.frame.to_native().index)
+
+    def blocks(self) -> Iterator[Block]:
+        if self.files is not None:
+            return self._blocks_of_files(self.files)
+        return (block._replace(missing=self._missing) for block in self._blocks)
+
+    def _blocks_of_files(self, table: Table) -> Iterator[Block]:
+        """A large table's pieces are dealt out, and a rank reads only its own."""
+        engine, strategy = self._engine, self._engine.strategy
+        is_dealt = (self.rows or 0) >= _PIECES_A_RANK * PIECE_ROWS * strategy.world_size
+        same_encoding, start = SameEncoding("the table's first rows"), 0
+        kept_names = self.kept_names if self.beside is None else []
+        for number, piece in enumerate(table._pieces(names_in(self.inputs), kept_names)):
+            owner = number % strategy.world_size if is_dealt else None
+            if owner in (None, strategy.rank):
+                columns, kept = piece.read()
+                missing = Missing()
+                selected = select(frames.wrap(columns), self.inputs, missing, self._is_prepared)
+                source = engine.task.open(selected, engine.reading)
+                assert not isinstance(source, StreamSource)
+                same_encoding.check(source.encoding())
+                kept = as_arrow(frames.wrap(kept)) if kept_names else None
+                yield Block(source, start, owner=owner, missing=missing, kept=kept)
+            start += piece.rows
+
+    def _kept(self, keep: Any, default: list[Any]) -> list[Any]:
+        if self.beside is not None:
+            return []
+        return default if keep is None or _is_all(keep) else list(keep)
+
+    def _model_data(self, data: Any, keep: Any) -> Any:
+        """What the engine reads. It sets the frame to keep."""
+        if isinstance(data, getattr(sys.modules.get("datasets"), "Dataset", ())):
+            return self._of_dataset(data, keep)
+        if frames.is_tabular(data) and frames.is_frame(frames.wrap(data)):
+            return self._of_frame(frames.wrap(data), keep)
+        if self.inputs is not None:
+            raise TypeError(
+                f"inputs names columns of a table, but data is a {type(data).__name__}. "
+                "Give a frame or ferry.read.table, or drop inputs."
+            )
+        if isinstance(data, Files):
+            if data._classes is not None:
+                raise ValueError("Read the files without labels=. Each row's path shows its class.")
+            self.paths = [path and storable(path) for path in data.paths]
+            if existing(self._kept(keep, ["path"]), ["path"]):
+                self.beside = frames.wrap(pa.table({"path": pa.array(self.paths, pa.string())}))
+            return data
+        if self._kept(keep, []):
             raise TypeError(f"A {type(data).__name__} has no columns to name. Give keep a frame.")
-        keep = None
-    if frames.is_tabular(data):
-        frame = frames.wrap(data).alias("data").to_frame().to_native()
-        return FrameData(frame, "data", keep, is_prepared)
-    if type(data) is list and _is_text_with_gaps(data):
-        gaps = np.array([not isinstance(text, str) for text in data])
-        texts = [text if isinstance(text, str) else "" for text in data]
-        return OtherData(texts, keep, missing={missing_text("data"): gaps})
-    return OtherData(data, keep)
+        if frames.is_tabular(data):
+            self.inputs = "data"
+            return self._of_frame(frames.wrap(data).alias("data").to_frame(), [])
+        if type(data) is list and _is_text_with_gaps(data):
+            self._missing[missing_text("data")] = np.array([not isinstance(t, str) for t in data])
+            return [text if isinstance(text, str) else "" for text in data]
+        return data
+
+    def _of_frame(self, frame: "frames.Frame", keep: Any) -> Any:
+        self.frame = frame
+        self.inputs = list(frame.columns) if self.inputs is None else self.inputs
+        used = existing(names_in(self.inputs), frame.columns)
+        if self.beside is None:
+            names = [name for name in frame.columns if name not in used or _is_all(keep)]
+            self.beside = with_columns(frame, existing(self._kept(keep, names), frame.columns))
+        return select(frame, self.inputs, self._missing, self._is_prepared)
+
+    def _of_dataset(self, dataset: Any, keep: Any) -> Any:
+        """Its Arrow table, unless it decodes or transforms the inputs. Those are read by row."""
+        names = dataset.column_names
+        used = dataset.format["columns"] if self.inputs is None else names_in(self.inputs)
+        kept = self._kept(keep, [name for name in names if name not in used or _is_all(keep)])
+        if existing(kept, names):
+            self.beside = frames.wrap(dataset.with_format("arrow").select_columns(kept)[:])
+        if self.inputs is None:
+            return dataset
+        if dataset.format["type"] != "custom":
+            dataset = dataset.select_columns(existing(used, names))
+            if (table := arrow_table_of(dataset.with_format(None))) is not None:
+                return self._of_frame(frames.wrap(table), [])
+        return _by_row(dataset, self.inputs)
+
+
+def _is_all(keep: Any) -> bool:
+    return isinstance(keep, str)
 
 
 def _as_names(names: Any) -> Any:
@@ -58,36 +205,14 @@ def _as_names(names: Any) -> Any:
     return names.tolist() if is_index else names
 
 
+def _as_frame(table: Any) -> "frames.Frame":
+    wrapped = frames.wrap(table)
+    return wrapped if frames.is_frame(wrapped) else wrapped.to_frame()
+
+
 def _is_text_with_gaps(values: list[Any]) -> bool:
     others = [value for value in values if not isinstance(value, str)]
     return 0 < len(others) < len(values) and all(map(is_missing, others))
-
-
-def _of_files(files: Files, keep: Any) -> TableData:
-    if files._classes is not None:
-        raise ValueError("Read the files without labels=. Each row's path shows its class.")
-    paths = [path and storable(path) for path in files.paths]
-    if not frames.is_tabular(keep):
-        names = existing(["path"] if keep is None else keep, ["path"])
-        keep = pa.table({"path": pa.array(paths, pa.string())}).select(names)
-    return OtherData(files, keep, about=digest(paths))
-
-
-def _of_dataset(dataset: Any, inputs: Inputs, keep: Any, is_prepared: bool) -> TableData:
-    """Its Arrow table, unless it decodes or transforms the inputs. Then they are read by row."""
-    names, is_transformed = dataset.column_names, dataset.format["type"] == "custom"
-    used = dataset.format["columns"] if inputs is None else names_in(inputs)
-    stored = dataset.with_format("arrow")
-    if not frames.is_tabular(keep):
-        kept = [name for name in names if name not in used] if keep is None else keep
-        keep = stored.select_columns(kept)[:] if existing(kept, names) else None
-    if inputs is None:
-        return OtherData(dataset, keep)
-    if not is_transformed:
-        dataset = dataset.select_columns(existing(used, names))
-        if (table := arrow_table_of(dataset.with_format(None))) is not None:
-            return FrameData(table, inputs, keep, is_prepared)
-    return OtherData(_by_row(dataset, inputs), keep, about=repr(inputs))
 
 
 def _by_row(dataset: Any, inputs: Inputs) -> Any:

@@ -1,26 +1,153 @@
-"""A batch of a model's output as Arrow columns."""
+"""A model's output as Arrow tables, and those as the parts of a store."""
 
+import base64
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet
 from torch import Tensor
 
-from torchferry._batch.digest import digest
+from torchferry._batch.index import Index, count, positions, take
 from torchferry._batch.ragged import Ragged
 from torchferry._convert.arrays import Array, as_array
-from torchferry._model.calibration import has_shape
+from torchferry._predict.engine import Result
 from torchferry._predict.spec import OutputSpec
-from torchferry.tree import _spec
+from torchferry._store import log
+from torchferry._store.log import Part
+from torchferry._store.store import PAYLOAD, Outputs
+from torchferry._store.workspace import Workspace
 from torchferry.tree._paths import Path
 
+ERROR = "error"
+FAILED = "failed"  # The form of rows that have a message in place of an output.
+NOTHING = pa.schema({"output": pa.null()})  # The columns of a row whose output is `None`.
 
-def columns_of(spec: OutputSpec, leaves: list[Any]) -> dict[str, pa.Array]:
+
+class TableResult:
+    """Values are an Arrow table, and a form is its schema as text.
+
+    Each row keeps the types that it would have alone. The table's own types are settled at the end,
+    so they depend neither on the batches nor on rows that have since been deleted.
+    """
+
+    def __init__(self, space: Workspace | None) -> None:
+        self._space = space
+        self._copies: dict[int, Part] = {}
+
+    def outputs_of(self, spec: OutputSpec, result: Result) -> list[Outputs]:
+        places, keys, leaves = result.batch.places, result.keys, result.value
+        leaves = [[_plain(row) for row in leaf] if type(leaf) is list else leaf for leaf in leaves]
+        groups: dict[object, list[int]] = {}
+        for number, row in enumerate(zip(*(x for x in leaves if type(x) is list), strict=True)):
+            groups.setdefault(tuple(map(_type_of, row)), []).append(number)
+        if len(groups) < 2:
+            return [outputs_at(places, keys, _table_of(spec, leaves, count(places)))]
+        return [
+            outputs_at(
+                positions(places)[rows],
+                None if keys is None else keys[rows],
+                _table_of(spec, take_leaves(leaves, np.array(rows)), len(rows)),
+            )
+            for rows in groups.values()
+        ]
+
+    def rows_of(self, form: str, table: pa.Table) -> list[Any]:
+        return list(table.to_pylist())
+
+    def usable(self, parts: list[Part]) -> list[Part]:
+        return [part for part in parts if part.about["forms"] != [FAILED]]
+
+    def encode(self, batches: list[Outputs]) -> tuple[dict[str, Any], list[Any]]:
+        return {}, [serialized(pa.concat_tables(batch.values for batch in batches))]
+
+    def decode(self, part: Part, rows: Array) -> pa.Table:
+        if "row_group" in part.about:
+            table = deserialized(self._copy_from_parquet(part).section(0))
+        else:
+            table = deserialized(part.section(PAYLOAD))
+        is_run = rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all()
+        return table.slice(rows[0], len(rows)) if is_run else table.take(rows)
+
+    def _copy_from_parquet(self, part: Part) -> Part:
+        """The outputs in a row group of the finished file, decoded once however often asked for."""
+        assert self._space is not None
+        if id(part) not in self._copies:
+            names = part.about["columns"]
+            with pa.parquet.ParquetFile(self._space.out / part.about["file"]) as file:
+                table = file.read_row_group(part.about["row_group"], list(names.values()))
+            data = serialized(table.select(list(names.values())).rename_columns(list(names)))
+            path = self._space.scratch / f"copies-{os.urandom(6).hex()}"
+            self._copies[id(part)] = log.append(path, {}, [data])
+        return self._copies[id(part)]
+
+
+def outputs_at(places: Index, keys: Array | None, table: pa.Table) -> Outputs:
+    return Outputs(places, keys, _form_of(table.schema), table, table.nbytes)
+
+
+def failure_at(places: Index, message: str) -> Outputs:
+    return Outputs(places, None, FAILED, pa.table({ERROR: pa.repeat(message, count(places))}))
+
+
+def take_leaves(leaves: list[Any], rows: Array) -> list[Any]:
+    return [
+        None if x is None else x[rows] if isinstance(x, Ragged) else take(x, rows) for x in leaves
+    ]
+
+
+@functools.lru_cache(maxsize=256)
+def _form_of(schema: pa.Schema) -> str:
+    return base64.b64encode(schema.serialize()).decode()
+
+
+def schema_of(form: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(form)))
+
+
+def widened(schema: pa.Schema, form: str) -> pa.Schema:
+    """A schema that also holds rows of this form: integers widen to floats, and fields join."""
+    other = schema_of(form)
+    try:
+        schemas = [schema] if other == NOTHING else [schema, other]
+        return pa.unify_schemas(schemas, promote_options="permissive")
+    except pa.ArrowException as error:
+        raise TypeError(
+            f"The output has another type than in earlier rows: {error}. Make them alike."
+        ) from None
+
+
+def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """The same values under another schema, which may be wider or narrower."""
+    columns = []
+    for field in schema:
+        column = table[field.name] if field.name in table.schema.names else None
+        if column is None or column.null_count == len(column):
+            column = pa.nulls(len(table), field.type)
+        elif column.type != field.type:  # Arrow's own cast neither adds nor drops nested fields.
+            column = pa.array(column.to_pylist(), field.type)
+        columns.append(column)
+    return pa.table(columns, schema=schema)
+
+
+def serialized(table: pa.Table) -> pa.Buffer:
+    buffer = pa.BufferOutputStream()
+    with pa.ipc.new_stream(buffer, table.schema) as stream:
+        stream.write_table(table.combine_chunks())
+    return buffer.getvalue()
+
+
+def deserialized(data: Any) -> pa.Table:
+    return pa.ipc.open_stream(pa.py_buffer(data)).read_all()
+
+
+def _table_of(spec: OutputSpec, leaves: list[Any], rows: int) -> pa.Table:
     """A column for each leaf. A bare list of one mapping a row gives one for each key."""
     columns: dict[str, pa.Array] = {}
-    for number, (path, leaf) in enumerate(zip(_spec.paths(spec.tree), leaves, strict=True)):
+    for number, (path, leaf) in enumerate(zip(spec.paths, leaves, strict=True)):
         if leaf is None:
             continue
         try:
@@ -31,23 +158,22 @@ def columns_of(spec: OutputSpec, leaves: list[Any]) -> dict[str, pa.Array]:
                 "text, and lists or mappings of those, with one type in each place."
             ) from None
         found = {_name(path): column}
-        if not path and pa.types.is_null(column.type):  # Other batches may give mappings.
-            found = {}
-        elif not path and pa.types.is_struct(column.type):
+        if not path and pa.types.is_struct(column.type):
             found = dict(zip((field.name for field in column.type), column.flatten(), strict=True))
         if twice := found.keys() & columns.keys():
             raise ValueError(f"Two parts of the output would be the column {min(twice)!r}.")
         columns |= found
-    return columns
+    return pa.table(columns or {"output": pa.nulls(rows)})
 
 
-def form_of(spec: OutputSpec, leaves: list[Any]) -> str:
-    """A digest of what every batch of one model's output has in common."""
-    forms = [
-        str(_fixed_size(as_array(leaf[:0])).type) if has_shape(leaf) else type(leaf).__name__
-        for leaf in leaves
-    ]
-    return digest([*map(_name, _spec.paths(spec.tree)), *forms])
+def _type_of(value: Any) -> object:
+    """Equal for plain values that Arrow gives one type."""
+    if type(value) is dict:
+        return tuple((key, _type_of(item)) for key, item in value.items())
+    if type(value) is list:
+        kinds = frozenset(map(type, value))
+        return frozenset(map(_type_of, value)) if kinds & {dict, list} else kinds
+    return type(value)
 
 
 def _name(path: Path) -> str:
@@ -65,7 +191,7 @@ def _column(leaf: Any) -> pa.Array:
             kind = pa.list_(kind)
         return pa.array(leaf.tolist(), kind)
     if isinstance(leaf, list):
-        return pa.array([_plain(row) for row in leaf])
+        return pa.array(leaf)
     return _fixed_size(as_array(leaf))
 
 
@@ -73,11 +199,11 @@ def _fixed_size(rows: Array) -> pa.Array:
     """Each further axis is a fixed-size list. The values are copied."""
     column = pa.array(rows.astype(rows.dtype.newbyteorder("="), order="C").reshape(-1))
     for axis in range(rows.ndim - 1, 0, -1):
-        count = int(np.prod(rows.shape[:axis]))
+        lists = int(np.prod(rows.shape[:axis]))
         if rows.shape[axis]:
             column = pa.FixedSizeListArray.from_arrays(column, rows.shape[axis])
         else:
-            column = pa.ListArray.from_arrays(np.zeros(count + 1, np.int32), column)
+            column = pa.ListArray.from_arrays(np.zeros(lists + 1, np.int32), column)
     return column
 
 

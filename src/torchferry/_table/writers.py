@@ -5,7 +5,7 @@ import datetime
 import functools
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,6 @@ from torchferry.read._table_file import Options
 
 Writer = Callable[[Path, pa.Schema, Iterable[pa.Table]], None]
 
-_GROUP_ROWS, _GROUP_BYTES = 2**18, 2**26
 _PYTHON_ROWS = 1024  # As many at a time as become Python objects.
 _READS_NULL_VECTORS = int(pa.__version__.partition(".")[0]) >= 26  # Of a fixed size, in Parquet.
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
@@ -30,7 +29,7 @@ _NUMBER = r"^[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 
 
 def _write_parquet(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
-    if not _READS_NULL_VECTORS and "error" in schema.names:
+    if not _READS_NULL_VECTORS and schema.names[-1].endswith("error"):
         schema = pa.schema([field.with_type(_of_any_size(field.type)) for field in schema])
     # On floats and vectors a dictionary, compression and statistics take time and save nothing.
     is_text = (pa.types.is_string, pa.types.is_large_string, pa.types.is_dictionary)
@@ -42,8 +41,8 @@ def _write_parquet(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) ->
         "write_statistics": [path for path, is_vector in leaves if not is_vector],
     }
     with pa.parquet.ParquetWriter(path, schema, **options) as writer:
-        for group in _row_groups(tables):
-            writer.write_table(group.cast(schema))
+        for table in tables:  # Each is one row group.
+            writer.write_table(table.cast(schema), row_group_size=len(table))
 
 
 def _leaves(schema: pa.Schema) -> list[tuple[str, bool]]:
@@ -54,6 +53,7 @@ def _leaves(schema: pa.Schema) -> list[tuple[str, bool]]:
     return [(c.path, c.max_repetition_level > 0 and c.physical_type == "FLOAT") for c in columns]
 
 
+@functools.lru_cache(maxsize=16)
 def check_writable(suffix: str, schema: pa.Schema) -> None:
     """Refuse at the first batch what would fail after the last."""
     for field in schema if suffix == ".parquet" else ():
@@ -68,19 +68,6 @@ def check_writable(suffix: str, schema: pa.Schema) -> None:
 
 def _of_any_size(kind: pa.DataType) -> pa.DataType:
     return pa.list_(kind.value_type) if pa.types.is_fixed_size_list(kind) else kind
-
-
-def _row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    group: list[pa.Table] = []
-    rows = size = 0
-    for table in tables:
-        group.append(table)
-        rows, size = rows + len(table), size + table.nbytes
-        if rows >= _GROUP_ROWS or size >= _GROUP_BYTES:
-            yield pa.concat_tables(group)
-            group, rows, size = [], 0, 0
-    if rows:
-        yield pa.concat_tables(group)
 
 
 def _write_json_lines(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:

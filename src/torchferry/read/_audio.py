@@ -44,8 +44,11 @@ class Audio(Files):
     def __init__(self, paths: Paths, sample_rate: int, labels: Labels, workers: int | None) -> None:
         require("soundfile", "audio")
         require("soxr", "audio")
-        self._rate = check_integer("sample_rate", sample_rate)
+        self.sample_rate = check_integer("sample_rate", sample_rate)
         super().__init__(paths, labels, workers, length=self._samples_in)
+
+    def _options(self) -> dict[str, object]:
+        return {"sample_rate": self.sample_rate}
 
     def _samples_in(self, path: str | None) -> int:
         """0 if the header cannot be read, so that the error comes when that row is loaded."""
@@ -54,7 +57,9 @@ class Audio(Files):
         try:
             with _open(path) as file:
                 # A stream of unknown length claims the largest integer.
-                return min(round(float(file.frames) * self._rate / int(file.samplerate)), 2**40)
+                return min(
+                    round(float(file.frames) * self.sample_rate / int(file.samplerate)), 2**40
+                )
         except Exception:
             return 0
 
@@ -76,7 +81,11 @@ class Audio(Files):
             ) from error
         # `mean` is several times slower along so short an axis.
         mono: Array = sum(channels[1:], channels[0]) / len(channels)
-        return mono if rate == self._rate else np.asarray(soxr.resample(mono, rate, self._rate))
+        return (
+            mono
+            if rate == self.sample_rate
+            else np.asarray(soxr.resample(mono, rate, self.sample_rate))
+        )
 
 
 def _open(path: str) -> Any:

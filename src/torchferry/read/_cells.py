@@ -6,6 +6,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from torchferry._base.messages import option
 from torchferry.read._table_file import Column
 
 REFUSALS = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError)
@@ -64,15 +65,15 @@ def convert(values: Any, column: Column, place: Callable[[int], str], decimal: s
     except REFUSALS:
         row = first_refused(values, lambda part: _cast(part, column, decimal))
     value, name = values[row].as_py(), column.name
-    fix = f"Correct it, or pass types={{{name!r}: str}} to read the column as text."
+    fix = f"Correct it, or pass {option('types', {name: str})} to read the column as text."
     for mark in (decimal, "," if decimal == "." else "."):
         try:
             _cast(values[row : row + 1], Column(name, pa.float64()), mark)
         except REFUSALS:
             continue
-        fix = f"Pass types={{{name!r}: float}}, or types={{{name!r}: str}} for text."
+        fix = f"Pass {option('types', {name: float})}, or {option('types', {name: str})} for text."
         if mark != decimal:
-            fix = f"If {mark!r} is the decimal mark, pass decimal={mark!r}. If not, remove it."
+            fix = f"If {mark!r} is the decimal mark, pass {option('decimal', mark)}, or remove it."
         break
     raise ValueError(
         f"{place(row)} has {value!r:.100} in the column {name!r}, which holds {column.type}. {fix}"

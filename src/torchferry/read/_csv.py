@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from torchferry._base.messages import option
 from torchferry.read._cells import convert
 from torchferry.read._table_file import Column, Run, TableFile, in_pieces, plain
 
@@ -43,10 +44,10 @@ class CsvFile(TableFile):
             for start, row in self._head(separator, 0):
                 if set(map(plain, names)) <= set(map(plain, row)):
                     return (
-                        f" If line {start + 1} is the header, pass skip_rows={start} and "
-                        f"separator={separator!r}."
+                        f" If line {start + 1} is the header, pass {option('skip_rows', start)} "
+                        f"and {option('separator', separator)}."
                     )
-        return " If that is not the header, pass skip_rows= or separator=."
+        return f" If that is not the header, pass {option('skip_rows')} or {option('separator')}."
 
     def runs(self, names: list[str], group: int) -> Iterator[Run]:
         positions = {name: position for position, name in enumerate(self.columns())}
@@ -77,8 +78,8 @@ class CsvFile(TableFile):
                         raise ValueError(
                             f"{self.path}, line {number} has {len(row)} cells, but the header in "
                             f"line {start + 1} has {width}. Correct the row, and quote cells that "
-                            f"hold {separator!r}. If the header is wrong, pass separator= or "
-                            "skip_rows=."
+                            f"hold {separator!r}. If the header is wrong, pass "
+                            f"{option('separator')} or {option('skip_rows')}."
                         )
                     # The garbage collector stops visiting a tuple of text, but never a list.
                     yield number, len(text) + 16 * width, tuple(row)
@@ -99,7 +100,7 @@ class CsvFile(TableFile):
         if self.options.skip_rows is None and not is_numbered and all(map(_is_number, header)):
             raise ValueError(
                 f"{self.path} has no header: line {layout.start + 1} holds only numbers. Add one, "
-                f"or pass skip_rows={layout.start} if these are the columns' names."
+                f"or pass {option('skip_rows', layout.start)} if these are the columns' names."
             )
         return layout
 

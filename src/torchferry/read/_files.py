@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import Any
 
+from torchferry._base.files import FileContent
 from torchferry._base.options import check_callable
 from torchferry._batch.samples import Rows
 from torchferry._convert import frames
@@ -23,7 +24,6 @@ class Files(Rows):
     paths: list[str | None]
     classes: list[str]
 
-    _ferry_paths = True
     _kind: str
     _extensions: tuple[str, ...]
 
@@ -62,6 +62,10 @@ class Files(Rows):
         value = self._read(path)
         return value if self._classes is None else (value, self._classes[self._class_of(path)])
 
+    def _content(self, path: str | None) -> Any:
+        label = path and self._classes and self._classes[self._class_of(path)]
+        return path and FileContent(path), label
+
     def _find(self, place: str) -> list[str]:
         if self._root is not None:
             found: Iterable[str] = walk(place)
@@ -74,8 +78,7 @@ class Files(Rows):
         if paths := {path for path in found if path.lower().endswith(self._extensions)}:
             return sorted(paths, key=lambda path: path.split(os.sep))
         raise FileNotFoundError(
-            f"{place!r} has no {self._kind} files: no name ends in {' '.join(self._extensions)}. "
-            "For other names, pass a list of the paths."
+            f"{place!r} has no {self._kind} files: no name ends in {' '.join(self._extensions)}."
         )
 
     def _class_of(self, path: str) -> str:

@@ -80,6 +80,9 @@ class Images(Files):
             raise ValueError(f"size must be a number or (height, width), not {size!r}.")
         super().__init__(paths, labels, workers, transform)
 
+    def _options(self) -> dict[str, object]:
+        return {"size": self._size, "transform": self._load}
+
     def _read(self, path: str) -> Any:
         from PIL import Image, UnidentifiedImageError
 

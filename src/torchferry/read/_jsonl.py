@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from torchferry._base.messages import option
 from torchferry.read._cells import REFUSALS, common_type, convert, first_refused
 from torchferry.read._table_file import Column, Run, TableFile, in_pieces
 
@@ -60,7 +61,7 @@ class JsonLinesFile(TableFile):
         return (
             f"{self.path}, line {number} has {value!r:.100} in the column {name!r}, and no type "
             "holds both that and the values above it. Correct them, or pass "
-            f"types={{{name!r}: str}} or types={{{name!r}: float}}."
+            f"{option('types', {name: str})} or {option('types', {name: float})}."
         )
 
     def _filled_lines(self) -> Iterator[tuple[int, int, str]]:
@@ -80,7 +81,7 @@ class JsonLinesFile(TableFile):
                 raise ValueError(
                     f"{self.path}, line {number} is not a JSON object: "
                     f"{getattr(error, 'msg', error)}. Write one whole object on each line. "
-                    "skip_rows= passes over lines at the top."
+                    f"{option('skip_rows')} passes over lines at the top."
                 ) from None
         return objects
 

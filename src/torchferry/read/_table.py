@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torchferry._base.extras import require
+from torchferry._base.messages import option
 from torchferry._base.options import optional_integer
 from torchferry.read._table_file import (
     PIECE_BYTES,
@@ -245,7 +246,7 @@ class Table:
         if present and (extra := [name for name in file.columns() if plain(name) not in present]):
             raise ValueError(
                 f"{other.path} has no column {extra[0]!r}, but {file.path} has. "
-                "Pick those that all files have with columns=[...]."
+                f"Pick those that all files have with {option('columns')}."
             )
 
     def _runs(
@@ -291,7 +292,7 @@ class Table:
                     raise ValueError(
                         f"{file.path} has {file.type_of(own)} in the column {name!r}, but the "
                         f"files before it have {types[name]}. Settle it, as with "
-                        f"types={{{name!r}: str}}."
+                        f"{option('types', {name: str})}."
                     ) from None
         return types
 

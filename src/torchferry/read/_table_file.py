@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from torchferry._base.messages import option
+
 PIECE_ROWS, PIECE_BYTES = 2**16, 2**24
 MAX_LINE = 2**24
 
@@ -76,7 +78,7 @@ class TableFile:
                 if columns.count(name) > 1 and plain(name) in map(plain, names):
                     raise ValueError(
                         f"{self.path} has several columns named {name!r}. "
-                        "Rename them, or pick the others with columns=[...]."
+                        f"Rename them, or pick the others with {option('columns')}."
                     )
         for name in names:
             is_exact = name in exact or not columns
@@ -84,7 +86,7 @@ class TableFile:
             if len(alike) != 1:
                 raise ValueError(
                     f"{self.path} has no column {name!r}. Its columns are {columns!r:.2000}. "
-                    f"Name those that you need, as with columns=[...].{self.advice(names)}"
+                    f"Name those that you need, as with {option('columns')}.{self.advice(names)}"
                 )
             found += alike
         return found
@@ -111,7 +113,7 @@ class TableFile:
                 number += error.object[: error.start].count(b"\n")
             raise ValueError(
                 f"{self.path}, line {number + 1} is not {encoding} text. Pass the file's encoding, "
-                "such as encoding='cp1252' or encoding='utf-16'."
+                f"such as {option('encoding', 'cp1252')} or {option('encoding', 'utf-16')}."
             ) from None
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise ValueError(f"{self.path} is damaged after line {number}: {error}.") from None

@@ -1,0 +1,64 @@
+"""Whether two computations of the same rows agree, allowing for rounding."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchferry._base.torch_private import all_tensors
+from torchferry._convert.arrays import as_array, is_numeric
+from torchferry._convert.values import NUMBERS, is_text, is_values
+from torchferry._model.optimized import optimizations_in
+from torchferry.tree import _spec
+
+# As fractions of a leaf's largest value. A GPU's float32 products may keep only ten bits.
+_FULL_PRECISION, _LOW_PRECISION = 5e-3, 5e-2
+_LEAST_SCALE = 1e-2  # A value near zero has the rounding errors of the larger ones behind it.
+
+
+def rounding_of(modules: Sequence[nn.Module], autocast: torch.dtype | None) -> float:
+    """How far another batch or another device may move the outputs of these modules."""
+    tensors = (tensor for module in modules for tensor in all_tensors(module))
+    is_low = (
+        autocast is not None
+        or any(tensor.is_floating_point() and tensor.itemsize < 4 for tensor in tensors)
+        or any(found.precision for found in optimizations_in(modules))
+    )
+    return _LOW_PRECISION if is_low else _FULL_PRECISION
+
+
+def agree(first: Any, second: Any, tolerance: float) -> bool:
+    """Whether two trees are equal, but for rounding in their floats. `None` counts as absent."""
+    ours, theirs = _by_path(first), _by_path(second)
+    return ours.keys() == theirs.keys() and all(
+        _leaves_agree(leaf, theirs[path], tolerance) for path, leaf in ours.items()
+    )
+
+
+def _by_path(tree: Any) -> dict[Any, Any]:
+    leaves, spec = _spec.split(tree, lambda part: is_values(part) and not is_text(part))
+    pairs = zip(_spec.paths(spec), leaves, strict=True)
+    return {tuple(path): leaf for path, leaf in pairs if leaf is not None}
+
+
+def _leaves_agree(first: Any, second: Any, tolerance: float) -> bool:
+    if not all(
+        isinstance(leaf, (Tensor, np.ndarray, list, tuple, *NUMBERS)) for leaf in (first, second)
+    ):
+        return bool(first == second)
+    try:
+        ours, theirs = (
+            as_array(x) if isinstance(x, Tensor) else np.asarray(x) for x in (first, second)
+        )
+    except ValueError:  # Lists of different lengths.
+        pairs = zip(first, second, strict=False)
+        return len(first) == len(second) and all(agree(a, b, tolerance) for a, b in pairs)
+    if ours.shape != theirs.shape:
+        return False
+    is_numbers = is_numeric(ours.dtype) and is_numeric(theirs.dtype)
+    if not is_numbers or not {ours.dtype.kind, theirs.dtype.kind} & {"f", "c"}:
+        return bool(ours.tolist() == theirs.tolist())
+    scale = np.abs(ours[np.isfinite(ours)]).max(initial=0)
+    return np.allclose(ours, theirs, 0, tolerance * max(scale, _LEAST_SCALE), equal_nan=True)

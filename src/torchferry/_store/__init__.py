@@ -1,0 +1,1 @@
+"""Results on disk, found again by the content of their rows. Nothing here knows of models."""

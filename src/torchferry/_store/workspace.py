@@ -1,0 +1,165 @@
+"""What is kept beside `out`: the folder of unfinished work, and the record of a finished result."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torchferry._base.files import PathLike, file_digest, sync
+from torchferry._base.lock import exclusive_lock
+from torchferry._base.messages import option
+from torchferry._store import log
+from torchferry._store.log import Part
+
+VERSION = 3
+
+
+class Stored(NamedTuple):
+    """The record of the job that computed some rows, and their parts."""
+
+    record: dict[str, Any]
+    parts: list[Part]
+
+
+class Workspace:
+    """The private folder `<out>.partial`, and the hidden file `.<out>.torchferry`."""
+
+    def __init__(self, out: PathLike) -> None:
+        if os.name != "posix":
+            raise NotImplementedError("out= needs POSIX file locks. On Windows, use predict_iter.")
+        self.out = Path(os.path.realpath(out))
+        self.sidecar = self.out.with_name(f".{self.out.name}.torchferry")
+        self.folder = self.out.with_name(f"{self.out.name}.partial")
+        self.logs = self.folder / "parts"
+        self.in_place = self.folder / "result"
+        self.scratch = self.folder / "attempt"  # What the next attempt does not need.
+        self.draft = self.scratch / "out"
+        self.draft_sidecar = self.scratch / "sidecar"
+        self._record = self.folder / "job"
+        self._lock = self.folder / "lock"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other runs out. In the end the folder is removed, unless it holds finished rows."""
+        with ExitStack() as stack:
+            self.out.parent.mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(mode=0o700, exist_ok=True)
+            if (names := os.listdir(self.folder)) and self._lock.name not in names:
+                raise FileExistsError(
+                    f"{self.folder} is in the way. Move it, or change {option('out')}."
+                )
+            try:
+                stack.enter_context(exclusive_lock(self._lock))
+            except (BlockingIOError, FileNotFoundError):
+                raise RuntimeError(
+                    f"Another run is writing {self.out}. Wait for it, or change {option('out')}."
+                ) from None
+            self._finish_publishing()
+            try:
+                yield
+            finally:
+                shutil.rmtree(self.scratch, ignore_errors=True)
+                if not any(self.logs.glob("*")) and not (self.folder / "run.json").exists():
+                    with suppress(OSError):
+                        self.clear()
+                        self._lock.unlink()
+                        self.folder.rmdir()
+
+    def clear(self) -> None:
+        """Drop all unfinished work. The records go first, so that a kill leaves no half of it."""
+        for record in (self._record, self.folder / "run.json"):
+            record.unlink(missing_ok=True)
+        for path in self.folder.iterdir():
+            if path.is_dir():
+                shutil.rmtree(path)
+
+    def begin(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        for folder in (self.scratch, self.logs, self.in_place):
+            folder.mkdir(exist_ok=True)
+
+    def write_record(self, record: dict[str, Any], path: Path | None = None) -> None:
+        """Append the record twice, since no row can be used without it. The last one counts."""
+        path = path or self._record
+        for _ in range(2 if path == self._record else 1):
+            log.append(path, {"record": record | {"version": VERSION}})
+        sync(path)
+
+    def unfinished(self) -> Stored | None:
+        record = _read(self._record).record
+        parts = [part for path in sorted(self.logs.glob("*")) for part in log.intact_parts(path)]
+        return Stored(record, parts) if record else None
+
+    def finished(self) -> Stored | None:
+        """The rows of `out`, if we wrote it and nobody has changed it since."""
+        stored = _read(self.sidecar)
+        return (
+            stored if stored.record and stored.record["files"] == self.digests(self.out) else None
+        )
+
+    def records(self) -> list[dict[str, Any]]:
+        """The records of the unfinished and the finished job, unchecked."""
+        return [record for path in (self._record, self.sidecar) if (record := _read(path).record)]
+
+    def digests(self, result: Path) -> dict[str, str]:
+        """A hash of a result's file, or of each file in its folder."""
+        if result.is_dir():
+            return {
+                path.name: file_digest(path) if path.is_file() else "" for path in result.iterdir()
+            }
+        return {"": file_digest(result)} if result.exists() else {}
+
+    def state_of_out(self) -> list[int] | None:
+        """What tells whether `out` is still the same file."""
+        if not self.out.exists():
+            return None
+        status = self.out.stat()
+        return [status.st_size, status.st_mtime_ns]
+
+    def publish(self) -> None:
+        """Rename the drafts to `out` and its sidecar, with the permissions that `out` had."""
+        files = list(self.draft.iterdir()) if self.draft.is_dir() else []
+        for path in (*files, self.draft):
+            sync(path)
+        if self.out.exists():
+            shutil.copymode(self.out, self.draft)
+        if self.draft_sidecar.exists():
+            self.draft_sidecar.chmod(self.draft.stat().st_mode & 0o666)
+        if self.out.is_dir():
+            os.replace(self.out, self.scratch / "replaced")
+        os.replace(self.draft, self.out)
+        if self.draft_sidecar.exists():
+            os.replace(self.draft_sidecar, self.sidecar)
+        else:
+            self.sidecar.unlink(missing_ok=True)
+        sync(self.out.parent)
+        self.clear()
+
+    def keep_out(self, record: dict[str, Any]) -> None:
+        """End a run that has found `out` up to date."""
+        before = _read(self.sidecar).record
+        if any(record[key] != before[key] for key in ("identities", "input", "notes", "is_mixed")):
+            self.write_record(record | {"files": before["files"]}, self.sidecar)
+        self.clear()
+
+    def _finish_publishing(self) -> None:
+        """Make the renames that a kill has cut short."""
+        if (self.scratch / "replaced").exists() and not self.out.exists():
+            os.replace(self.draft, self.out)
+        record = _read(self.draft_sidecar).record
+        if record and not self.draft.exists() and record["files"] == self.digests(self.out):
+            os.replace(self.draft_sidecar, self.sidecar)
+            self.clear()
+
+
+def _read(path: Path) -> Stored:
+    parts = list(log.intact_parts(path))
+    records = [part.about["record"] for part in parts if "record" in part.about]
+    if records and records[-1]["version"] > VERSION:
+        raise ValueError(
+            f"{path} has format version {records[-1]['version']}, and this release reads up to "
+            f"{VERSION}. Upgrade torchferry."
+        )
+    return Stored(records[-1] if records else {}, [p for p in parts if "record" not in p.about])

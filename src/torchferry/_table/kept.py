@@ -1,0 +1,81 @@
+"""`KeptColumns`: what goes beside the outputs, from when it is read until the table is written."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+import xxhash
+
+from torchferry._data.blocks import Block
+from torchferry._store import log
+from torchferry._store.earlier import Saving
+from torchferry._store.log import Part
+from torchferry._strategy import Strategy
+from torchferry._table.inputs import TableInput
+from torchferry._table.outputs import deserialized, serialized
+
+_HASHED_BYTES = 2**24
+
+
+class KeptColumns:
+    """A frame in memory stays where it is. The columns of files wait in a log."""
+
+    def __init__(self, table: TableInput, saving: Saving | None, strategy: Strategy) -> None:
+        self._strategy = strategy
+        self._path = saving and saving.space.scratch / f"kept-{strategy.rank}"
+        # The frame of a result in memory joins them by itself, with all their types.
+        self._table = None if saving is None and table.joins_kept else table.kept_table
+        self.schema = pa.schema([]) if self._table is None else self._table.schema
+        self._parts: list[Part] = []
+
+    def add(self, block: Block) -> None:
+        if block.kept is None:
+            return
+        self.schema = block.kept.schema.remove_metadata()
+        if len(block.kept) and self._strategy.rank == (block.owner or 0):
+            data = serialized(block.kept)
+            about = {"first": block.start, "rows": len(block.kept), "digest": _digest(data)}
+            self._parts.append(log.append(self._path, about, [data]))
+
+    def gather(self) -> None:
+        """Learn of the other ranks' blocks."""
+        everyone = self._strategy.all_gather_object(self._parts)
+        parts = (part for own in everyone for part in own)
+        self._parts = sorted(parts, key=lambda part: part.about["first"])
+
+    def bytes_a_row(self) -> float:
+        if self._table is not None:
+            return float(self._table.nbytes / max(len(self._table), 1))
+        rows = sum(part.about["rows"] for part in self._parts)
+        return float(sum(part.about["sizes"][0] for part in self._parts) / max(rows, 1))
+
+    def rows(self, start: int, stop: int) -> list[pa.ChunkedArray]:
+        """The columns of these rows."""
+        if self._table is not None:
+            return list(self._table.slice(start, stop - start).columns)
+        pieces = [
+            deserialized(part.section(0))[max(start - first, 0) : stop - first]
+            for first, part in self._overlapping(start, stop)
+        ]
+        return list(pa.concat_tables(pieces).columns) if pieces else []
+
+    def digest(self, start: int, stop: int) -> str:
+        """Equal if these rows are as they were. It may differ although they are."""
+        if self._table is None:
+            return _digest(
+                str([p.about["digest"] for _, p in self._overlapping(start, stop)]).encode()
+            )
+        digest = xxhash.xxh3_128()
+        rows = max(int(_HASHED_BYTES / max(self.bytes_a_row(), 1)), 1)
+        for batch in self._table.slice(start, stop - start).to_batches(rows):
+            digest.update(serialized(pa.Table.from_batches([batch])))
+        return digest.hexdigest()
+
+    def _overlapping(self, start: int, stop: int) -> Iterator[tuple[int, Part]]:
+        for part in self._parts:
+            first = part.about["first"]
+            if first < stop and start < first + part.about["rows"]:
+                yield first, part
+
+
+def _digest(data: pa.Buffer | bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(data)

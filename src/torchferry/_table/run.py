@@ -1,0 +1,187 @@
+"""One `predict_table`, from its options to its table."""
+
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from torchferry._base.files import PathLike
+from torchferry._base.messages import option
+from torchferry._batch.index import count, positions
+from torchferry._data.blocks import Block
+from torchferry._predict.engine import Engine, Result
+from torchferry._predict.job import Job
+from torchferry._predict.options import Options
+from torchferry._store.earlier import Command, Resume, Saving, check_resume
+from torchferry._store.store import Outputs
+from torchferry._store.workspace import Workspace
+from torchferry._strategy import choose_strategy
+from torchferry._table.export import Export, Layout
+from torchferry._table.failures import Failures, message_of
+from torchferry._table.inputs import TableInput
+from torchferry._table.kept import KeptColumns
+from torchferry._table.legacy import old_table
+from torchferry._table.outputs import (
+    FAILED,
+    TableResult,
+    failure_at,
+    schema_of,
+    take_leaves,
+    widened,
+)
+from torchferry._table.writers import WRITERS, check_writable, reopened
+from torchferry.read._table import Table
+
+
+class TableOptions(NamedTuple):
+    """The arguments of `predict_table` that `predict` does not have."""
+
+    inputs: Any
+    keep: Any
+    out: PathLike | None
+    resume: Resume
+    max_errors: float
+    distributed: bool
+    prefix: str | None = None
+    command: Command | None = None
+
+
+class Outcome(NamedTuple):
+    """What `predict_table` returns, with the counts that the command reports."""
+
+    table: Any
+    rows: int
+    reused: int
+    failed: int
+    is_rewritten: bool = True
+
+
+def run_table(options: Options, data: Any, table_options: TableOptions) -> Outcome:
+    saving = _saving(table_options, data, options.progress)
+    suffix = _suffix(table_options.out)
+    failures = Failures(table_options.max_errors)
+    strategy = choose_strategy(table_options.distributed)
+    engine = Engine(options, strategy, allows_failures=failures.are_allowed)
+    table = TableInput(data, table_options.inputs, table_options.keep, engine)
+    failures.total = table.rows
+    layout = Layout(table.kept_names, table_options.prefix, failures.are_allowed)
+    kind = TableResult(saving and saving.space)
+
+    with Job(engine, kind, saving, table.about_data, saving and old_table(saving, table)) as job:
+        kept = KeptColumns(table, saving, strategy)
+        job.check_input_name(table.blocks())
+
+        def blocks() -> Iterator[Block]:
+            for block in table.blocks():
+                kept.add(block)
+                check_writable(suffix, kept.schema)
+                yield block._replace(kept=None)
+
+        keeper = _Keeper(job, failures, layout, suffix)
+        entries = job.compute(blocks(), table.expected, keeper.keep)
+        table.check_rows(job.rows)
+        kept.gather()
+        export = Export(job, entries, kept, layout, keeper.form_of_no_rows())
+        export.count_failures(failures)
+        outcome = Outcome(None, job.rows, job.reused, export.failed)
+        if saving is None:
+            return outcome._replace(table=table.as_result(export.to_arrow()))
+        is_rewritten = strategy.broadcast(lambda: export.publish(saving, suffix))
+    result = reopened(saving.space.out, suffix, export.schema)
+    return outcome._replace(table=result, is_rewritten=is_rewritten)
+
+
+def check_out(out: PathLike) -> None:
+    if _suffix(out) not in WRITERS:
+        formats = ", ".join(WRITERS)
+        raise ValueError(f"{option('out', os.fspath(out))} must end in one of {formats}.")
+    if os.path.isdir(out):
+        raise FileExistsError(f"The folder {os.fspath(out)!r} is in the way of the file.")
+
+
+def _suffix(out: PathLike | None) -> str:
+    return "" if out is None else os.path.splitext(out)[1].lower()
+
+
+def _saving(options: TableOptions, data: Any, progress: bool | None) -> Saving | None:
+    check_resume(options.resume, options.out)
+    if options.out is None:
+        return None
+    check_out(options.out)
+    if isinstance(data, Table) and data._reads(options.out):
+        out = option("out", os.fspath(options.out))
+        raise ValueError(f"{out} is one of the input's files. Give it another path.")
+    space = Workspace(options.out)
+    return Saving(space, options.resume, progress, reuses_finished=True, command=options.command)
+
+
+class _Keeper:
+    """Puts each result into the store, and refuses at once what would fail at the end."""
+
+    def __init__(self, job: Job, failures: Failures, layout: Layout, suffix: str) -> None:
+        self._job, self._failures, self._layout, self._suffix = job, failures, layout, suffix
+        forms = {form for part in job.earlier.parts for form in part.about["forms"]} - {FAILED}
+        self._stored_schemas = [schema_of(form) for form in forms]
+        self._forms: set[str] = set()
+        self._schema = pa.schema([])
+
+    def keep(self, result: Result) -> None:
+        job, batch = self._job, result.batch
+        if result.error is not None:
+            return self._fail(result, result.error)
+        assert job.engine.spec is not None
+        try:
+            groups = job.kind.outputs_of(job.engine.spec, result)
+        except TypeError as error:
+            if not self._failures.are_allowed:
+                raise
+            if count(batch.rows) == 1:
+                return self._fail(result, error)
+            for row in np.arange(count(batch.rows))[:, None]:
+                alone = batch._replace(rows=positions(batch.rows)[row])
+                keys = None if result.keys is None else result.keys[row]
+                self.keep(Result(alone, take_leaves(result.value, row), keys))
+            return None
+        for outputs in groups:
+            if outputs.form not in self._forms:
+                self._check_form(outputs)
+            job.store.put(outputs)
+        return None
+
+    def _fail(self, result: Result, error: Exception) -> None:
+        places = result.batch.places
+        self._failures.add(int(positions(places)[0]), error, count(places))
+        if not (self._forms or self._job.reused or result.is_missing):
+            self._failures.add_initial_failure()
+        self._job.store.put(failure_at(places, message_of(error)))
+
+    def _check_form(self, outputs: Outputs) -> None:
+        schema, saving = outputs.values.schema, self._job.saving
+        self._layout.names(schema.names)
+        check_writable(self._suffix, schema)
+        if not self._failures.are_allowed:
+            self._schema = widened(self._schema, outputs.form)
+        fits = [_are_alike(stored, outputs.form) for stored in self._stored_schemas]
+        if saving and saving.resume == "force" and fits and not any(fits):
+            is_finished = not self._job.earlier.has_unfinished
+            reason = "the output has other columns"
+            raise saving.refusal(reason, is_finished=is_finished, may_force=False)
+        self._forms.add(outputs.form)
+
+    def form_of_no_rows(self) -> str | None:
+        """If the data has no rows, the form that a probe shows."""
+        job, engine = self._job, self._job.engine
+        if job.rows:
+            return None
+        empty = engine.empty_result()
+        assert engine.spec is not None
+        return job.kind.outputs_of(engine.spec, empty)[0].form
+
+
+def _are_alike(stored: pa.Schema, form: str) -> bool:
+    try:
+        return {*widened(stored, form).names} == {*stored.names} == {*schema_of(form).names}
+    except TypeError:
+        return False

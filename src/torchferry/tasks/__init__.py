@@ -1,0 +1,1 @@
+"""Models that take raw rows, such as texts, photos or recordings."""

@@ -1,0 +1,165 @@
+"""Data and batches of any form as the list of rows that another library's method takes."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from torchferry._base.messages import option
+from torchferry._batch.collate import stack
+from torchferry._batch.placing import copied
+from torchferry._batch.rows import is_column, rows_in
+from torchferry._batch.samples import Rows
+from torchferry._convert import arrays, exact, frames
+from torchferry._convert.values import is_missing, is_text, is_values
+from torchferry._data.dataset import DatasetSource
+from torchferry._data.iterable import IterableSource
+from torchferry._data.open import open_source
+from torchferry._data.samples import RowsSource
+from torchferry._data.source import Chunk, IndexedSource, Reading, Shard, StreamSource
+from torchferry._data.windows import Windows
+from torchferry.read._audio import Audio
+from torchferry.read._files import Files
+from torchferry.tree import _spec
+
+
+def open_rows(
+    data: Any, reading: Reading, takes_pairs: bool = False, takes_tensors: bool = False
+) -> IndexedSource | StreamSource:
+    """The source over `data`, whose rows it leaves as they are."""
+    if type(data) is tuple and data:
+        inputs = 1 if reading.has_label else len(data)
+        data = (*map(_as_column, data[:inputs]), *data[inputs:])
+    elif type(data) is dict:
+        data = {key: part if key == "labels" else _as_column(part) for key, part in data.items()}
+    else:
+        data = _as_column(data)
+    source = open_source(data, reading)
+    if type(source) is DatasetSource and not takes_tensors:
+        return RowsSource(Rows(data), reading)  # Images and waveforms cannot be collated.
+    if not isinstance(source, StreamSource) or isinstance(source, Windows):
+        return source
+    is_fields = reading.has_label or source.traits.is_collated
+    return source if is_fields else _ListsOfRows(source, takes_pairs)
+
+
+def check_files(data: Any, sample_rate: int | None) -> list[Files]:
+    """Return the readers of files in `data`, if any sound among them has the model's rate."""
+    parts = (part.dataset if isinstance(part, DataLoader) else part for part in fields_of(data))
+    readers = [part for part in parts if isinstance(part, Files)]
+    for reader in readers:
+        if isinstance(reader, Audio) and sample_rate not in (None, reader.sample_rate):
+            raise ValueError(
+                f"The sound is read at {reader.sample_rate} Hz, but the model takes "
+                f"{sample_rate} Hz. Read it with {option('sample_rate', sample_rate)}."
+            )
+    return readers
+
+
+def check_row(row: Any, takes_pairs: bool, is_from_file: bool) -> None:
+    """Refuse a row that the model would misread."""
+    # A dict may leave out what is optional.
+    needed = fields_of(row) if takes_pairs or type(row) is tuple else [row]
+    if any(map(is_missing, needed)):
+        raise ValueError(
+            'A row has a missing value. Fill missing text with "", or drop those rows.'
+        )
+    if is_from_file and isinstance(row, Tensor) and row.ndim == 3 and row.is_floating_point():
+        raise TypeError(
+            "The images have been transformed to floats, but this model does its own "
+            "preprocessing, and would scale them again. Drop transform=."
+        )
+
+
+def _as_column(data: Any) -> Any:
+    """A list of pairs, dicts or waveforms can only be rows here, and categories are not codes."""
+    if frames.is_tabular(data) and not frames.is_frame(series := frames.wrap(data)):
+        return Rows(data) if frames.kind_of(series) in ("category", "list") else data
+    return Rows(data) if type(data) is list and not is_column(data) else data
+
+
+def fields_of(batch: Any) -> list[Any]:
+    if isinstance(batch, Mapping):
+        return list(batch.values())
+    return list(batch) if isinstance(batch, tuple) else [batch]
+
+
+def holds_tensors(batch: Any) -> bool:
+    """Whether this is for a module's `forward`: it has arrays of numbers, and no column of text."""
+    return not any(type(field) is list and is_text(field) for field in fields_of(batch)) and any(
+        isinstance(leaf, Tensor) or (isinstance(leaf, np.ndarray) and arrays.is_numeric(leaf.dtype))
+        for leaf in _spec.split(batch, is_values)[0]
+    )
+
+
+def stacked(batch: Any) -> Any:
+    """The batch as it would have been, had its `Rows` not been read as lists."""
+    if type(batch) is list:
+        return batch if is_column(batch) else stack(batch)
+    if type(batch) is dict:
+        return {key: stacked(v) if type(v) is list else v for key, v in batch.items()}
+    if type(batch) is tuple:
+        return tuple(stacked(part) if type(part) is list else part for part in batch)
+    return batch
+
+
+def unzipped(rows: list[Any]) -> Any:
+    """Rows of `(input, label, ...)`, or of mappings with "labels", as a batch of those fields."""
+    if all(isinstance(row, Mapping) and "labels" in row for row in rows):
+        rows = [({k: v for k, v in row.items() if k != "labels"}, row["labels"]) for row in rows]
+    if not rows or not all(isinstance(row, tuple | list) and len(row) > 1 for row in rows):
+        return Rows(rows)  # Which has no labels, and is refused.
+    return [row[0] for row in rows], *stack([(None, *row[1:]) for row in rows])[1:]
+
+
+def rows_of(batch: Any) -> list[Any] | None:
+    """Several columns give a tuple or a dict a row. `None` if a field is shared by all rows."""
+    if frames.is_tabular(batch):
+        table = frames.wrap(batch)
+        if not frames.is_frame(table):
+            return list(exact.values_of(table))
+        batch = {series.name: list(exact.values_of(series)) for series in table.iter_columns()}
+    if isinstance(batch, Mapping | tuple):
+        columns = [list(part) if is_text(part) else rows_of(part) for part in fields_of(batch)]
+        if any(column is None for column in columns):
+            return None
+        rows: Any = zip(*columns, strict=True)
+        if isinstance(batch, Mapping):
+            rows = (dict(zip(batch, row, strict=True)) for row in rows)
+    elif rows_in(batch) is None:
+        return None
+    else:
+        is_objects = isinstance(batch, np.ndarray) and not arrays.is_numeric(batch.dtype)
+        rows = batch.tolist() if is_objects else batch
+    return [_alone(row) for row in rows]
+
+
+def _alone(row: Any) -> Any:
+    """The row of a table with one column is its value."""
+    return fields_of(row)[0] if isinstance(row, Mapping | tuple) and len(row) == 1 else row
+
+
+class _ListsOfRows(IterableSource):
+    """A stream in which a batch that is a list of pairs or dicts is rows, and not fields."""
+
+    def __init__(self, stream: StreamSource, takes_pairs: bool) -> None:
+        super().__init__((), **vars(stream.traits))
+        self._stream, self._takes_pairs = stream, takes_pairs
+
+    def chunks(self, shard: Shard, epoch: int | None = None, skip: int = 0) -> Iterator[Chunk]:
+        for chunk in self._stream.chunks(shard, epoch, skip):
+            batch = chunk.read()
+            if not self._is_rows(batch):
+                yield chunk._replace(data=batch, rows=None)
+            elif self.traits.is_batched:
+                yield chunk._replace(data=(batch,), rows=None)
+            else:
+                rows = RowsSource(Rows(copied(batch)), Reading(is_raw=True))
+                yield Chunk(rows, slice(0, len(batch)))
+
+    def _is_rows(self, batch: Any) -> bool:
+        if type(batch) is not list or is_column(batch):
+            return False
+        return self._takes_pairs or type(batch[0]) is not list
