@@ -116,7 +116,7 @@ def main():
     compare(
         "fit: one epoch of 64,000 rows; peers read a DataLoader",
         {OURS: ours((x, y)), **indexing, **peers(loader)},
-        {"bare indexing loop": 1.15, "ignite": 0.72},
+        {"bare indexing loop": 1.1, "ignite": 0.72},
     )
     ready = Ready(loader)
     compare(

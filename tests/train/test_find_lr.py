@@ -30,11 +30,14 @@ class Network(nn.Module):
         self.frozen = nn.Linear(4, 4).requires_grad_(False)
         self.body = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.3))
         self.head, self.calls = nn.Linear(8, 3), 0
+        self.memory = {"sizes": [0]}
         self.register_buffer("mean", torch.zeros(4))
         self.register_buffer("ones", torch.ones(1).expand(4))
 
     def forward(self, x):
         self.calls += 1
+        self.memory["sizes"].append(len(x))
+        x = x + 1 / len(self.memory["sizes"])
         self.mean = 0.9 * self.mean + 0.1 * x.mean(0)
         return self.head(self.body(self.frozen(x - self.mean) * self.ones)) + 1 / self.calls
 

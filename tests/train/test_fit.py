@@ -2,7 +2,7 @@ import pytest
 import torch
 from awkward import assert_same_weights
 from fitting import fit, twins, x, y
-from jobs import augmented_loader, network
+from jobs import At, augmented_loader, network
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
@@ -99,3 +99,27 @@ def test_drop_last_spares_batch_norm_a_batch_of_one_row():
 def test_the_fix_for_a_mapping_names_its_keys():
     with pytest.raises(ValueError, match=r"prepare_batch\('image', 'mask'\)"):
         fit(nn.Linear(4, 3), {"image": x, "mask": y})
+
+
+def test_labels_that_a_callback_writes_reach_the_very_next_batch():
+    labels, seen = torch.zeros_like(y), []
+
+    def loss(output, target):
+        seen.extend(target.tolist())
+        return cross_entropy(output, target)
+
+    relabel = At(3, lambda state: labels.fill_(1))
+    fit(nn.Linear(4, 3), (x, labels), loss=loss, batch_size=1, callbacks=[relabel])
+    assert seen == [0] * 3 + [1] * 17
+
+
+def test_small_batches_that_are_loaded_ahead_train_as_in_a_hand_loop():
+    ours, theirs = twins()
+    inputs, labels = x.repeat(30, 1), y.repeat(30)
+    fit(ours, (inputs, labels), batch_size=2, shuffle=False, epochs=None, steps=450)
+    optimizer = torch.optim.SGD(theirs.parameters(), lr=0.1)
+    for rows in (torch.arange(600).split(2) * 2)[:450]:
+        optimizer.zero_grad()
+        cross_entropy(theirs(inputs[rows]), labels[rows]).backward()
+        optimizer.step()
+    assert_same_weights(ours, theirs)

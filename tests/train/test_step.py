@@ -171,3 +171,17 @@ def test_a_summed_loss_warns():
     with pytest.warns(UserWarning, match='reduction="sum"') as caught:
         ferry.fit(model, (x, y), loss=loss, optimizer=optimizer, epochs=1)
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64]
+)
+def test_one_bad_entry_in_a_gradient_of_any_dtype_is_found(dtype, bad):
+    model = nn.Linear(4, 3)
+    model.extra = nn.Parameter(torch.ones(100, dtype=dtype))
+    factors = iter([1, bad])
+    model.extra.register_hook(lambda grad: torch.cat([grad[:-1], grad[-1:] * next(factors)]))
+    with pytest.raises(FloatingPointError, match="gradient is not finite at step 2"):
+        fit(model, epochs=2, loss=lambda out, _: out.mean() + model.extra.abs().float().mean())
+    assert model.extra.isfinite().all()

@@ -22,14 +22,14 @@ def _was_launched() -> bool:
 
 
 def rank() -> int:
-    """This process's number, from 0."""
+    """Return this process's number, from 0."""
     if _is_running():
         return dist.get_rank()
     return int(os.environ["RANK"]) if _was_launched() else 0
 
 
 def world_size() -> int:
-    """How many processes there are: 1 when alone."""
+    """Return the number of processes: 1 when alone."""
     if _is_running():
         return dist.get_world_size()
     return int(os.environ["WORLD_SIZE"]) if _was_launched() else 1
@@ -58,7 +58,8 @@ def init(*, timeout: float | None = None) -> None:
         )
     from torch.distributed.rendezvous import rendezvous
 
-    device, backend = default_device(), "gloo"
+    device = default_device()
+    backend = "gloo"
     if is_accelerator(device):
         torch.accelerator.set_device_index(device)
         own = dist.Backend.default_device_backend_map.get(device.type, "gloo")
@@ -84,7 +85,7 @@ def _leave() -> None:
 
 
 def host_group() -> Any:
-    """A group that carries CPU tensors, so that agreeing never waits for a GPU."""
+    """Return a group that carries CPU tensors, so that agreeing never waits for a GPU."""
     init()
     world = dist.group.WORLD
     if "gloo" in dist.get_backend():

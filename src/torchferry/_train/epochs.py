@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import time
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from torchferry._data.source import Chunk, Shard, StreamSource
 from torchferry._train.micro_batches import MicroBatch, Splitter, count_loaded
 
 _PREFETCH = 2
+_READ_AHEAD_SECONDS = 0.0005
 
 
 class Limits(NamedTuple):
@@ -36,6 +38,7 @@ class Epochs:
     """Shards a stream, loads its batches, and groups them into steps. It can be resumed.
 
     A batch is a list of micro-batches: those that `splitter` chooses, or else the whole as one.
+    `is_data_fixed` says that no callback writes into the data during an epoch.
     """
 
     def __init__(
@@ -45,6 +48,7 @@ class Epochs:
         shard: Shard,
         accumulate: int = 1,
         splitter: Splitter | None = None,
+        is_data_fixed: bool = False,
     ) -> None:
         self.pipeline = pipeline
         self.shard = shard
@@ -52,6 +56,7 @@ class Epochs:
         self._source = source
         self._accumulate = accumulate
         self._splitter = splitter
+        self._is_data_fixed = is_data_fixed
         self._length = source.length(shard)
         self._batches: Iterator[list[MicroBatch]] | None = None
         self._is_unchecked = pipeline.for_model
@@ -68,11 +73,13 @@ class Epochs:
         return batches
 
     def _chunks(self) -> Iterator[Chunk]:
-        for chunk in self.cursor.chunks():
-            if self._is_unchecked and chunk.rows is None:
-                check_is_batch(chunk.data, self._source.traits, self.shard.has_target)
-            self._is_unchecked = False
-            yield chunk
+        chunks = self.cursor.chunks()
+        if not self._is_unchecked or (first := next(chunks, None)) is None:
+            return chunks
+        if first.rows is None:
+            check_is_batch(first.data, self._source.traits, self.shard.has_target)
+        self._is_unchecked = False
+        return itertools.chain([first], chunks)
 
     def _load(self, chunks: Iterator[Chunk]) -> Iterator[list[MicroBatch]]:
         if self._splitter is not None:
@@ -83,7 +90,11 @@ class Epochs:
         # of its place in the data. An evaluation is never resumed.
         is_safe = traits.is_prefetch_safe or (traits.is_fresh and self.shard.mode != "lockstep")
         stream = self.pipeline.stream(chunks, traits, _PREFETCH if is_safe and is_as_read else 0)
-        return ([count_loaded(each, traits, self.shard.has_target, is_as_read)] for each in stream)
+        batches = ([count_loaded(one, traits, self.shard.has_target, is_as_read)] for one in stream)
+        is_alone_on_host = self.shard.is_whole and self.pipeline.streams is None
+        if is_safe and is_as_read and is_alone_on_host and self._is_data_fixed:
+            return _in_bursts(batches)
+        return batches
 
     def for_callbacks(self, batches: list[list[MicroBatch]]) -> tuple[Any, Any]:
         """Return `State.batch` and `State.device_batch`: lists only where the user asked for it."""
@@ -176,3 +187,19 @@ class Epochs:
         self.cursor.load_state_dict(state)
         if self._splitter is not None and "pieces" in state:
             self._splitter.load_state_dict(state["pieces"])
+
+
+def _in_bursts(batches: Iterator[list[MicroBatch]]) -> Iterator[list[MicroBatch]]:
+    """Yield the same batches, but load as many at a time as take half a millisecond."""
+    # A step leaves the loading code out of the processor's caches. For a small model, running it
+    # cold for each batch adds a tenth to the epoch.
+    while True:
+        burst = []
+        deadline = time.perf_counter() + _READ_AHEAD_SECONDS
+        for batch in batches:
+            burst.append(batch)
+            if time.perf_counter() > deadline:
+                break
+        if not burst:
+            return
+        yield from burst

@@ -1,5 +1,6 @@
 """`evaluate`, and the validation of `fit`."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from torchferry._base.options import check_callable, optional_integer
 from torchferry._batch.fields import Prepare, columns_used
-from torchferry._batch.index import positions
+from torchferry._batch.index import count, positions
 from torchferry._batch.placing import Placer
 from torchferry._convert.devices import Device, as_device
 from torchferry._data.batches import batches_of
@@ -142,16 +143,13 @@ class Scorer:
         # A loss of the user's may compare the rows of a batch, so that halving it would change it.
         is_row_wise = supervised.loss is None or is_torch_loss(supervised.loss)
         self.backoff = Backoff() if is_row_wise else None
+        self._user_step = user_step(self._call_step, metrics)
 
     def __call__(self, micro_batches: list[MicroBatch], state: State) -> StepResult:
         (batch,) = micro_batches
         if self.step is not None:
             weight = float(self._loss_weight(batch))
-            with self.supervised.caller.precision():
-                output = self.step(batch.inputs)
-            result = user_step(lambda _: output, self.metrics)(micro_batches, state)
-            result.weight = weight
-            return result
+            return dataclasses.replace(self._user_step(micro_batches, state), weight=weight)
         if self.backoff is None or batch.chunk.rows is None:
             weight, output, target, losses = self._score(batch)
             self.metrics.update(output, target, batch.rows)
@@ -160,10 +158,9 @@ class Scorer:
         whole = BatchRef(batch.chunk.data, batch.chunk.rows, batch.chunk.start or 0)
 
         def score(ref: BatchRef) -> tuple[float, Any, Any, Losses]:
-            rows = len(positions(ref.rows))
-            return self._score(
-                batch if ref is whole else MicroBatch(*self.pipeline.stages(ref), rows)
-            )
+            if ref is whole:
+                return self._score(batch)
+            return self._score(MicroBatch(*self.pipeline.stages(ref), count(ref.rows)))
 
         means = Means()
         total = 0.0
@@ -176,6 +173,11 @@ class Scorer:
             means.add(losses, weight)
             total += weight
         return StepResult(means.values(), total, batch.rows)
+
+    def _call_step(self, batch: Any) -> Any:
+        assert self.step is not None
+        with self.supervised.caller.precision():
+            return self.step(batch)
 
     def _score(self, batch: MicroBatch) -> tuple[float, Any, Any, Losses]:
         """Return the weight, the output, the target for the metrics, and the losses."""
@@ -213,6 +215,10 @@ class Validation(Periodic):
         check_reusable(loader)
         self._scorer = scorer
         self._loader = loader
+
+    def _added_metrics(self) -> list[str] | None:
+        names = [f"valid_{name}" for name in ("loss", *self._scorer.metrics.named)]
+        return None if self._scorer.step else names
 
     def _evaluate(self, state: State) -> Mapping[str, Any]:
         run = run_of(state)

@@ -31,7 +31,7 @@ from torchferry._train.optimizer import check_optimizers
 from torchferry._train.parts import Parts
 from torchferry._train.state import Run, State
 from torchferry._train.step import Trainer
-from torchferry._train.supervised import Augment, Loss, Supervised, check_loss, is_torch_loss
+from torchferry._train.supervised import Augment, Loss, Supervised, check_loss
 
 _BATCH_SIZE = 64
 
@@ -116,7 +116,6 @@ def fit(
     batch_size = optional_integer("batch_size", batch_size)
     accumulate = check_integer("accumulate", accumulate)
     callbacks = check_callbacks(callbacks)
-    metric_names = None if valid_step else _metric_names(loss, valid, metrics, callbacks)
     precision = read_autocast(autocast)
     device = as_device(device)
     strategy = choose_strategy()
@@ -148,7 +147,8 @@ def fit(
     if micro_batch_size is not None:
         splitter = Splitter(micro_batch_size, caller, pipeline, source.traits, supervised.probe)
     shard = Shard(strategy, "lockstep", has_target=True)
-    stream = Epochs(source, pipeline, shard, accumulate, splitter)
+    is_data_fixed = not any(map(runs_user_code, callbacks))
+    stream = Epochs(source, pipeline, shard, accumulate, splitter, is_data_fixed)
 
     # What is trained, and the step.
     scaler = _loss_scaler(precision, optimizers, caller.device)
@@ -157,21 +157,11 @@ def fit(
         replica = Replica(strategy, parts.named_modules)
     else:
         replica = WrappedReplica(strategy, parts.modules, parts.loose_weights(), bool(splitter))
-    run = Run(stream, callbacks, progress, parts, replica, is_fit=True, metric_names=metric_names)
+    run = Run(stream, callbacks, progress, parts, replica, loss=loss)
     weigh = LossWeight(supervised, loss_weight, None if prepare or augment else source, strategy)
     trainer = Trainer(run, supervised, weigh, splitter, scaler, clip_norm)
     with torch.enable_grad(), closing(stream):
         return Loop(trainer, run).run(limits)
-
-
-def _metric_names(
-    loss: Loss, valid: Any, metrics: Mapping[str, Metric] | None, callbacks: list[Any]
-) -> list[str] | None:
-    """Return the metrics that the run will have, unless a loss or a callback may add others."""
-    if not is_torch_loss(loss) or any(runs_user_code(c) or c._adds_metrics for c in callbacks):
-        return None
-    names = [] if valid is None else ["loss", *Metrics(metrics).named]
-    return ["loss", *(f"valid_{name}" for name in names)]
 
 
 def _loss_scaler(

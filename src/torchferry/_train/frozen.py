@@ -29,7 +29,7 @@ class FrozenWeights:
         """Note the weights as they are, before a checkpoint is loaded. Only the first call does."""
         if self._first is None:
             weights = (weight for module in self._modules for weight in module.parameters())
-            self._first = {id(weight): (weight, _checksum(weight)) for weight in weights}
+            self._first = {id(weight): (weight, quick_checksum(weight)) for weight in weights}
 
     def exclude(self, weights: Iterable[Tensor]) -> None:
         """Count these weights as changed from now on."""
@@ -40,7 +40,7 @@ class FrozenWeights:
         """Return the fingerprint of each weight that is still unchanged, by its `id`."""
         found = {}
         for key, (weight, first) in list((self._first or {}).items()):
-            if weight.requires_grad or first is None or _checksum(weight) != first:
+            if weight.requires_grad or first is None or quick_checksum(weight) != first:
                 self.exclude([weight])
             else:
                 found[key] = self._fingerprint(weight, first)
@@ -49,7 +49,7 @@ class FrozenWeights:
     def matches(self, weight: object, fingerprint: str) -> bool:
         if not isinstance(weight, Tensor):
             return False
-        checksum = _checksum(weight)
+        checksum = quick_checksum(weight)
         return fingerprint == (self._fingerprint(weight, checksum) if checksum else digest(weight))
 
     def changed(self, state: Mapping[str, object], fingerprints: Mapping[str, str]) -> str | None:
@@ -64,7 +64,7 @@ class FrozenWeights:
         return known[2]
 
 
-def _checksum(weight: Tensor) -> str | None:
+def quick_checksum(weight: Tensor) -> str | None:
     """Return a quick checksum, made on the weight's device, or `None` if it has no plain bytes."""
     # torch's version counter would miss a write through `.data`.
     if nn.parameter.is_lazy(weight) or type(values := weight.data) is not Tensor:

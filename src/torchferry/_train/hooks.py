@@ -26,8 +26,11 @@ class BuiltIn:
     """
 
     _stage: Literal["first", "evaluations", "others", "logs", "checkpoints"] = "others"
-    _adds_metrics = False
     _runs_user_code = False  # If so, it may stop one rank alone, or thaw a weight.
+
+    def _added_metrics(self) -> list[str] | None:
+        """Return the names that it adds to `metrics`, or `None` if only running it shows them."""
+        return []
 
     def _before_resume(self, state: State) -> None:
         """Get ready for a run, while the models and optimizers are as the script made them."""

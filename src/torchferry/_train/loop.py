@@ -32,7 +32,7 @@ class Loop:
         self._stages = Stages.of(run.callbacks)
         self._callbacks = [callback for stage in self._stages for callback in stage]
         self._is_training = run.epochs.shard.mode == "lockstep"
-        self._runs_user_code = not run.is_fit or any(map(runs_user_code, run.callbacks))
+        self._runs_user_code = run.loss is None or any(map(runs_user_code, run.callbacks))
         self._vote = None
         if self._is_training and run.strategy.world_size > 1:
             self._vote = StopVote(run.strategy, every_step=self._runs_user_code)

@@ -24,6 +24,7 @@ from torchferry.models import unwrap
 Weigh = Callable[[Any], Any]
 
 _IGNORED = -100
+_SHORT = 1024  # Up to this many labels, a list beats NumPy.
 _PROMPTS = ("PROMPT_TUNING", "P_TUNING", "MULTITASK_PROMPT_TUNING")
 _on_host = Placer(None)
 
@@ -62,20 +63,21 @@ class LossWeight:
         if epoch != self._epoch:  # Each epoch, since a callback may write labels into the data.
             self._epoch = epoch
             self._weighs_rows = not strategy.all_reduce([not self._all_weigh_rows()])[0]
-        is_alone = len(micro_batches) == 1 and strategy.world_size == 1
+        if len(micro_batches) == 1 and strategy.world_size == 1:  # Its share is all.
+            (only,) = micro_batches
+            only.weight = only.rows if self._weighs_rows else self(only)
+            if isinstance(only.weight, Tensor) and may_defer:
+                return 1.0
+            return float(only.weight)
         for each in micro_batches:
-            each.weight = each.rows if self._weighs_rows else self(each)
-            if isinstance(each.weight, Tensor):
-                if is_alone and may_defer:
-                    return 1.0
-                each.weight = each.weight.item()
+            each.weight = each.rows if self._weighs_rows else float(self(each))
         is_rows = self._weighs_rows or (self._given is None and self._labels is None)
         totals: list[Any] = [each.total_rows for each in micro_batches]
         if not (is_rows and totals) or None in totals:
-            totals = strategy.all_reduce([sum([each.weight for each in micro_batches])])
+            totals = strategy.all_reduce([sum(each.weight for each in micro_batches)])
         total: float = sum(totals)
-        for each in micro_batches if total else ():
-            each.share = each.weight * strategy.world_size / total  # DDP takes a mean.
+        for each in micro_batches:
+            each.share = each.weight * strategy.world_size / (total or 1)  # DDP takes a mean.
         return total
 
     def weigh_again(self, micro_batches: list[MicroBatch], weight: float, total: float) -> None:
@@ -173,7 +175,10 @@ class _Labels:
             shifted = batch.get("shift_labels") if isinstance(batch, Mapping) else None
             target = target[..., 1:] if shifted is None else shifted
         if classes is None and target.is_cpu and target.dtype is torch.int64:
-            return int(np.count_nonzero(target.numpy() != ignored))  # Quicker than torch.
+            # Both are quicker than torch, which shows in the step of a small model.
+            if target.ndim == 1 and target.shape[0] <= _SHORT:
+                return target.shape[0] - target.tolist().count(ignored)
+            return int(np.count_nonzero(target.numpy() != ignored))
         used = target.long() != ignored
         if classes is not None:
             # A label that is out of range is for the loss itself to refuse.

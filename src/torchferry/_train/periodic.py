@@ -34,7 +34,6 @@ class Periodic(BuiltIn):
     """Evaluates each epoch, or each `every_steps`, and once more if the run ends in between."""
 
     _stage = "evaluations"
-    _adds_metrics = True
 
     def __init__(self, every_steps: int | None) -> None:
         self._every_steps = optional_integer("every_steps", every_steps)
@@ -104,6 +103,9 @@ class Periodic(BuiltIn):
 
     def _evaluate(self, state: State) -> Mapping[str, Any]:
         raise NotImplementedError
+
+    def _added_metrics(self) -> list[str] | None:
+        return None
 
     def state_dict(self) -> dict[str, Any]:
         return {"last": self._last, "names": self._names, "undo": self._undo}

@@ -19,15 +19,13 @@ from torchferry._data.cycle import Cycle
 from torchferry._data.dataset import is_dataset
 from torchferry._data.generators import preserving_generators
 from torchferry._strategy import group
+from torchferry._train.frozen import quick_checksum
 from torchferry._train.parts import Parts
 from torchferry._train.signals import Signals
 
 _MAX_DEPTH = 6
 # The attributes in which torch's loaders and ours keep what they read from.
-_INNER = (
-    *("sampler", "batch_sampler", "dataset"),
-    *("loader", "_loader", "_ferry_unsharded", "_rows", "_items"),
-)
+_INNER = ("sampler", "batch_sampler", "dataset", "loader", "_loader", "_rows", "_items")
 
 
 @contextmanager
@@ -71,8 +69,8 @@ def _save_parts(parts: Parts, undo: ExitStack) -> None:
         if id(tensor) in trained or not isinstance(tensor, nn.Parameter):
             undo.callback(_put_values, tensor, tensor.detach().to("cpu", copy=True))
         # Other ranks take over rank 0's frozen weights, as they will in any later run.
-        elif group.is_main() and type(tensor) is nn.Parameter and tensor.itemsize > 1:
-            undo.callback(_check_unchanged, tensor, _checksum(tensor))
+        elif group.is_main():
+            undo.callback(_check_unchanged, tensor, quick_checksum(tensor))
 
 
 def _save_containers(values: Iterable[Any], undo: ExitStack, depth: int) -> Iterator[Tensor]:
@@ -100,12 +98,8 @@ def _put_values(tensor: Tensor, saved: Tensor) -> None:
         tensor.detach().copy_(saved)  # Only if need be: an expanded tensor cannot be written to.
 
 
-def _checksum(weight: Tensor) -> str:
-    return repr(weight.detach().sum().item())  # As text, NaN equals itself.
-
-
-def _check_unchanged(weight: Tensor, checksum: str) -> None:
-    if _checksum(weight) != checksum:
+def _check_unchanged(weight: Tensor, checksum: str | None) -> None:
+    if quick_checksum(weight) != checksum:
         warnings.warn(
             "The model itself changes a weight that no optimizer trains, as a momentum encoder "
             "does. Such weights are not copied, and so were not put back. Build the model again.",

@@ -1,5 +1,6 @@
 """What a run knows: `State` for every callback, and `Run` for the loop and our own callbacks."""
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -76,8 +77,7 @@ class Run:
     parts: Parts = field(default_factory=Parts)
     replica: Replica = field(default_factory=Replica)
     signals: Signals = field(default_factory=Signals)
-    is_fit: bool = False  # The step is ours, and not the user's.
-    metric_names: list[str] | None = None  # All that the run will have, if that is known.
+    loss: Any = None  # That of `fit`. Without one, the step is the user's.
 
     # The loop keeps these.
     limits: Limits = field(default_factory=Limits)
@@ -93,7 +93,7 @@ class Run:
     prediction_listeners: list[Callable[[Any, Any], None]] = field(default_factory=list)
     training_metrics: list[str] = field(default_factory=list)  # What those listeners report.
 
-    @property
+    @functools.cached_property
     def strategy(self) -> Strategy:
         return self.epochs.shard.strategy
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -52,36 +52,42 @@ class Trainer:
         )
         layers = [layer for module in run.parts.modules for layer in module.modules()]
         self._norms = [layer for layer in layers if getattr(layer, "track_running_stats", False)]
+        self._found_inf = torch.zeros(1, dtype=torch.float32, device="cpu")
+        self._one = self._found_inf + 1
         self._position = (0, 0)  # The steps and the epochs that are done, for an error.
 
     def train_step(self, micro_batches: list[MicroBatch]) -> StepResult:
         """Go forward and backward over each micro-batch, then check, clip and step."""
         replica = self._run.replica
         weights = self._run.parts.optimized()
-        losses: list[Losses] = []
+        passes: list[Losses] = []
         predictions: list[tuple[Any, Any]] = []
 
         self._zero_grad(weights)
         replica.begin_step()
         for micro_batch in micro_batches:
+            is_last = micro_batch is micro_batches[-1]
             try:
-                is_last = micro_batch is micro_batches[-1]
-                found = replica.forward(self._forward, micro_batch, predictions, is_last=is_last)
-                loss = found["loss"]
-                loss = loss if micro_batch.share == 1 else loss * micro_batch.share
-                (loss if self._scaler is None else self._scaler.scale(loss)).backward()
+                losses = replica.forward(self._forward, micro_batch, predictions, is_last=is_last)
+                loss = losses["loss"]
+                if micro_batch.share != 1:
+                    loss = loss * micro_batch.share
+                if self._scaler is not None:
+                    loss = self._scaler.scale(loss)
+                loss.backward()
             except (RuntimeError, MemoryError) as error:
-                self._handle(error, micro_batch)
-            losses.append(found)
+                self._retry_or_raise(error, micro_batch)
+            passes.append(losses)
         replica.end_step()
 
-        result, norm = self._unscale_and_check(weights, micro_batches, losses)
+        result, norm = self._unscale_and_check(weights, micro_batches, passes)
         result.predictions = predictions if result.weight else ()
         if not result.is_skipped:
             if self._clip_norm is not None:
                 nn.utils.clip_grads_with_norm_(weights, self._clip_norm, norm)
-            for optimizer in () if self._is_lbfgs else self._optimizers:
-                optimizer.step()
+            if not self._is_lbfgs:  # That one is stepped from outside, and calls this.
+                for optimizer in self._optimizers:
+                    optimizer.step()
         return result
 
     def __call__(self, micro_batches: list[MicroBatch], state: State) -> StepResult:
@@ -94,7 +100,8 @@ class Trainer:
             micro_batches = [each for each in micro_batches if each.rows]
         total = self._loss_weight.weigh_step(micro_batches, state.epoch, not self._is_lbfgs)
         if not total:  # No label is in use, on any rank.
-            return StepResult({"loss": 0.0}, 0.0, sum(each.rows for each in micro_batches), True)
+            rows = sum(each.rows for each in micro_batches)
+            return StepResult({"loss": 0.0}, 0.0, rows, is_skipped=True)
         if self._is_lbfgs:
             return self._line_search(micro_batches, total)
         return self._step_or_undo(micro_batches, total)
@@ -146,7 +153,7 @@ class Trainer:
             predictions.append(detach((output, target)))
         return losses if micro_batch.share else _zero_losses(output, losses)
 
-    def _handle(self, error: Exception, micro_batch: MicroBatch) -> None:
+    def _retry_or_raise(self, error: Exception, micro_batch: MicroBatch) -> NoReturn:
         """Raise `_Retry` if smaller micro-batches can cure the error, and else the error."""
         ref = micro_batch.ref
         if self._splitter and ref and self._splitter.backoff.halve(ref, error):
@@ -167,37 +174,48 @@ class Trainer:
         if scaler:
             for optimizer in self._optimizers:
                 scaler.unscale_(optimizer)
-        gradients = [_values(grad) for weight in weights if (grad := weight.grad) is not None]
+        gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
         if not gradients:
             raise ValueError(
                 "No weight of the optimizer got a gradient. Build the optimizer from this model's "
                 "parameters, and leave some of them trainable."
             )
-        device = gradients[0].device
-        norm: Any
-        if self._clip_norm or self._run.needs_optimizer_stats or device.type != "cpu":
-            norm = nn.utils.get_total_norm(gradients)
-        else:  # The sum is as good a test for NaN, and takes half the time.
-            norm = sum([gradient.sum().item() for gradient in gradients])
-        losses, weight = _mean_losses(micro_batches, passes)
-        scale = scaler.scale(torch.ones((), device=device)) if scaler else 0.0
-        *values, weight, scale, checksum = _read([*losses.values(), weight, scale, norm], device)
+        scale: Any = 0.0
         if scaler:
+            scale = scaler.scale(torch.ones((), device=gradients[0].device))
             scaler.update()
+        norm: Any = 0.0
+        if self._clip_norm or self._run.needs_optimizer_stats or not self._look_finite(gradients):
+            gradients = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+            norm = nn.utils.get_total_norm(gradients)
+        losses, weight, rows = _mean_losses(micro_batches, passes)
+        *values, weight, scale, size = _read([*losses.values(), weight, scale, norm], gradients[0])
 
-        rows = sum([each.rows for each in micro_batches])
-        result = StepResult(dict(zip(losses, values, strict=True)), weight, rows)
         if not weight and self._run.strategy.world_size == 1:  # The weight was on the device.
             return StepResult({"loss": 0.0}, 0.0, rows, is_skipped=True), norm
-        is_finite = math.isfinite(checksum) or all_finite(gradients)
-        result.is_skipped = not is_finite and scale > _MIN_LOSS_SCALE
+        result = StepResult(dict(zip(losses, values, strict=True)), weight, rows)
         if not math.isfinite(result.output["loss"]):
             raise self._not_finite(f"The loss, {result.output['loss']},")
-        if not (is_finite or result.is_skipped):
+        if math.isfinite(size) or all_finite(gradients):  # The norm alone may overflow.
+            result.grad_norm = size if self._run.needs_optimizer_stats else None
+        elif scale > _MIN_LOSS_SCALE:
+            result.is_skipped = True
+        else:
             raise self._not_finite("A gradient")
-        if is_finite and self._run.needs_optimizer_stats:
-            result.grad_norm = checksum
         return result, norm
+
+    def _look_finite(self, gradients: list[Tensor]) -> bool:
+        """Whether the gradients are on the CPU and finite. It takes a fifth as long as a norm."""
+        if not gradients[0].is_cpu:
+            return False
+        try:  # This is the kernel of `GradScaler`, which has no public name.
+            torch._amp_foreach_non_finite_check_and_unscale_(gradients, self._found_inf, self._one)
+        except RuntimeError:  # It takes no sparse or complex tensors.
+            return False
+        if self._found_inf.item():
+            self._found_inf.zero_()
+            return False
+        return True
 
     def _not_finite(self, what: str) -> FloatingPointError:
         steps, epochs = self._position
@@ -220,16 +238,16 @@ class Trainer:
         return clone_each([buffer for buffer in buffers if not nn.parameter.is_lazy(buffer)])
 
 
-def _mean_losses(micro_batches: list[MicroBatch], passes: list[Losses]) -> tuple[Any, Any]:
-    """Return the weighted mean of each loss over the micro-batches, and their whole weight."""
+def _mean_losses(micro_batches: list[MicroBatch], passes: list[Losses]) -> tuple[Any, Any, int]:
+    """Return the weighted mean of each loss over the micro-batches, their weight and their rows."""
     if len(passes) == 1:
-        return passes[0], micro_batches[0].weight
+        return passes[0], micro_batches[0].weight, micro_batches[0].rows
     weight = sum(each.weight for each in micro_batches)
     means: dict[str, Any] = {"loss": 0.0}
     for micro_batch, losses in zip(micro_batches, passes, strict=True):
         for name, loss in losses.items():
             means[name] = means.get(name, 0) + loss.detach() * (micro_batch.weight / (weight or 1))
-    return means, weight
+    return means, weight, sum(each.rows for each in micro_batches)
 
 
 def _zero_losses(output: Any, losses: Losses) -> Losses:
@@ -241,15 +259,11 @@ def _zero_losses(output: Any, losses: Losses) -> Losses:
     return zeros | {"loss": sum((term.flatten()[:0].sum() for term in terms), zeros["loss"])}
 
 
-def _values(gradient: Tensor) -> Tensor:
-    return gradient.coalesce().values() if gradient.is_sparse else gradient
-
-
-def _read(values: list[Any], device: torch.device) -> list[float]:
+def _read(values: list[Any], like: Tensor) -> list[float]:
     """Return the values as numbers. From a GPU they come in one copy: the step's only wait."""
-    if device.type == "cpu":
+    if like.is_cpu:
         return [value.item() if isinstance(value, Tensor) else value for value in values]
-    exact = supported(torch.float64, device)
-    tensors = [value.detach().to(device, exact) for value in values if isinstance(value, Tensor)]
+    exact = supported(torch.float64, like.device)
+    tensors = [each.detach().to(like.device, exact) for each in values if isinstance(each, Tensor)]
     numbers = iter(torch.stack(tensors).tolist())
     return [next(numbers) if isinstance(value, Tensor) else value for value in values]

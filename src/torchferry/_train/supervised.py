@@ -104,8 +104,9 @@ def target_of(batch: Any, loss: Loss | None) -> Any:
 def _is_among(target: Any, inputs: Any) -> bool:
     if not isinstance(target, Tensor):
         return False
-    parts = (inputs,) if isinstance(inputs, Tensor) else leaves(inputs)
-    return any(part is target for part in parts)
+    if isinstance(inputs, Tensor):
+        return inputs is target
+    return any(part is target for part in leaves(inputs))
 
 
 def _inputs_and_target(batch: Any) -> tuple[Any, Any]:

@@ -18,8 +18,6 @@ class Average(BuiltIn):
     always weighted as the loss is. Under `torchrun` it covers this rank's rows.
     """
 
-    _adds_metrics = True
-
     def __init__(
         self,
         key: str = "loss",
@@ -37,6 +35,9 @@ class Average(BuiltIn):
         self._window = optional_integer("window", window)
         self._decay = decay
         self._terms: deque[tuple[float, float]] = deque(maxlen=self._window or 1)
+
+    def _added_metrics(self) -> list[str]:
+        return [self._name]
 
     def on_epoch_start(self, state: State) -> None:
         if not state.steps_done or (self._window is None and self._decay is None):
@@ -71,7 +72,8 @@ class Throughput(BuiltIn):
     Loading counts, and evaluation at the epoch's end does not. At that end, rows are all ranks'.
     """
 
-    _adds_metrics = True
+    def _added_metrics(self) -> list[str]:
+        return ["rows_per_second", "steps_per_second"]
 
     def on_run_start(self, state: State) -> None:
         self.on_epoch_start(state)

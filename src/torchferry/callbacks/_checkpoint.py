@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -75,7 +75,7 @@ class Checkpoint(BuiltIn):
         self._write_error = run.strategy.on_rank_zero(
             self._claim_folder, run.callbacks, run.cleanup
         )
-        if not run.is_fit:
+        if run.loss is None:
             note = on_this_thread(self._stepped.add)
             run.cleanup.enter_context(register_optimizer_step_post_hook(note))
 
@@ -187,7 +187,7 @@ class Checkpoint(BuiltIn):
     def _write(self, state: State, name: str, **extra: Any) -> None:
         run = run_of(state)
         trained = [w for w in run.parts.optimized() if w.requires_grad or w.grad is not None]
-        if run.is_fit and not all_finite([w for w in trained if not torch.nn.parameter.is_lazy(w)]):
+        if run.loss is not None and not all_finite([w for w in trained if not is_lazy(w)]):
             raise FloatingPointError(
                 f"The optimizer made a weight infinite or NaN by step {state.steps_done}, so no "
                 "checkpoint is written. Lower the learning rate."

@@ -60,9 +60,8 @@ class _Logger(BuiltIn):
         if self._every_steps and state.steps_done % self._every_steps == 0:
             stale = {*run_of(state).evaluations.steps, *run_of(state).training_metrics}
             values = cells(state, [name for name in state.metrics if name not in stale])
-            values |= (
-                numbers(state.output) | cells(state, evaluated_now(state)) | self._stats(state)
-            )
+            values |= numbers(state.output)
+            values |= cells(state, evaluated_now(state)) | self._stats(state)
         self._add(state, state.epoch + 1, values)
 
     def on_epoch_end(self, state: State) -> None:

@@ -23,7 +23,6 @@ class Metrics(BuiltIn):
     """
 
     _stage = "first"
-    _adds_metrics = True
 
     def __init__(self, metrics: Mapping[str, Metric]) -> None:
         named = Tracked(metrics).named
@@ -33,6 +32,9 @@ class Metrics(BuiltIn):
         self._tracked = Tracked(named | copies)
         self._names: list[str] = []  # As they are in `state.metrics`.
         self._updates = 0
+
+    def _added_metrics(self) -> list[str]:
+        return list(self._tracked.named)
 
     def _before_resume(self, state: State) -> None:
         run = run_of(state)

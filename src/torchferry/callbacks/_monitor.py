@@ -5,9 +5,11 @@ import math
 import warnings
 from collections.abc import Iterable
 
+from torchferry._train.hooks import runs_user_code
 from torchferry._train.means import is_number
 from torchferry._train.periodic import Periodic
 from torchferry._train.state import State, run_of
+from torchferry._train.supervised import is_torch_loss
 
 
 class Monitor:
@@ -21,9 +23,17 @@ class Monitor:
 
     def check(self, state: State) -> None:
         """Raise before the first step, if the run is known not to have this metric."""
-        names = run_of(state).metric_names
+        run = run_of(state)
+        added = [None if runs_user_code(each) else each._added_metrics() for each in run.callbacks]
+        if run.loss is None or None in added:
+            return
+        names = ["loss", *(name for each in added for name in each or ())]
         # A metric that gives a mapping has its keys appended to its name.
-        if names is not None and not any(f"{self.name}_".startswith(f"{n}_") for n in names):
+        if any(f"{self.name}_".startswith(f"{name}_") for name in names):
+            return
+        # A loss of the user's may have named parts, but none is taken to be a validation metric.
+        slips = ("val_",) if "valid_loss" in names else ("val_", "valid_")
+        if is_torch_loss(run.loss) or self.name.startswith(slips):
             raise self._unknown(names)
 
     def poll(

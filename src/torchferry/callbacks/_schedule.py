@@ -2,23 +2,24 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from torchferry._train.hooks import BuiltIn
+from torchferry._train.optimizer import groups_of, learning_rates, update_group
 from torchferry._train.settings import Settings, settings_of, warn_overridden
 from torchferry._train.state import Run, State, run_of
 from torchferry.callbacks._monitor import Monitor
-from torchferry.callbacks._schedule_builder import (
-    Builder,
-    is_scheduler,
-    keeping_groups,
-    number_of,
-    rewind,
-)
+
+_RATES = ("lr", "initial_lr")
+# For each optimizer, the rates from which a built scheduler started, and those that it set last.
+_found: WeakKeyDictionary[Optimizer, list[dict[str, float]]] = WeakKeyDictionary()
+_left: WeakKeyDictionary[Optimizer, list[float]] = WeakKeyDictionary()
 
 
 class Schedule(BuiltIn):
@@ -34,7 +35,7 @@ class Schedule(BuiltIn):
 
     _script: Settings | None = None  # The scheduler's settings as it was given,
     _first: Settings | None = None  # and as the saved run began.
-    _builder: Builder | None = None
+    _builder: "Builder | None" = None
     _count = 0  # How often the scheduler has been stepped.
     _span: tuple[int, int] | None = None  # The steps or epochs between which a built one runs.
     _loaded: Mapping[str, Any] | None = None  # A checkpoint's state, until there is a scheduler.
@@ -43,7 +44,7 @@ class Schedule(BuiltIn):
         self, scheduler: Any, *, every: str | None = None, monitor: str | None = None
     ) -> None:
         self.scheduler: Any = None
-        if not is_scheduler(scheduler):
+        if not _is_scheduler(scheduler):
             if isinstance(scheduler, type) or not callable(scheduler):
                 raise TypeError(
                     f"Schedule takes a scheduler, not a {type(scheduler).__name__}. Or give a "
@@ -82,7 +83,7 @@ class Schedule(BuiltIn):
         self._count = 0
         self._span = self._loaded = self._builder.number = None
         for optimizer in run_of(state).parts.optimizers:
-            rewind(optimizer)
+            _rewind(optimizer)
         if self._monitor is not None:
             self._monitor.last_step = None
 
@@ -98,9 +99,8 @@ class Schedule(BuiltIn):
         run = run_of(state)
         optimizers = run.parts.optimizers
         totals = run.epochs.totals(run.limits, state.epoch, state.steps_done)
-        now, total = (
-            (state.steps_done, totals.steps) if self._each_step else (state.epoch, totals.epochs)
-        )
+        now = state.steps_done if self._each_step else state.epoch
+        total = totals.steps if self._each_step else totals.epochs
         if total == math.inf:
             raise ValueError(
                 f"Schedule cannot tell how many {self._every}s this run will have, since the "
@@ -112,7 +112,7 @@ class Schedule(BuiltIn):
         if self._loaded is None:
             self._adopt(self._builder.build(end - start, optimizers))
         elif end == old_end or self._monitor is not None:
-            with keeping_groups(optimizers):
+            with _keeping_groups(optimizers):
                 self._adopt(self._builder.build(end - start, optimizers))
             self._load_scheduler(self._loaded)
         else:
@@ -121,7 +121,7 @@ class Schedule(BuiltIn):
         self._span = start, end
         self._loaded = None
 
-    def _replay(self, builder: Builder, total: int, run: Run) -> None:
+    def _replay(self, builder: "Builder", total: int, run: Run) -> None:
         """Build a scheduler of another length, and step it as often as the old one was."""
         optimizers = run.parts.optimizers
         if builder.number is not None and len(schedules_of(optimizers[builder.number], run)) > 1:
@@ -137,10 +137,13 @@ class Schedule(BuiltIn):
                 self._step_scheduler(count)
 
     def on_batch_end(self, state: State) -> None:
-        if self._each_step and self._monitor is None and not run_of(state).last_step.is_skipped:
+        if not self._each_step:
+            return
+        if self._monitor is not None:
+            if (value := self._monitor.poll(state)) is not None:
+                self._advance(value)
+        elif not run_of(state).last_step.is_skipped:
             self._advance()
-        elif self._each_step and self._monitor and (value := self._monitor.poll(state)) is not None:
-            self._advance(value)
 
     def on_epoch_end(self, state: State) -> None:
         if self._monitor is not None:
@@ -212,7 +215,7 @@ class Schedule(BuiltIn):
     def _optimizer_number(self, run: Run) -> int | None:
         if self._builder is not None:
             return self._builder.number
-        return number_of(self.scheduler, run.parts.optimizers)
+        return _number_of(self.scheduler, run.parts.optimizers)
 
 
 def schedules_of(optimizer: Optimizer, run: Run) -> list[Schedule]:
@@ -252,3 +255,106 @@ def _inner_plateau(scheduler: object) -> ReduceLROnPlateau | None:
     """Return torch's plateau scheduler within timm's, whose own state leaves it out."""
     inner = getattr(scheduler, "lr_scheduler", None)
     return inner if _is_timm(scheduler) and isinstance(inner, ReduceLROnPlateau) else None
+
+
+def _is_scheduler(value: object) -> bool:
+    return hasattr(value, "step") and hasattr(value, "state_dict") and not isinstance(value, type)
+
+
+class Builder:
+    """Calls the function of a `Schedule`, always with the rates that the optimizer first had."""
+
+    _optimizer: Optimizer
+
+    def __init__(self, make: Callable[[int], Any]) -> None:
+        self._make = make
+        self.number: int | None = None  # Of the optimizer, among the run's.
+        self._rates: list[dict[str, float]] = []
+
+    def build(self, total: int, optimizers: Sequence[Optimizer]) -> Any:
+        if self.number is not None:
+            groups = optimizers[self.number].param_groups
+            for group, rates in zip(groups, self._rates, strict=False):
+                group.pop("initial_lr", None)
+                update_group(group, rates)
+        before = [list(map(_rates_of, optimizer.param_groups)) for optimizer in optimizers]
+        scheduler = self._make(max(total, 1))  # Many schedulers divide by it.
+        if not _is_scheduler(scheduler):
+            raise TypeError(
+                f"The function of Schedule returned a {type(scheduler).__name__}. It takes the "
+                "number of steps and returns a scheduler."
+            )
+        self.number = _number_of(scheduler, optimizers)
+        if self.number is None:
+            raise ValueError(
+                f"The {type(scheduler).__name__} of Schedule is not on one of this run's "
+                "optimizers. Build it on the one that trains, and in a Recipe put that in parts=."
+            )
+        self._rates = before[self.number]
+        self._optimizer = optimizers[self.number]
+        _found.setdefault(self._optimizer, self._rates)
+        _check_ratios(self._rates, self._optimizer, scheduler)
+        return scheduler
+
+    def note_rates(self) -> None:
+        """Remember the rates that the scheduler has just set."""
+        _left[self._optimizer] = learning_rates([self._optimizer])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"optimizer": self.number, "rates": self._rates}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.number = state["optimizer"]
+        self._rates = state["rates"]
+
+
+def _rewind(optimizer: Optimizer) -> None:
+    """Take back what an earlier run's schedule did to the rates, but keep any set since then."""
+    rates = zip(_found.pop(optimizer, ()), _left.pop(optimizer, ()), strict=False)
+    for group, (found, left) in zip(optimizer.param_groups, rates, strict=False):
+        group.pop("initial_lr", None)
+        if float(group["lr"]) == left:
+            update_group(group, found)
+
+
+def _check_ratios(before: list[dict[str, float]], optimizer: Optimizer, scheduler: object) -> None:
+    rates = [group.get("initial_lr", group.get("lr")) for group in before]
+    if len(set(rates)) > 1 and len(set(_initial_rates(optimizer.param_groups).values())) == 1:
+        warnings.warn(
+            f"The optimizer's groups have the rates {rates}, but {type(scheduler).__name__} gives "
+            "them all the same one. Give it a list with a rate for each, as in max_lr=[...].",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+def _number_of(scheduler: object, optimizers: Sequence[Optimizer]) -> int | None:
+    """Return the index of the scheduler's optimizer, or of one that shares its groups."""
+    groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
+    return next((n for n, each in enumerate(optimizers) if each.param_groups is groups), None)
+
+
+@contextmanager
+def _keeping_groups(optimizers: Sequence[Optimizer]) -> Iterator[None]:
+    """Put back the rates, momenta and other settings of all groups."""
+    groups = groups_of(optimizers)
+    saved = [group | _rates_of(group, ["lr"]) for group in groups]
+    loaded = _initial_rates(groups)
+    try:
+        yield
+        warn_overridden(_initial_rates(groups), loaded, loaded)
+    finally:
+        for group, settings in zip(groups, saved, strict=True):
+            update_group(group, settings)
+
+
+def _initial_rates(groups: Sequence[Mapping[str, Any]]) -> Settings:
+    return {
+        f"param_groups[{number}].initial_lr": float(group["initial_lr"])
+        for number, group in enumerate(groups)
+        if "initial_lr" in group
+    }
+
+
+def _rates_of(group: Mapping[str, Any], keys: Sequence[str] = _RATES) -> dict[str, float]:
+    return {key: float(group[key]) for key in keys if group.get(key) is not None}
