@@ -7,7 +7,7 @@ TEST_ENV := OMP_WAIT_POLICY=PASSIVE
 # torch takes one accelerator a process, so the simulated one gets processes of its own.
 simulated = PYTHONPATH=tests $(1) -m simulated_device $(1) -m pytest -n 2 tests/device
 
-.PHONY: demo test lint docs bench bench-gpu wheels
+.PHONY: demo test test-quick lint docs bench bench-gpu wheels
 
 demo: .venv/dev.stamp
 	$(BIN)/python examples/digits.py
@@ -15,6 +15,10 @@ demo: .venv/dev.stamp
 test: .venv/dev.stamp
 	$(TEST_ENV) $(BIN)/python $(PYTEST)
 	$(TEST_ENV) $(call simulated,$(BIN)/python)
+
+# Leaves out what is marked slow: downloads, compilers, and most further processes.
+test-quick: .venv/dev.stamp
+	$(TEST_ENV) HF_HUB_OFFLINE=1 $(BIN)/python $(PYTEST) -m "not slow"
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

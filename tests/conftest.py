@@ -25,6 +25,12 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 collect_ignore = [] if torch.accelerator.is_available() else ["device"]
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name in ("end_to_end", "optimize"):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def default_device():
     """Tests compare with hand loops on the CPU, also where there is an accelerator."""

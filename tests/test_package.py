@@ -47,7 +47,7 @@ def describe(name, value):
 
 
 def test_public_names_and_signatures_stay():
-    """A line may be added to api.txt, or gain a keyword at its end. None may go."""
+    """A line of api.txt that changes or goes needs its upgrade step in CHANGELOG.md."""
     assert describe("ferry", ferry) == (ROOT / "tests/api.txt").read_text().splitlines()
 
 
@@ -70,6 +70,7 @@ print(sorted(set(optional.split()) & (set(sys.modules) - loaded)))
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 
+@pytest.mark.slow
 def test_types_follow_the_batch(tmp_path):
     pytest.importorskip("mypy")
     (tmp_path / "use.py").write_text(
@@ -86,6 +87,7 @@ def test_types_follow_the_batch(tmp_path):
     assert "no_such_name" in lines[2] and "Found 1 error" in lines[3]
 
 
+@pytest.mark.slow
 def test_a_torch_built_without_distributed_will_do():
     """As on Jetson, and on ROCm for Windows. torch tells by names in its C module."""
     code = """

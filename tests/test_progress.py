@@ -55,6 +55,7 @@ def test_silence_and_laziness(capsys):
         ferry.progress_bar([], progress="yes")
 
 
+@pytest.mark.slow
 def test_a_notebook_gets_a_bar(tmp_path, monkeypatch):
     from jupyter_client.manager import start_new_kernel
 

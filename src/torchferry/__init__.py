@@ -7,25 +7,25 @@ from torchferry import _compat
 
 __version__ = "0.1.0"
 
-_compat.serve_old_modules()
+_compat.register_old_modules()
 
 # Names load on first use, so that a pool worker whose task needs no torch never imports it.
 _HOMES = {
     "CachedDataset": "_data.cache",
     "Chunks": "_batch.chunks",
-    "cycle": "_data.cycle",
+    "cycle": "_data.loaders",
     "Field": "_batch.fields",
     "prepare_batch": "_batch.fields",
-    "find_batch_size": "_batch.find",
-    "find_device": "_batch.find",
-    "first_leaf": "_batch.find",
+    "find_batch_size": "_batch.collate",
+    "find_device": "_batch.collate",
+    "first_leaf": "_batch.collate",
     "concat": "_batch.collate",
     "stack": "_batch.collate",
     "unbatch": "_batch.collate",
     "Batches": "_data.batches",
-    "prefetch": "_data.prefetch",
+    "prefetch": "_data.loaders",
     "Ragged": "_batch.ragged",
-    "Rows": "_batch.samples",
+    "Rows": "_batch.rows",
     "Predictor": "_predict.predictor",
     "predict": "_predict.api",
     "predict_iter": "_predict.api",
@@ -122,18 +122,23 @@ if typing.TYPE_CHECKING:
         typed,
     )
     from torchferry._batch.chunks import Chunks
-    from torchferry._batch.collate import concat, stack, unbatch
+    from torchferry._batch.collate import (
+        concat,
+        find_batch_size,
+        find_device,
+        first_leaf,
+        stack,
+        unbatch,
+    )
     from torchferry._batch.fields import Field, prepare_batch
-    from torchferry._batch.find import find_batch_size, find_device, first_leaf
     from torchferry._batch.ragged import Ragged
-    from torchferry._batch.samples import Rows
+    from torchferry._batch.rows import Rows
     from torchferry._convert.devices import default_device, set_default_device
     from torchferry._convert.move import detach, to_cpu, to_device, to_float, to_half
     from torchferry._convert.tensors import tensor, to_numpy, to_tensor
     from torchferry._data.batches import Batches
     from torchferry._data.cache import CachedDataset
-    from torchferry._data.cycle import cycle
-    from torchferry._data.prefetch import prefetch
+    from torchferry._data.loaders import cycle, prefetch
     from torchferry._optimize import optimize_for_inference
     from torchferry._predict.api import predict, predict_iter
     from torchferry._predict.predictor import Predictor

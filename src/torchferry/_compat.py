@@ -1,48 +1,55 @@
-"""Keeps the pickles of earlier releases loading, which name private modules that have moved."""
+"""The table of old names, which opens pickles that name private modules of earlier releases."""
 
 import importlib
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# Each old module, and where its classes are now.
-_MOVED = {
-    "_batches.cache": "_data.cache",
-    "_batches.chunks": "_batch.chunks",
-    "_batches.cursor": "_data.cycle",
-    "_batches.fields": "_batch.fields",
-    "_batches.find": "_batch.find",
-    "_batches.join": "_batch.collate",
-    "_batches.loader": "_data.batches",
-    "_batches.pipeline": "_data.prefetch",
-    "_batches.ragged": "_batch.ragged",
-    "_batches.sources": "_data.dataset",
-    "_calling.sizing": "_model.sizing",
-    "_inference.api": "_predict.api",
-    "_inference.optimize.module": "_optimize.module",
-    "_inference.optimize.search": "_optimize.api",
-    "_inference.options": "_predict.options",
-    "_inference.prediction": "_predict.engine",
-    "_inference.stored.reading": "_predict.stored.reading",
-    "_training.evaluate": "_train.evaluate",
-    "_training.fit": "_train.fit",
-    "_training.optimizer": "_train.optimizer",
-    "_training.periodic": "_train.periodic",
-    "_training.state": "_train.state",
-    "_transfer.convert": "_convert.tensors",
-    "_transfer.devices": "_convert.devices",
-    "_transfer.move": "_convert.move",
+# Modules that are gone. A public name in one of them is found under that name.
+_OLD_MODULES = """
+    _batches _batches.cache _batches.chunks _batches.cursor _batches.fields _batches.find
+    _batches.join _batches.loader _batches.pipeline _batches.ragged _batches.sources
+    _calling _calling.sizing _inference _inference.api _inference.optimize
+    _inference.optimize.module _inference.optimize.search _inference.options _inference.prediction
+    _inference.stored _inference.stored.reading _training _training.evaluate _training.fit
+    _training.optimizer _training.periodic _training.state _transfer _transfer.convert
+    _transfer.devices _transfer.move
+
+    _batch.find _batch.samples _data.cycle _data.hugging_face _data.prefetch _optimize.module
+    _predict.stored _predict.stored.reading _strategy.strategy _train.kept_rows _train.range_test
+    callbacks._best_weights callbacks._schedule_builder dist._gather dist._shard dist._wrap
+    parallel._api tree._mappings
+"""
+_PUBLIC_MODULES = ("", ".callbacks", ".dist", ".parallel")
+# Where the private classes in those are now.
+_PRIVATE_NAMES = {
+    "ArrowDatasetSource": "_data.dataset.ArrowDatasetSource",
+    "BestWeights": "callbacks._stopping.BestWeights",
+    "Builder": "callbacks._schedule.Builder",
+    "Cycle": "_data.loaders.Cycle",
+    "DatasetRows": "_data.dataset.DatasetSource",
+    "Kept": "_train.metrics.Kept",
+    "LocalLoader": "dist.LocalLoader",
+    "Optimized": "_optimize.wrapper.Optimized",
+    "OptimizedWhole": "_optimize.wrapper.Optimized",
+    "Options": "_predict.options.Options",
+    "OwnForward": "_optimize.wrapper.OwnForward",
+    "Prefetcher": "_data.loaders.Prefetcher",
+    "Preparer": "_batch.fields.Preparer",
+    "RangeTest": "_train.find_lr.RangeTest",
+    "SingleProcess": "_strategy.Strategy",
+    "_Required": "_batch.fields._Required",
+    "_Shell": "tree._nodes._MappingState",
 }
+_GONE = ("Cost", "Cursor", "Knowledge", "Sizer", "_Shelf")
 
 
-class _Attributes:
+class _Gone:
     """Takes the place of a class that is gone, and keeps only its attributes."""
 
-
-def _upgrade_predictor(predictor: Any, state: dict[str, Any]) -> None:
-    vars(predictor).update(state, _known={}, _one_batch={})
+    def __new__(cls, *fields: object) -> "_Gone":
+        return super().__new__(cls)
 
 
 def _upgrade_cache(cached: Any, state: dict[str, Any]) -> None:
@@ -53,16 +60,19 @@ def _upgrade_cache(cached: Any, state: dict[str, Any]) -> None:
 def _upgrade_cycle(cycle: Any, state: dict[str, Any]) -> None:
     old = state["_cursor"]
     cycle.__init__(old.loader)
-    place = {"passes": old.passes, "position": old.position, "is_open": old.is_open}
-    cycle.load_state_dict(cycle.state_dict() | place | {"opening": old._opening})
+    cursor = {"passes": old.passes, "position": old.position, "is_open": old.is_open}
+    cycle.load_state_dict(cycle.state_dict() | cursor | {"opening": old._opening})
 
 
-def _find(module: str, name: str) -> Any:
-    return getattr(importlib.import_module(f"torchferry.{module}"), name)
+# Classes whose state was another in the first release.
+_UPGRADES = {
+    "_batches.cache.CachedDataset": _upgrade_cache,
+    "_batches.cursor.Cycle": _upgrade_cycle,
+}
 
 
 def _upgrading(cls: type, upgrade: Callable[[Any, dict[str, Any]], None]) -> type:
-    """A subclass whose instances become ordinary ones as they are unpickled."""
+    """Return a subclass whose instances become ordinary ones as they are unpickled."""
 
     def set_state(self: Any, state: dict[str, Any]) -> None:
         self.__class__ = cls
@@ -71,36 +81,25 @@ def _upgrading(cls: type, upgrade: Callable[[Any, dict[str, Any]], None]) -> typ
     return type(cls.__name__, (cls,), {"__setstate__": set_state})
 
 
-_CHANGED: dict[str, Callable[[], Any]] = {
-    "CachedDataset": lambda: _upgrading(_find("_data.cache", "CachedDataset"), _upgrade_cache),
-    "Cycle": lambda: _upgrading(_find("_data.cycle", "Cycle"), _upgrade_cycle),
-    "Predictor": lambda: _upgrading(_find("_predict.predictor", "Predictor"), _upgrade_predictor),
-    "DatasetRows": lambda: _find("_data.dataset", "DatasetSource"),
-    **dict.fromkeys(("Cursor", "Knowledge", "_Shelf"), lambda: _Attributes),
-}
+class _OldModule(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name in _GONE:
+            return _Gone
+        found = _find(name)
+        upgrade = _UPGRADES.get(f"{self.__name__.partition('.')[2]}.{name}")
+        return found if upgrade is None else _upgrading(found, upgrade)
 
 
-class _OldModules:
-    """A finder and loader for the old names, and for no others."""
-
-    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        package, _, inner = name.partition(".")
-        if package == "torchferry" and any(f"{old}.".startswith(f"{inner}.") for old in _MOVED):
-            return ModuleSpec(name, self, is_package=inner not in _MOVED)  # type: ignore[arg-type]
-        return None
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        def look_up(name: str) -> Any:
-            if new is None or name.startswith("__"):
-                raise AttributeError(name)
-            return _CHANGED[name]() if name in _CHANGED else _find(new, name)
-
-        new = _MOVED.get(module.__name__.partition(".")[2])
-        vars(module)["__getattr__"] = look_up
+def _find(name: str) -> Any:
+    if name in _PRIVATE_NAMES:
+        module, _, name = _PRIVATE_NAMES[name].rpartition(".")
+        return getattr(importlib.import_module(f"torchferry.{module}"), name)
+    for suffix in () if name.startswith("_") else _PUBLIC_MODULES:
+        if name in (home := importlib.import_module(f"torchferry{suffix}")).__all__:
+            return getattr(home, name)
+    raise AttributeError(name)
 
 
-def serve_old_modules() -> None:
-    sys.meta_path.append(_OldModules())
+def register_old_modules() -> None:
+    for name in _OLD_MODULES.split():
+        sys.modules[f"torchferry.{name}"] = _OldModule(f"torchferry.{name}")

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchferry._batch.collate import concat_leaves
-from torchferry._batch.find import find_device
+from torchferry._batch.collate import concat_leaves, find_device
 from torchferry._batch.rows import is_joined_list
 from torchferry._convert.devices import Device, as_device
 from torchferry._convert.move import detach, move_module, to_device

@@ -188,6 +188,7 @@ def test_a_killed_run_resumes(tmp_path):
     assert_same_runs(adapt(tmp_path, 12, at={7: thaw}), whole)
 
 
+@pytest.mark.slow
 def test_under_torchrun(tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     command += ["--local-addr=127.0.0.1", "--nproc-per-node=2", adapting.__file__, tmp_path]

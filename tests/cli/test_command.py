@@ -114,6 +114,7 @@ def test_a_damaged_file_gets_an_error(predict, photos, limit):
     assert column("height") == [8, None, 8] and "bad.png" in column("error")[1]
 
 
+@pytest.mark.slow
 def test_two_ranks_write_one_table_and_one_line(python):
     launch = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
     Path("ranked.py").write_text("import os\nf = lambda x: (x, x * 0 + int(os.environ['RANK']))")

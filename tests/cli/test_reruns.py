@@ -114,6 +114,7 @@ def damaged_texts(rows):
 @pytest.mark.parametrize(
     ("make", "suffix"), [(damaged_photos, ".csv"), (damaged_texts, ".parquet")]
 )
+@pytest.mark.slow
 def test_kills_do_not_change_the_output(predict, make, suffix):
     command, draw = make(330) + " --batch-size 8", random.Random(0)
     arguments = ["predict", *command.format(f"killed{suffix}").split()]

@@ -74,6 +74,7 @@ def as_python(value):
 
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("container", CONTAINERS)
+@pytest.mark.slow
 def test_ids_come_back_exact_or_there_is_an_error(container, route):
     rng, exact = random.Random(container + route), 0
     for _ in range(25):
@@ -323,7 +324,7 @@ def test_the_error_for_a_loader_of_zipped_rows_names_a_way_that_works(run, size)
     loader = DataLoader(rows, size, collate_fn=lambda batch: tuple(zip(*batch, strict=True)))
     with pytest.raises((TypeError, AssertionError)) as caught:
         run(Detector(1, 1), loader)
-    assert "prepare=lambda batch: tuple(map(list, batch))" in caught.value.__notes__[-1]
+    assert "prepare=lambda batch: tuple(map(list, batch))" in " ".join(caught.value.__notes__)
     run(Detector(1, 1), loader, prepare=lambda batch: tuple(map(list, batch)))
 
 

@@ -6,8 +6,7 @@ import torch
 from torch import nn
 
 import torchferry as ferry
-from torchferry._data.dataset import DatasetSource
-from torchferry._data.hugging_face import arrow_table_of
+from torchferry._data.dataset import DatasetSource, arrow_table_of
 from torchferry._data.open import open_source
 
 datasets = pytest.importorskip("datasets")

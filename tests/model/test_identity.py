@@ -21,8 +21,8 @@ import torch
 from torch import nn
 
 from torchferry._model.identity import changes, identity_of
-from torchferry._optimize.module import Optimized
 from torchferry._optimize.runner import Runner
+from torchferry._optimize.wrapper import Optimized
 
 HEADER = """\
 import argparse, collections, dataclasses, datetime, enum, functools, logging, pathlib, random, re
@@ -32,6 +32,8 @@ from torch import nn
 torch.manual_seed(0)
 """
 JOBS = {}
+
+pytestmark = pytest.mark.slow
 
 
 def job(name, source, *edits):

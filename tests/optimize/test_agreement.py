@@ -91,5 +91,5 @@ def test_a_resume_tells_precisions_apart(optimize, tmp_path):
     options = {"out": tmp_path / "y.npy", "resume": True, "batch_size": 100, "prepare": stop}
     with pytest.raises(KeyboardInterrupt):
         ferry.predict(optimize(model, x[:8], 0.03), x, **options)
-    with pytest.raises(ValueError, match="float16, and now to full precision"):
+    with pytest.raises(ValueError, match="the model's precision"):
         ferry.predict(optimize(model, x[:8], None), x, **options)

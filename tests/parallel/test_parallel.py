@@ -25,7 +25,7 @@ from hypothesis import strategies as st
 
 from torchferry import parallel
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses POSIX signals")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name != "posix", reason="uses POSIX signals")]
 FOREVER = 1000
 IN_PLACE_OR_NOT = pytest.mark.parametrize("workers", [0, 2])
 

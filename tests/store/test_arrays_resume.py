@@ -74,6 +74,7 @@ def test_without_resume_it_starts_again(tmp_path):
     np.testing.assert_array_equal(predict(lambda v: -v, x, out=tmp_path / "y.npy"), -x)
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_an_error_and_can_be_resumed(tmp_path):
     assert jobs.finish(jobs.predict_until_the_disk_is_full, tmp_path / "y.npy") == 28
     model = Failing()

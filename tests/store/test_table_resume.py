@@ -74,6 +74,7 @@ def stored(table, path):
     source=st.sampled_from([None, "in.csv", "in.parquet"]),
     batch_size=st.integers(1, 9),
 )
+@pytest.mark.slow
 def test_a_resumed_run_equals_the_unbroken_one(tmp_path_factory, stops, bad, source, batch_size):
     folder, options = tmp_path_factory.mktemp("law"), {"max_errors": 20, "batch_size": batch_size}
     data = stored(numbers(), folder / source) if source else numbers()

@@ -40,10 +40,12 @@ def in_own_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_the_table_is_that_of_a_fresh_run(tmp_path, name, seed):
     up_to_date.check_law(tmp_path, name, seed + 4 * NAMES.index(name))
 
 
+@pytest.mark.slow
 def test_the_same_holds_on_two_ranks(tmp_path):
     launch = [
         "torch.distributed.run",
@@ -88,6 +90,7 @@ def run_slowly(rows):
     run(slowly, numbers(rows))
 
 
+@pytest.mark.slow
 def test_kills_at_any_moment_lose_little_and_change_nothing():
     draw, stored = random.Random(0), 0
     for rows in (400, 800, 1200):

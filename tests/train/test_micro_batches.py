@@ -170,6 +170,7 @@ def test_batch_norm_in_eval_mode_gets_no_warning():
 
 @pytest.mark.parametrize("room", [None, 450])
 @pytest.mark.parametrize("source", ["list", "loader of text", "table"])
+@pytest.mark.slow
 def test_a_resume_is_exact(source, room, tmp_path):
     def run(folder, steps):
         data, prepare = SOURCES[source](tmp_path)

@@ -19,6 +19,7 @@ from torchferry.callbacks import EMA
         (signal.SIGTERM, "evaluation", 5),
     ],
 )
+@pytest.mark.slow
 def test_a_signal_saves_the_last_finished_step(tmp_path, number, moment, step):
     code = jobs.finish(jobs.train_until_signal, tmp_path / "parts", number, moment)
     assert code == (-number if number == signal.SIGTERM else 1)

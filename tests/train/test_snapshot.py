@@ -14,6 +14,7 @@ from torchferry.callbacks import EMA, Checkpoint, Schedule
 
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("data", DATA)
+@pytest.mark.slow
 def test_a_run_stopped_after_every_step_equals_one_that_never_stopped(tmp_path, data, accumulate):
     options = {"make_data": DATA[data], "accumulate": accumulate, "valid": columns()}
     steps = 7 if data == "workers" else 15

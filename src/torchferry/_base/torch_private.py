@@ -61,6 +61,10 @@ def clone_each(tensors: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
     return [pair for group in pairs for pair in group]
 
 
+# The kernel of `GradScaler`, which has no public name. It takes the tensors, a flag and a scale.
+flag_non_finite = torch._amp_foreach_non_finite_check_and_unscale_
+
+
 def compiled_original(module: nn.Module) -> nn.Module | None:
     """What `torch.compile` wrapped. There is no public class, but state dicts show this name."""
     children = dict(module.named_children())

@@ -1,4 +1,4 @@
-"""Join batches or samples leaf by leaf, and split a batch into samples."""
+"""The public functions over batches: join, split and inspect them."""
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping
@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import default_collate
 
 from torchferry._base.options import optional_integer
 from torchferry._batch import ragged as ragged_rows
 from torchferry._batch.ragged import Ragged
-from torchferry._batch.rows import as_fields, is_joined_list, is_leaf, rows_in
+from torchferry._batch.rows import as_fields, is_joined_list, is_leaf, rows_in, size_of_batch
 from torchferry._convert import frames, subclasses
 from torchferry._convert.arrays import check_joinable, concatenate, from_numbers, warn_if_rounded
 from torchferry._convert.devices import is_out_of_memory
@@ -233,3 +234,53 @@ def _is_number_list(part: Any) -> bool:
 
 def _as_array(leaf: Any) -> Any:
     return from_numbers(leaf) if _is_number_list(leaf) else leaf
+
+
+def find_batch_size(batch: Any) -> int:
+    """The number of rows, from the first leaf that has rows.
+
+    A list holds one item a row. But a list of arrays or sequences that is the whole batch holds
+    fields, as a DataLoader's `[x, y]` does.
+
+    >>> find_batch_size({"scale": 2.0, "x": torch.ones(4, 3)})
+    4
+    >>> find_batch_size(([torch.ones(3, 5, 5), torch.ones(3, 8, 8)], [{}, {}]))
+    2
+    """
+    _spec.split(batch, is_values, "batch")  # Refuses a cycle.
+    rows = size_of_batch(batch)
+    if rows is None:
+        raise ValueError(
+            f"batch is a {type(batch).__name__} with no rows. "
+            "It needs an array or tensor with at least one axis, or a list."
+        )
+    return rows
+
+
+def find_device(data: Any) -> torch.device:
+    """The device of the first tensor or module.
+
+    >>> find_device({"id": "a", "x": torch.ones(1, device="meta")})
+    device(type='meta')
+    """
+    for leaf in _spec.split(data, is_values)[0]:
+        if isinstance(leaf, torch.nn.Module):
+            leaf = next(leaf.parameters(), next(leaf.buffers(), None))
+        elif isinstance(leaf, PackedSequence | Ragged):
+            leaf = leaf.values if isinstance(leaf, Ragged) else leaf.data
+        device = getattr(leaf, "device", None)
+        if isinstance(device, torch.device):
+            return device
+    raise ValueError("data holds no tensor, so it has no device. Convert it with to_tensor first.")
+
+
+def first_leaf(data: Any) -> Any:
+    """The first leaf, depth first. A list of numbers or of strings is one leaf.
+
+    >>> first_leaf({"a": ((), [1, 2]), "b": 3})
+    [1, 2]
+    """
+    leaves = _spec.split(data, is_values)[0]
+    if not leaves:
+        raise ValueError(f"data is a {type(data).__name__} with no leaves.")
+    return leaves[0]

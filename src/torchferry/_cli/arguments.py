@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
-_TYPES = {"str": str, "int": int, "float": float, "bool": bool}
+from torchferry._cli.reader_flags import add_reader_flags
+
 _WORDS = {"true": True, "false": False, "null": None}
 _EXAMPLES = """examples:
   torchferry predict model.py:net photos/ scores.parquet --size 224 224
@@ -74,30 +75,16 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--overwrite", action="store_true", help="start afresh, and replace OUTPUT at the end")
     add("--force-resume", action="store_true", help="keep stored rows although the job has changed")
 
-    add = command.add_argument_group("tables").add_argument
-    add("--inputs", metavar="COLUMN", help="the columns that the model gets", **several)
-    add("--types", metavar="COLUMN=TYPE", type=_typed, help="str, int, float or bool", **several)
-    add("--separator", metavar="CHAR", help="a CSV's separator (default: found)")
-    add("--decimal", metavar="CHAR", choices=(".", ","), help="a CSV's decimal mark (default: .)")
-    add("--skip-rows", metavar="N", type=int, help="lines above the header (default: found)")
-    add("--encoding", metavar="NAME", help="of text files (default: utf-8)")
-
-    add = command.add_argument_group("images and sound").add_argument
-    add("--size", metavar="N", type=int, nargs="+", help="the short side, or HEIGHT WIDTH to crop")
-    add("--sample-rate", metavar="HZ", type=int, help="default: the model's own, or 16000")
-    add("--workers", metavar="N", type=int, help="threads that decode (default: one a core)")
+    add_reader_flags(command)
 
     args, unknown = parser.parse_known_args(argv)
     if unknown:
         command.error(f"unrecognized arguments: {' '.join(unknown)!r:.200}")
     if args.option and args.task is None:
         command.error("--option goes to a task's call, so it needs --task")
-    if args.size and len(args.size) == 1:
-        args.size = args.size[0]
     if args.keep == ["*"]:
         args.keep = "*"
     args.option = dict(args.option or ())
-    args.types = args.types and dict(args.types)
     return args
 
 
@@ -114,13 +101,6 @@ def _option(text: str) -> tuple[str, Any]:
         return key, ast.literal_eval(value)
     except (ValueError, TypeError, SyntaxError):
         return key, _WORDS.get(value, value)
-
-
-def _typed(text: str) -> tuple[str, type]:
-    column, _, kind = text.rpartition("=")
-    if not column or kind not in _TYPES:
-        raise argparse.ArgumentTypeError(f"{text!r} is not COLUMN=str, int, float or bool")
-    return column, _TYPES[kind]
 
 
 def _positive(text: str) -> int:

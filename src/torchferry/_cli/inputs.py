@@ -29,6 +29,10 @@ def open_input(args: Namespace) -> tuple[Any, Any]:
         for name in names
         if (value := getattr(args, name)) is not None
     }
+    if args.types:
+        given["types"] = dict(args.types)
+    if args.size and len(args.size) == 1:
+        given["size"] = args.size[0]
     kind = _kind_of(args.input, given)
     for name in given:
         if name not in _FLAGS[kind]:

@@ -11,8 +11,8 @@ from torchferry._cli.messages import say
 from torchferry._data.source import BatchRef
 from torchferry._model.probe import probe_context
 from torchferry._optimize.api import optimize_for_inference, with_steps
-from torchferry._optimize.module import Optimized
 from torchferry._optimize.steps import Steps
+from torchferry._optimize.wrapper import Optimized
 from torchferry._predict.engine import Engine
 from torchferry._predict.options import Options
 from torchferry._strategy import Strategy
@@ -48,7 +48,7 @@ def optimized(
             say(line)
         return found[0].steps
 
-    steps = strategy.broadcast(search) if earlier is None else earlier
+    steps = strategy.on_rank_zero(search) if earlier is None else earlier
     options = copy.copy(options)
     options.model = found[0] if found else with_steps(model, example, steps, tolerance)
     return options

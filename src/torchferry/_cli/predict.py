@@ -29,7 +29,7 @@ def predict(args: Namespace) -> None:
     from torchferry._cli.inputs import at_sample_rate, open_input
     from torchferry._table.run import TableOptions, check_out, run_table
 
-    out, strategy = args.output, choose_strategy()
+    out, strategy = args.output, choose_strategy(is_patient=True)
     check_out(out)
     _check_is_no_input(out, [args.input])
     data, inputs = open_input(args)
@@ -44,7 +44,9 @@ def predict(args: Namespace) -> None:
     if args.optimize is not False:
         from torchferry._cli.optimizing import optimized
 
-        steps = strategy.broadcast(lambda: _earlier_steps(out, args.optimize)) if resume else None
+        steps = (
+            strategy.on_rank_zero(lambda: _earlier_steps(out, args.optimize)) if resume else None
+        )
         options = optimized(options, data, job, args.optimize, steps, strategy)
         notes = {"tolerance": args.optimize, "steps": list(getattr(options.model, "steps", ()))}
     settings = (

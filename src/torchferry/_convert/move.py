@@ -22,8 +22,7 @@ from torchferry._convert.devices import (
 from torchferry._convert.dtypes import Cast, cast_rule
 from torchferry._convert.subclasses import like
 from torchferry._convert.values import apply_per_leaf, is_text, is_tree, is_values
-from torchferry.tree._nodes import node_of
-from torchferry.tree._objects import attributes, with_attributes
+from torchferry.tree._nodes import attributes, node_of, with_attributes
 from torchferry.tree._paths import LeafError
 from torchferry.tree._walk import apply
 

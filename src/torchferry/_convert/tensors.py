@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchferry._convert import arrays, exact, frames, subclasses
+from torchferry._convert import arrays, frames, subclasses
 from torchferry._convert.devices import Device, as_device
 from torchferry._convert.dtypes import NUMPY_DTYPES, Cast, DTypeLike, as_dtype, cast_rule
 from torchferry._convert.move import map_inside, move_and_cast, mover
@@ -57,7 +57,7 @@ def _loses_nans(converted: object, cast: Cast) -> bool:
 
 def _check_exact(leaf: object) -> None:
     is_tabular = not isinstance(leaf, np.ndarray) and frames.is_tabular(leaf)
-    if is_tabular and exact.is_rounded(frames.wrap(leaf)):
+    if is_tabular and frames.is_rounded(frames.wrap(leaf)):
         raise LeafError(
             ValueError,
             "holds integers beyond 2**53 among floats or nulls, which would round them. "

@@ -15,12 +15,11 @@ from torchferry._convert.arrays import Array
 from torchferry._convert.devices import Device, as_device, copies_async
 from torchferry._convert.move import to_device
 from torchferry._data.generators import EpochSeeded
-from torchferry._data.iterable import IterableSource
+from torchferry._data.iterable import IterableSource, Windows
 from torchferry._data.open import open_source
 from torchferry._data.shard import check_same_rows, split_rows
 from torchferry._data.source import (
     Chunk,
-    Fingerprint,
     IndexedSource,
     OwnLoader,
     Reading,
@@ -28,7 +27,6 @@ from torchferry._data.source import (
     StreamSource,
     announced,
 )
-from torchferry._data.windows import Windows
 from torchferry._strategy import Strategy
 
 
@@ -182,7 +180,7 @@ class BatchesSource(IterableSource):
         if not self._is_compared:
             check_same_rows(self._rows, shard.strategy)
             self._is_compared = True
-        self.loader.load_state_dict(shard.strategy.broadcast(self.loader.state_dict))
+        self.loader.load_state_dict(shard.strategy.on_rank_zero(self.loader.state_dict))
         chunks = self.loader._next_epoch(skip)
         if shard.is_whole or shard.mode == "ordered":
             return announced(chunks)
@@ -203,9 +201,8 @@ class BatchesSource(IterableSource):
         whole, rest = divmod(rows, loader.batch_size)
         return whole * (rank < loader.batch_size) + (rank < rest)
 
-    def fingerprint(self) -> Fingerprint | None:
-        found = self._rows.fingerprint()
-        return None if found is None else Fingerprint(found)
+    def fingerprint(self) -> str | None:
+        return self._rows.fingerprint()
 
     def targets(self) -> Any:
         return None if self.traits.is_local else self._rows.targets()
@@ -229,7 +226,7 @@ class _WindowBatches(IterableSource):
     def _epoch_owners(self) -> list[object]:
         return self._windows._epoch_owners()
 
-    def fingerprint(self) -> Fingerprint | None:
+    def fingerprint(self) -> str | None:
         return self._windows.fingerprint()
 
     def _all_chunks(self) -> Iterator[Chunk]:

@@ -13,14 +13,14 @@ from torch import Tensor
 from torch.utils import data as torch_data
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, default_collate
 
+from torchferry._batch.digest import dataset_fingerprint, sampled_rows
 from torchferry._batch.index import Index
 from torchferry._convert.values import is_values
 from torchferry._data.dataset import DatasetSource, holds_tensors, is_dataset
-from torchferry._data.fingerprint import dataset_fingerprint, sampled_rows
 from torchferry._data.generators import rank_zero_randomness
 from torchferry._data.iterable import IterableSource, has_distributed_sampler
 from torchferry._data.shard import Sample, check_same, check_same_sample, load_sample
-from torchferry._data.source import Chunk, Fingerprint, Shard, Share, Stateful
+from torchferry._data.source import Chunk, Shard, Share, Stateful
 from torchferry._progress import length_of
 from torchferry._strategy import Strategy
 
@@ -138,7 +138,7 @@ class DataLoaderSource(IterableSource):
         """Return rank 0's batches of indices. Raise if another rank's sampler picks other rows."""
         with rank_zero_randomness(self._sampler, strategy):
             own = list(self._sampler)
-        first = strategy.broadcast(lambda: own)
+        first = strategy.on_rank_zero(lambda: own)
         is_identical = is_values(own) and own == first  # The usual case, and far quicker to see.
         check_same(is_identical or _index_set(own) == _index_set(first), "samplers", strategy)
         if self._sampler is self._order:
@@ -189,10 +189,10 @@ class DataLoaderSource(IterableSource):
         options["worker_init_fn"] = functools.partial(_start_worker, self.loader.worker_init_fn)
         return DataLoader(self.loader.dataset, **options | changes)
 
-    def fingerprint(self) -> Fingerprint | None:
+    def fingerprint(self) -> str | None:
         if not is_dataset(self.loader.dataset):
             return None
-        return Fingerprint(dataset_fingerprint(self.loader.dataset, self._sampler))
+        return dataset_fingerprint(self.loader.dataset, self._sampler)
 
     def resume_hazards(self, epochs_done: int) -> list[str]:
         loader = self.loader

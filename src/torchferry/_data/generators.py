@@ -92,7 +92,9 @@ def fixed_seed(owner: object) -> Iterator[None]:
 @contextmanager
 def rank_zero_randomness(owner: object, strategy: Strategy) -> Iterator[None]:
     """Give every rank the draws of rank 0, whose generators alone stay advanced afterwards."""
-    global_state, own_states = strategy.broadcast(lambda: (rng.state(), Generators(owner).states()))
+    global_state, own_states = strategy.on_rank_zero(
+        lambda: (rng.state(), Generators(owner).states())
+    )
     if strategy.rank == 0:
         yield
         return

@@ -1,10 +1,13 @@
-"""`IterableSource`, the source over any iterable of batches. The other streams build on it."""
+"""The bases of all streams: `IterableSource` for batches, and `Windows` for runs of rows."""
 
 import itertools
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
+from torchferry._batch.encoding import Encoding
 from torchferry._batch.index import count
 from torchferry._batch.rows import as_fields, count_rows, is_leaf, rows_in, size_of_batch
 from torchferry._convert.arrays import is_image
@@ -12,7 +15,7 @@ from torchferry._convert.values import NUMBERS
 from torchferry._data.generators import Generators
 from torchferry._data.resume import warn_inexact
 from torchferry._data.shard import SharedStream, in_lockstep
-from torchferry._data.source import Chunk, Shard, StreamSource, Traits
+from torchferry._data.source import Chunk, IndexedSource, Reading, Shard, StreamSource, Traits
 from torchferry._progress import length_of
 from torchferry._strategy import Strategy
 from torchferry.tree import _spec
@@ -85,7 +88,7 @@ class IterableSource(StreamSource):
 
     def _common_state(self, strategy: Strategy) -> Any:
         """Return the state from which all ranks read, so that they shuffle alike."""
-        return strategy.broadcast(self.state_dict)
+        return strategy.on_rank_zero(self.state_dict)
 
     def _divide(self, chunks: Iterator[Chunk], strategy: Strategy) -> Iterator[Chunk]:
         return itertools.islice(chunks, strategy.rank, None, strategy.world_size)
@@ -175,3 +178,28 @@ def warn_if_rows_are_dropped(traits: Traits) -> None:
             "Turn drop_last off, except for training.",
             stacklevel=4,
         )
+
+
+class Windows(IterableSource):
+    """A stream whose chunks are windows: indexed sources over the next few rows."""
+
+    def __init__(self, loader: Iterable[Any], reading: Reading, **traits: Any) -> None:
+        super().__init__(loader, length=None, is_batched=False, is_fresh=True, **traits)
+        self.reading = reading
+
+    def windows(
+        self, multiple: int | None, random: np.random.RandomState | None = None
+    ) -> Iterator[IndexedSource]:
+        """All rows, once. Each window but the last holds a multiple of `multiple` rows.
+
+        With `random` the caller shuffles each window, so they should be large and in a drawn order.
+        """
+        raise NotImplementedError
+
+    def encoding(self) -> Encoding:
+        """Return the column names and categories that every window shares."""
+        return {}
+
+    def _all_chunks(self) -> Iterator[Chunk]:
+        windows = self.windows(self.reading.batch_size)
+        return (Chunk(window, slice(0, len(window))) for window in windows)

@@ -9,18 +9,15 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from torchferry._batch.chunks import Chunks
 from torchferry._batch.ragged import Ragged
-from torchferry._batch.rows import is_column
-from torchferry._batch.samples import Rows
+from torchferry._batch.rows import Rows, is_column
 from torchferry._convert import arrays, frames
 from torchferry._convert.values import is_tree
 from torchferry._data.columns import Columns
 from torchferry._data.dataloader import DataLoaderSource, StatefulLoaderSource
-from torchferry._data.dataset import DatasetSource, is_dataset
-from torchferry._data.hugging_face import ArrowDatasetSource, is_arrow_dataset
-from torchferry._data.iterable import IterableSource, warn_of_samples
+from torchferry._data.dataset import ArrowDatasetSource, DatasetSource, is_arrow_dataset, is_dataset
+from torchferry._data.iterable import IterableSource, Windows, warn_of_samples
 from torchferry._data.samples import RowsSource, RowsStream
 from torchferry._data.source import IndexedSource, OwnLoader, Reading, Shard, StreamSource
-from torchferry._data.windows import Windows
 
 
 def open_source(data: Any, reading: Reading = Reading()) -> IndexedSource | StreamSource:  # noqa: B008

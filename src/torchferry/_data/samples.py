@@ -10,16 +10,21 @@ from typing import Any
 import numpy as np
 
 from torchferry._batch.collate import stack
-from torchferry._batch.digest import digest
+from torchferry._batch.digest import (
+    dataset_fingerprint,
+    digest,
+    field_digests,
+    portable,
+    sampled_rows,
+)
 from torchferry._batch.encoding import Encoding, Meaning
 from torchferry._batch.index import Index, count, positions
 from torchferry._batch.placing import copied
-from torchferry._batch.samples import Rows
+from torchferry._batch.rows import Rows
 from torchferry._convert.arrays import Array
 from torchferry._convert.values import is_text
-from torchferry._data.fingerprint import dataset_fingerprint, field_digests, portable, sampled_rows
+from torchferry._data.iterable import Windows
 from torchferry._data.source import IndexedSource, Reading
-from torchferry._data.windows import Windows
 from torchferry.tree import _spec
 
 _WINDOW_ROWS = 4096

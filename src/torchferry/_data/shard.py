@@ -11,9 +11,8 @@ from contextlib import suppress
 from typing import Any
 
 from torchferry import rng
-from torchferry._batch.digest import digest
+from torchferry._batch.digest import digest, field_digests, sampled_rows
 from torchferry._batch.index import count, part, positions
-from torchferry._data.fingerprint import field_digests, sampled_rows
 from torchferry._data.generators import fixed_seed
 from torchferry._data.source import Chunk, IndexedSource, Share
 from torchferry._strategy import Strategy

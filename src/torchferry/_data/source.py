@@ -23,13 +23,6 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> object: ...
 
 
-class Fingerprint(NamedTuple):
-    """A stream's digest, in the form that `epochs` reads and a table of files gives."""
-
-    likely: str
-    unused: str = ""
-
-
 class Reading(NamedTuple):
     """How the caller will use a source's batches."""
 
@@ -191,7 +184,7 @@ class StreamSource(Stateful, Protocol):
     def length(self, shard: Shard) -> int | None:
         """How many chunks an epoch has on this rank, if that is known."""
 
-    def fingerprint(self) -> Fingerprint | None:
+    def fingerprint(self) -> str | None:
         return None
 
     def targets(self) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchferry._base.messages import add_note
 from torchferry._base.options import check_callable
 from torchferry._base.torch_private import (
     all_modules,
@@ -21,12 +22,33 @@ from torchferry._batch.placing import Placer
 from torchferry._convert.dtypes import as_dtype
 from torchferry._convert.move import move_module
 from torchferry._model.discovery import find_modules
-from torchferry._model.hints import annotate
 from torchferry._model.modes import warning_of_train_mode
 
 Call = Callable[[Any, Any], Any]
 
 _WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+# For torch's errors that one of our options cures.
+_ADVICE = {
+    "Expected more than 1 value per channel when training": (
+        "Batch norm cannot train on a batch of one row. If that is the last batch, pass "
+        "drop_last=True to fit, Batches or the DataLoader."
+    ),
+    "must have the same dtype, but got": (
+        "torchferry casts floating inputs to the dtype of the weights and leaves integers alone, "
+        'as they may be ids. If they are features, convert them first: .astype("float32").'
+    ),
+    "positional arguments but": (
+        "A tuple is spread over the model's arguments. If its last items are labels or ids, pass "
+        "has_label=True to predict. To hand it over whole, use call=."
+    ),
+    "Input type (unsigned char)": (
+        "torchferry leaves integer pixels as they are. Scale them to floats in prepare=."
+    ),
+}
+_SPREAD_ADVICE = (
+    "The items of a tuple were given to the model as separate arguments. If they are rows, as "
+    "tuple(zip(*batch)) gives, make lists of them: prepare=lambda batch: tuple(map(list, batch))."
+)
 
 
 def spread(model: Callable[..., Any], inputs: Any) -> Any:
@@ -34,13 +56,17 @@ def spread(model: Callable[..., Any], inputs: Any) -> Any:
     if type(inputs) is torch.Tensor:
         return model(inputs)
     if isinstance(inputs, tuple) and not isinstance(inputs, nn.utils.rnn.PackedSequence):
-        return model(*inputs)
+        try:
+            return model(*inputs)
+        except (TypeError, ValueError, AssertionError) as error:
+            add_note(error, _SPREAD_ADVICE)
+            raise
     if isinstance(inputs, Mapping):
         return model(**inputs)
     return model(inputs)
 
 
-def read_autocast(autocast: Any) -> torch.dtype | None:
+def parse_autocast(autocast: Any) -> torch.dtype | None:
     """The dtype of mixed precision. `True` means bfloat16, which needs no loss scaling."""
     if autocast is None or isinstance(autocast, bool):
         return torch.bfloat16 if autocast else None
@@ -50,13 +76,13 @@ def read_autocast(autocast: Any) -> torch.dtype | None:
     return dtype
 
 
-def read_prepare(prepare: Prepare | None) -> Prepare | None:
+def parse_prepare(prepare: Prepare | None) -> Prepare | None:
     """The function to run on the host, which keeps the marks of a `prepare_batch`."""
     check_callable(prepare=prepare)
     return prepare.marked if isinstance(prepare, Preparer) else prepare
 
 
-def read_model(model: Any, call: Call | None) -> Any:
+def check_model(model: Any, call: Call | None) -> Any:
     """Check a model and its `call`. An exported program is given as its module."""
     check_callable(call=call)
     if isinstance(model, torch.export.ExportedProgram):
@@ -144,7 +170,9 @@ class Caller:
             with self.precision():
                 return self._call(self.model, inputs)
         except (RuntimeError, TypeError, ValueError, AssertionError) as error:
-            annotate(error, inputs if self._call is spread else None)
+            for text, advice in _ADVICE.items():
+                if text in str(error) and advice not in getattr(error, "__notes__", ()):
+                    add_note(error, advice)
             raise
 
     def precision(self) -> AbstractContextManager[Any]:

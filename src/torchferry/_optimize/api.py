@@ -17,11 +17,11 @@ from torchferry._convert.devices import CPU
 from torchferry._optimize import openvino_graph
 from torchferry._optimize.agreement import Tolerance
 from torchferry._optimize.cache import Cache
-from torchferry._optimize.module import Optimized, OwnForward
 from torchferry._optimize.runner import Runner
 from torchferry._optimize.search import Options, Search
 from torchferry._optimize.steps import Steps
 from torchferry._optimize.subject import Subject, subject_of
+from torchferry._optimize.wrapper import Optimized, OwnForward
 
 
 def optimize_for_inference(

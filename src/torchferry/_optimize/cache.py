@@ -11,11 +11,11 @@ import torch
 
 from torchferry._base.files import PathLike, atomic_write
 from torchferry._batch.digest import digest
-from torchferry._optimize.module import Optimized
 from torchferry._optimize.search import Options
 from torchferry._optimize.snapshot import hash_weights
 from torchferry._optimize.steps import ALL, Steps
 from torchferry._optimize.subject import Subject
+from torchferry._optimize.wrapper import Optimized
 
 _VERSION = 1
 

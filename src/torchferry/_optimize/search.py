@@ -12,7 +12,6 @@ from torchferry._model.modes import EvalMode
 from torchferry._optimize import openvino_graph
 from torchferry._optimize.agreement import Tolerance
 from torchferry._optimize.converted import Exports
-from torchferry._optimize.module import Optimized
 from torchferry._optimize.runner import describe, set_layout
 from torchferry._optimize.steps import (
     CHANNELS_LAST,
@@ -25,6 +24,7 @@ from torchferry._optimize.steps import (
 )
 from torchferry._optimize.subject import Subject
 from torchferry._optimize.trial import Trial
+from torchferry._optimize.wrapper import Optimized
 from torchferry._progress import Progress
 
 _MARGIN = 0.04  # A smaller difference in time may be noise.

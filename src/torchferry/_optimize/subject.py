@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from torchferry import models, tree
-from torchferry._batch.samples import Rows
+from torchferry._batch.rows import Rows
 from torchferry._convert.move import detach, to_device
 from torchferry._convert.tensors import to_tensor
 from torchferry._model.caller import Caller, spread
 from torchferry._model.copying import frozen_copy
 from torchferry._model.optimized import unwrapped
-from torchferry._optimize.module import Optimized, OwnForward
 from torchferry._optimize.runner import Runner
 from torchferry._optimize.steps import Steps
+from torchferry._optimize.wrapper import Optimized, OwnForward
 from torchferry.tasks import _rows as raw
 from torchferry.tasks._library import LibraryTask, library_bases, library_task
 

@@ -71,7 +71,7 @@ def predict(
         tensors=tensors,
         progress=progress,
     )
-    engine = Engine(options, choose_strategy(distributed))
+    engine = Engine(options, choose_strategy(distributed, is_patient=True))
     if out is None and resume is False:
         return collect(engine, engine.open(data))
     from torchferry._predict.saved import predict_to_disk

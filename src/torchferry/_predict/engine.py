@@ -28,7 +28,7 @@ from torchferry._data.source import BatchRef, IndexedSource, Reading, Shard, ann
 from torchferry._data.streams import Context, thread_context
 from torchferry._model.backoff import Backoff, may_be_a_rows_fault
 from torchferry._model.calibration import Calibrator
-from torchferry._model.caller import Caller, read_prepare
+from torchferry._model.caller import Caller, parse_prepare
 from torchferry._model.modes import EvalMode
 from torchferry._model.optimized import check_optimized_weights
 from torchferry._model.probe import probe_context
@@ -91,7 +91,7 @@ class Engine:
         if is_first_call:
             check_optimized_weights(task.modules)
         self.eval_mode = EvalMode(task.modules)
-        prepare = read_prepare(options.prepare)
+        prepare = parse_prepare(options.prepare)
         self.reading = Reading(
             is_raw=prepare is not None or task.takes_raw_rows,
             has_label=options.has_label,

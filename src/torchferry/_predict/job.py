@@ -16,6 +16,7 @@ from torchferry._data.plan import own_rows
 from torchferry._data.source import BatchRef
 from torchferry._model.compare import agree, rounding_of
 from torchferry._model.identity import Identity, identity_of
+from torchferry._model.optimized import optimizations_in
 from torchferry._model.probe import probe_context
 from torchferry._predict.engine import Engine, Result
 from torchferry._predict.legacy import OldWork
@@ -72,7 +73,7 @@ class Job:
     def __enter__(self) -> "Job":
         if (saving := self.saving) is not None:
             with ExitStack() as stack:
-                self.earlier = self.strategy.broadcast(lambda: self._take_over(saving, stack))
+                self.earlier = self.strategy.on_rank_zero(lambda: self._take_over(saving, stack))
                 log = saving.space.logs / f"{time.time_ns():x}-{self.strategy.rank}"
                 claims = saving.space.scratch / "claims" if self.strategy.world_size > 1 else None
                 self.store = Store(self.kind, log, self.earlier.parts, claims)
@@ -152,6 +153,8 @@ class Job:
             return {}
         options = self.engine.options
         parts = {"prepare": options.prepare, "dtype": options.dtype, "autocast": options.autocast}
+        lowered = [found.precision for found in optimizations_in(self.engine.task.modules)]
+        parts["the model's precision"] = list(filter(None, lowered)) or None
         return identity_of(self.engine.task.identity() | parts | self._about_data)
 
     def _take_over(self, saving: Saving, stack: ExitStack) -> Earlier:

@@ -7,7 +7,7 @@ from torchferry._base.options import check_callable, check_integer, optional_int
 from torchferry._batch.fields import Prepare
 from torchferry._convert.devices import Device, as_device
 from torchferry._convert.dtypes import parse_dtypes
-from torchferry._model.caller import Call, read_autocast, read_model
+from torchferry._model.caller import Call, check_model, parse_autocast
 
 
 @dataclass
@@ -29,8 +29,8 @@ class Options:
     def __post_init__(self) -> None:
         as_device(self.device)
         check_callable(prepare=self.prepare)
-        self.model = read_model(self.model, self.call)
+        self.model = check_model(self.model, self.call)
         self.batch_size = optional_integer("batch_size", self.batch_size)
         self.dtype = parse_dtypes(self.dtype)
-        self.autocast = read_autocast(self.autocast)
+        self.autocast = parse_autocast(self.autocast)
         self.threads = check_integer("threads", self.threads)

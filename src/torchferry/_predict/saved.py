@@ -50,7 +50,8 @@ def predict_to_disk(engine: Engine, data: Any, out: Any, resume: Resume) -> Any:
             no_rows = engine.empty_result()
             assert engine.spec is not None
             (empty,) = kind.outputs_of(engine.spec, no_rows)
-        manifest = {"tree": strategy.broadcast(publish), "rows": job.rows}
+        strategy.barrier()  # Publishing removes the logs, which the other ranks may be reading.
+        manifest = {"tree": strategy.on_rank_zero(publish), "rows": job.rows}
         tensors = engine.options.tensors
         leaves = (
             [mapped(space.out, tensors)] if is_file else read_leaves(space.out, manifest, tensors)

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from torchferry._batch.index import count
 from torchferry._batch.ragged import Ragged
-from torchferry._batch.rows import is_column, is_joined_list, rows_in
-from torchferry._batch.samples import Rows
-from torchferry._convert import arrays, exact, frames
+from torchferry._batch.rows import Rows, is_column, is_joined_list, rows_in
+from torchferry._convert import arrays, frames
 from torchferry._convert.tensors import as_tensor
 from torchferry._convert.values import is_records, is_text, is_values
 from torchferry._data.source import BatchRef
@@ -125,11 +124,11 @@ def _normalized(leaf: Any) -> Any:
     if frames.is_tabular(leaf):
         table = frames.wrap(leaf)
         if frames.is_frame(table):
-            exact.check_matrix(table)
+            frames.check_matrix(table)
         elif frames.kind_of(table) in ("text", "other"):
             return _normalized(table.to_numpy())
-        elif not exact.is_exact(table):
-            return _normalized(exact.values_of(table))
+        elif not frames.is_exact(table):
+            return _normalized(frames.values_of(table))
         return as_tensor(leaf)
     raise LeafError(TypeError, f"is a {type(leaf).__name__}, which has no rows. {_CALL_FIX}")
 

@@ -60,7 +60,6 @@ class Workspace:
             try:
                 yield
             finally:
-                shutil.rmtree(self.scratch, ignore_errors=True)
                 if not any(self.logs.glob("*")) and not (self.folder / "run.json").exists():
                     with suppress(OSError):
                         self.clear()

@@ -23,17 +23,18 @@ class Strategy:
 
     rank = 0
     world_size = 1
+    is_patient = False  # Whether a rank waits for the others however long they work.
 
     def barrier(self) -> None:
         """Wait until every rank has come here."""
         if self.world_size > 1:
-            group.barrier()
+            dist.barrier(group.host_group(self.is_patient))
 
     def on_rank_zero(self, fn: Callable[..., T], *args: Any) -> T:
         """Call `fn(*args)` on rank 0 alone. Every rank gets its result, or raises its error."""
         if self.world_size == 1:
             return fn(*args)
-        host_group = group.host_group()
+        host_group = group.host_group(self.is_patient)
         message: list[Any] = [None, None]
         failure = None
         if self.rank == 0:
@@ -50,15 +51,13 @@ class Strategy:
         result: T = message[0]
         return result
 
-    broadcast = on_rank_zero
-
     def all_reduce(self, numbers: Sequence[float], *, largest: bool = False) -> list[float]:
         """Return the sum, or the largest, of each number over the ranks."""
         if self.world_size == 1:
             return list(numbers)
         values = torch.tensor(numbers, dtype=torch.float64, device="cpu")
         operation = dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM
-        dist.all_reduce(values, operation, group=group.host_group())
+        dist.all_reduce(values, operation, group=group.host_group(self.is_patient))
         return values.tolist()
 
     def gather_object(self, value: T) -> list[T]:
@@ -66,14 +65,14 @@ class Strategy:
         if self.world_size == 1:
             return [value]
         values = [value] * self.world_size if self.rank == 0 else None
-        dist.gather_object(value, values, dst=0, group=group.host_group())
+        dist.gather_object(value, values, dst=0, group=group.host_group(self.is_patient))
         return values or []
 
     def all_gather_object(self, value: T) -> list[T]:
         """Return every rank's value, in rank order."""
         values = [value] * self.world_size
         if self.world_size > 1:
-            dist.all_gather_object(values, value, group=group.host_group())
+            dist.all_gather_object(values, value, group=group.host_group(self.is_patient))
         return values
 
     def all_gather(self, data: Any) -> list[Any]:
@@ -87,13 +86,14 @@ class Strategy:
 ALONE = Strategy()
 
 
-def choose_strategy(distributed: bool = True) -> Strategy:
+def choose_strategy(distributed: bool = True, *, is_patient: bool = False) -> Strategy:
     """Return the strategy for a job: over the ranks that `torchrun` started, if there are any."""
     if not distributed or group.world_size() == 1:
         return ALONE
     strategy = Strategy()
     strategy.rank = group.rank()
     strategy.world_size = group.world_size()
+    strategy.is_patient = is_patient
     return strategy
 
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from torchferry._convert.devices import default_device, is_accelerator, ranks_share_devices
 
+_PATIENCE = timedelta(days=365)
 _host_groups: dict[Any, Any] = {}
 
 
@@ -84,15 +85,19 @@ def _leave() -> None:
         dist.destroy_process_group()
 
 
-def host_group() -> Any:
-    """Return a group that carries CPU tensors, so that agreeing never waits for a GPU."""
+def host_group(is_patient: bool = False) -> Any:
+    """Return a group that carries CPU tensors, so that agreeing never waits for a GPU.
+
+    A patient one has no timeout to speak of. It still raises at once if a rank has died.
+    """
     init()
     world = dist.group.WORLD
-    if "gloo" in dist.get_backend():
+    if "gloo" in dist.get_backend() and not is_patient:
         return world
-    if world not in _host_groups:
-        _host_groups[world] = dist.new_group(backend="gloo")
-    return _host_groups[world]
+    if (world, is_patient) not in _host_groups:
+        timeout = _PATIENCE if is_patient else None
+        _host_groups[world, is_patient] = dist.new_group(backend="gloo", timeout=timeout)
+    return _host_groups[world, is_patient]
 
 
 def barrier() -> None:

@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from torchferry._batch.encoding import SameEncoding
-from torchferry._batch.samples import Rows
+from torchferry._batch.rows import Rows
 from torchferry._convert import frames
 from torchferry._convert.values import is_missing
 from torchferry._data.blocks import Block
-from torchferry._data.hugging_face import arrow_table_of
+from torchferry._data.dataset import arrow_table_of
 from torchferry._data.source import StreamSource
 from torchferry._predict.engine import Engine
 from torchferry._table.columns import (

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.csv
 
-from torchferry._batch.digest import digest
-from torchferry._data.fingerprint import sampled_rows
+from torchferry._batch.digest import digest, sampled_rows
 from torchferry._predict.legacy import OldWork
 from torchferry._store.earlier import Saving
 from torchferry._store.store import Outputs

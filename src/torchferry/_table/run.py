@@ -62,7 +62,7 @@ def run_table(options: Options, data: Any, table_options: TableOptions) -> Outco
     saving = _saving(table_options, data, options.progress)
     suffix = _suffix(table_options.out)
     failures = Failures(table_options.max_errors)
-    strategy = choose_strategy(table_options.distributed)
+    strategy = choose_strategy(table_options.distributed, is_patient=True)
     engine = Engine(options, strategy, allows_failures=failures.are_allowed)
     table = TableInput(data, table_options.inputs, table_options.keep, engine)
     failures.total = table.rows
@@ -88,7 +88,8 @@ def run_table(options: Options, data: Any, table_options: TableOptions) -> Outco
         outcome = Outcome(None, job.rows, job.reused, export.failed)
         if saving is None:
             return outcome._replace(table=table.as_result(export.to_arrow()))
-        is_rewritten = strategy.broadcast(lambda: export.publish(saving, suffix))
+        strategy.barrier()  # Publishing removes the logs, which the other ranks may be reading.
+        is_rewritten = strategy.on_rank_zero(lambda: export.publish(saving, suffix))
     result = reopened(saving.space.out, suffix, export.schema)
     return outcome._replace(table=result, is_rewritten=is_rewritten)
 

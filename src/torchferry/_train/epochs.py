@@ -159,8 +159,7 @@ class Epochs:
 
     @functools.cached_property
     def _fingerprint(self) -> str | None:
-        found = self._source.fingerprint()
-        return None if found is None else found.likely
+        return self._source.fingerprint()
 
     def state_dict(self) -> dict[str, Any]:
         state = {"length": self._source.traits.length, "data": self._fingerprint}

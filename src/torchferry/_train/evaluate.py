@@ -15,15 +15,14 @@ from torchferry._convert.devices import Device, as_device
 from torchferry._data.batches import batches_of
 from torchferry._data.blocks import Blocks
 from torchferry._data.generators import preserving_generators
-from torchferry._data.iterable import IterableSource
+from torchferry._data.iterable import IterableSource, Windows
 from torchferry._data.open import open_loader, open_source
 from torchferry._data.pipeline import InputPipeline
 from torchferry._data.plan import plan
 from torchferry._data.source import BatchRef, Chunk, Reading, Shard, StreamSource, announced
-from torchferry._data.windows import Windows
 from torchferry._model.backoff import Backoff
 from torchferry._model.calibration import Calibrator
-from torchferry._model.caller import Call, Caller, read_autocast, read_model, read_prepare
+from torchferry._model.caller import Call, Caller, check_model, parse_autocast, parse_prepare
 from torchferry._model.discovery import find_modules
 from torchferry._model.probe import fork_rng
 from torchferry._model.sizing import UNMEASURED_ROWS
@@ -79,13 +78,13 @@ def evaluate(
     if step is not None and (loss is not None or call is not None):
         raise ValueError("step= replaces loss= and call=. Use them inside it.")
     batch_size = optional_integer("batch_size", batch_size)
-    prepare = read_prepare(prepare)
+    prepare = parse_prepare(prepare)
     strategy = choose_strategy(distributed)
     shard = Shard(strategy, has_target=True)
     columns = columns_used(prepare) if step is None else None  # A step can reach the whole batch.
     reading = Reading(bool(prepare), batch_size=batch_size, columns=columns)
     source = open_source(data, reading)
-    caller = Caller(read_model(model, call), call, as_device(device), read_autocast(autocast))
+    caller = Caller(check_model(model, call), call, as_device(device), parse_autocast(autocast))
     pipeline = InputPipeline(prepare, caller.placer(), caller.device)
     tracked = Metrics(metrics, caller.device, strategy)
     scorer = Scorer(Supervised(caller, loss), loss_weight, tracked, pipeline, step)

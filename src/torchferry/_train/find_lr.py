@@ -16,7 +16,7 @@ from torchferry._batch.fields import Prepare
 from torchferry._convert.arrays import Array
 from torchferry._convert.devices import Device, as_device
 from torchferry._data.source import Stateful
-from torchferry._model.caller import Call, read_model
+from torchferry._model.caller import Call, check_model
 from torchferry._model.discovery import find_modules
 from torchferry._train.fit import fit
 from torchferry._train.loss_weight import Weigh
@@ -113,7 +113,7 @@ def find_lr(
     optimizers = check_optimizers(optimizer)
     sweep = _Sweep(optimizers, lrs)
     # Move first: that may replace weights, and starts the device's generator.
-    _parts([read_model(model, call), call, loss], optimizers, as_device(device))
+    _parts([check_model(model, call), call, loss], optimizers, as_device(device))
     functions = [model, call, loss, prepare, augment, loss_weight]
     with rolled_back(_parts(functions, optimizers), data, functions):
         try:

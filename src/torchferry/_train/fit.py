@@ -16,7 +16,7 @@ from torchferry._data.generators import Generators
 from torchferry._data.open import open_loader
 from torchferry._data.pipeline import InputPipeline
 from torchferry._data.source import Reading, Shard, Stateful
-from torchferry._model.caller import Call, Caller, read_autocast, read_model, read_prepare
+from torchferry._model.caller import Call, Caller, check_model, parse_autocast, parse_prepare
 from torchferry._model.discovery import find_modules
 from torchferry._strategy import choose_strategy
 from torchferry._strategy.ddp import Replica, WrappedReplica, wrappers_in
@@ -116,7 +116,7 @@ def fit(
     batch_size = optional_integer("batch_size", batch_size)
     accumulate = check_integer("accumulate", accumulate)
     callbacks = check_callbacks(callbacks)
-    precision = read_autocast(autocast)
+    precision = parse_autocast(autocast)
     device = as_device(device)
     strategy = choose_strategy()
 
@@ -128,7 +128,7 @@ def fit(
     source = open_loader(
         batched(data, size, reading, encoding, shuffle=shuffle, drop_last=drop_last)
     )
-    caller = Caller(read_model(model, call), call, device, precision)
+    caller = Caller(check_model(model, call), call, device, precision)
     supervised = Supervised(caller, loss, augment)
     if valid is not None:
         valid_prepare = valid_prepare or prepare
@@ -136,13 +136,13 @@ def fit(
         valid = batched(valid, size, reading, encoding)
         encoding = encoding.after_prepare() if valid_prepare else encoding
         place = caller.placer(same_encoding=encoding)
-        pipeline = InputPipeline(read_prepare(valid_prepare), place, caller.device)
+        pipeline = InputPipeline(parse_prepare(valid_prepare), place, caller.device)
         scored = supervised if valid_step is None else Supervised(caller, None)
         tracked = Metrics(metrics, caller.device, strategy)
         scorer = Scorer(scored, loss_weight, tracked, pipeline, valid_step)
         callbacks.insert(0, Validation(scorer, valid, valid_every_steps))
     place = caller.placer(same_encoding=None if valid is None else encoding)
-    pipeline = InputPipeline(read_prepare(prepare), place, caller.device)
+    pipeline = InputPipeline(parse_prepare(prepare), place, caller.device)
     splitter = None
     if micro_batch_size is not None:
         splitter = Splitter(micro_batch_size, caller, pipeline, source.traits, supervised.probe)

@@ -18,7 +18,7 @@ from torchferry._data.generators import preserving_generators
 from torchferry._data.open import open_loader
 from torchferry._data.pipeline import InputPipeline
 from torchferry._data.source import Shard
-from torchferry._model.caller import read_prepare
+from torchferry._model.caller import parse_prepare
 from torchferry._model.discovery import find_modules
 from torchferry._model.modes import EvalMode
 from torchferry._strategy.ddp import Replica
@@ -182,7 +182,7 @@ class Evaluate(Periodic):
         self._loader = loader
         self._prefix = prefix
         self._callbacks = check_callbacks(callbacks)
-        self._prepare = read_prepare(prepare)
+        self._prepare = parse_prepare(prepare)
         self._metrics = Metrics(metrics).named
 
     def _evaluate(self, state: State) -> Mapping[str, Any]:

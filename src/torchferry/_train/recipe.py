@@ -13,7 +13,7 @@ from torchferry._convert.devices import Device, as_device
 from torchferry._data.open import open_loader
 from torchferry._data.pipeline import InputPipeline
 from torchferry._data.source import Shard, Stateful
-from torchferry._model.caller import read_prepare
+from torchferry._model.caller import parse_prepare
 from torchferry._strategy import choose_strategy
 from torchferry._strategy.ddp import Replica
 from torchferry._train.epochs import Epochs, Limits
@@ -56,7 +56,7 @@ class Recipe:
         held = Parts(parts, device)
         replica = Replica(strategy, held.named_modules)
         place = Placer(device, for_model=False)
-        pipeline = InputPipeline(read_prepare(prepare), place, device, for_model=False)
+        pipeline = InputPipeline(parse_prepare(prepare), place, device, for_model=False)
         epochs = Epochs(open_loader(loader), pipeline, Shard(strategy, "lockstep"))
         self._loop = Loop(user_step(step), Run(epochs, callbacks, progress, held, replica))
         self.state = self._loop.state

@@ -15,9 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import Sampler
 
 from torchferry import rng
-from torchferry._data.cycle import Cycle
 from torchferry._data.dataset import is_dataset
 from torchferry._data.generators import preserving_generators
+from torchferry._data.loaders import Cycle
 from torchferry._strategy import group
 from torchferry._train.frozen import quick_checksum
 from torchferry._train.parts import Parts

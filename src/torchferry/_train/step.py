@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from torchferry._base.messages import add_note
-from torchferry._base.torch_private import clone_each
+from torchferry._base.torch_private import clone_each, flag_non_finite
 from torchferry._convert.devices import supported
 from torchferry._convert.move import detach
 from torchferry._strategy.ddp import Losses
@@ -208,8 +208,8 @@ class Trainer:
         """Whether the gradients are on the CPU and finite. It takes a fifth as long as a norm."""
         if not gradients[0].is_cpu:
             return False
-        try:  # This is the kernel of `GradScaler`, which has no public name.
-            torch._amp_foreach_non_finite_check_and_unscale_(gradients, self._found_inf, self._one)
+        try:
+            flag_non_finite(gradients, self._found_inf, self._one)
         except RuntimeError:  # It takes no sparse or complex tensors.
             return False
         if self._found_inf.item():

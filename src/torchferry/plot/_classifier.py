@@ -10,7 +10,7 @@ from torchferry import rng
 from torchferry._base.extras import require
 from torchferry._base.messages import counted
 from torchferry._base.options import check_integer
-from torchferry._batch.samples import Rows
+from torchferry._batch.rows import Rows
 from torchferry._convert.arrays import Array
 from torchferry.plot import _figures, _predictions
 from torchferry.plot._images import image, pictures_in

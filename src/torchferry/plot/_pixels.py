@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchferry._base.array_like import ArrayLike
 from torchferry._convert.arrays import Array
+from torchferry._convert.subclasses import Mask
 from torchferry._convert.tensors import to_numpy
 
 if TYPE_CHECKING:
@@ -18,8 +19,8 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 def is_mask(value: object) -> bool:
-    """Recognise `typed.TensorMask`, which lives in a higher layer."""
-    return getattr(value, "_ferry_is_mask", False) is True
+    """Whether this is a `typed.TensorMask`."""
+    return isinstance(value, Mask)
 
 
 def is_pil_image(value: object) -> "TypeGuard[Image]":

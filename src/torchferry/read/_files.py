@@ -8,7 +8,7 @@ from typing import Any
 
 from torchferry._base.files import FileContent
 from torchferry._base.options import check_callable
-from torchferry._batch.samples import Rows
+from torchferry._batch.rows import Rows
 from torchferry._convert import frames
 from torchferry._convert.values import is_missing
 

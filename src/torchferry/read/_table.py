@@ -25,8 +25,8 @@ from torchferry.read._table_file import (
 if TYPE_CHECKING:
     import numpy as np
 
+    from torchferry._data.iterable import Windows
     from torchferry._data.source import Reading
-    from torchferry._data.windows import Windows
 
 _FORMATS = {
     ".parquet": "Parquet",

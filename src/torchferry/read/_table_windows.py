@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from torchferry._batch.encoding import Encoding
 from torchferry._data.columns import Columns
-from torchferry._data.source import Fingerprint, IndexedSource, Reading
-from torchferry._data.windows import Windows
+from torchferry._data.iterable import Windows
+from torchferry._data.source import IndexedSource, Reading
 
 _WINDOW_ROWS, _WINDOW_BYTES = 2**16, 2**26
 _SHUFFLE_ROWS, _SHUFFLE_BYTES = 2**22, 2**28
@@ -53,5 +53,5 @@ class TableWindows(Windows):
     def encoding(self) -> Encoding:
         return self._window(next(self._tables(None))[:1]).encoding()
 
-    def fingerprint(self) -> Fingerprint:
-        return Fingerprint(self._fingerprint, self._fingerprint)
+    def fingerprint(self) -> str:
+        return self._fingerprint

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from torchferry._base.extras import require
 from torchferry._batch.fields import Marked
-from torchferry._batch.samples import Rows
+from torchferry._batch.rows import Rows
 from torchferry._convert.arrays import Array, as_array
 from torchferry._convert.devices import is_out_of_memory
 from torchferry._convert.values import is_text, is_values

@@ -10,16 +10,14 @@ from torch.utils.data import DataLoader
 from torchferry._base.messages import option
 from torchferry._batch.collate import stack
 from torchferry._batch.placing import copied
-from torchferry._batch.rows import is_column, rows_in
-from torchferry._batch.samples import Rows
-from torchferry._convert import arrays, exact, frames
+from torchferry._batch.rows import Rows, is_column, rows_in
+from torchferry._convert import arrays, frames
 from torchferry._convert.values import is_missing, is_text, is_values
 from torchferry._data.dataset import DatasetSource
-from torchferry._data.iterable import IterableSource
+from torchferry._data.iterable import IterableSource, Windows
 from torchferry._data.open import open_source
 from torchferry._data.samples import RowsSource
 from torchferry._data.source import Chunk, IndexedSource, Reading, Shard, StreamSource
-from torchferry._data.windows import Windows
 from torchferry.read._audio import Audio
 from torchferry.read._files import Files
 from torchferry.tree import _spec
@@ -119,8 +117,8 @@ def rows_of(batch: Any) -> list[Any] | None:
     if frames.is_tabular(batch):
         table = frames.wrap(batch)
         if not frames.is_frame(table):
-            return list(exact.values_of(table))
-        batch = {series.name: list(exact.values_of(series)) for series in table.iter_columns()}
+            return list(frames.values_of(table))
+        batch = {series.name: list(frames.values_of(series)) for series in table.iter_columns()}
     if isinstance(batch, Mapping | tuple):
         columns = [list(part) if is_text(part) else rows_of(part) for part in fields_of(batch)]
         if any(column is None for column in columns):

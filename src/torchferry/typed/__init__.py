@@ -163,8 +163,6 @@ class TensorImageBW(TensorImage):
 class TensorMask(TensorImageBase, subclasses.Mask):
     """A class index for each pixel, drawn as translucent colours over what the axes hold."""
 
-    _ferry_is_mask = True  # Read by `plot`.
-
 
 def like(new: Any, old: Any) -> Any:
     """Give each tensor in `new` the class and metadata of its counterpart in `old`.

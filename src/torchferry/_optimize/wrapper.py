@@ -74,9 +74,6 @@ class Optimized(Wrapper):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
 
 
-OptimizedWhole = Optimized  # The second release's pickles name it.
-
-
 class OwnForward(nn.Module):
     """Calls a network's own `forward`, whatever has been put in its place."""
 
