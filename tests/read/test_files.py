@@ -251,3 +251,16 @@ def test_a_resume_notices_other_options():
         ferry.predict(first_value, images("in"), **options)
     with pytest.raises(ValueError, match="change in size"):
         ferry.predict(first_value, images("in", size=2), **options)
+
+
+@pytest.mark.parametrize("column", [list, pa.array, pd.Series, pl.Series])
+def test_a_column_may_hold_the_files_themselves(kind, column):
+    read, end = kind
+    first, second = (Path(name).read_bytes() for name in write(f"a.{end}", f"b.{end}"))
+    assert ferry.predict(first_value, read(column([second, first]))).tolist() == [1, 0]
+    records = [{"bytes": second, "path": "gone"}, {"bytes": None, "path": f"a.{end}"}]
+    rows = read(column([*records, {"bytes": b"junk", "path": None}, None]))
+    assert rows.paths == ["gone", f"a.{end}", None, None]
+    assert rows[0].all() and not rows[1].any()
+    with pytest.raises(OSError, match="content cannot be read"):
+        rows[2]

@@ -179,3 +179,10 @@ def test_fit_refuses_validation_columns_in_another_order(folder):
     data, valid = table(folder, columns=["x", "id"]), table(folder, columns=["id", "x"])
     with pytest.raises(ValueError, match="other columns"):
         train(data, valid=valid, prepare=None)
+
+
+def test_other_libraries_take_it(folder):
+    data = table(folder)
+    assert len(data) == 300
+    pd.testing.assert_frame_equal(data.to_pandas(), FRAME)
+    assert pa.table(data).to_pydict() == FRAME.to_dict("list")

@@ -1,14 +1,13 @@
 """`audio`: sound files as rows, decoded by soundfile and resampled by soxr."""
 
-import os
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from torchferry._base.extras import require
 from torchferry._base.options import check_integer
 from torchferry._convert.arrays import Array
-from torchferry.read._files import Files, Labels, Paths
+from torchferry.read._files import Files, Item, Labels, Paths, opened
 
 
 def audio(
@@ -20,7 +19,8 @@ def audio(
     do. `predict` batches them by the lengths in their headers. This needs the `audio` extra.
 
     Args:
-        paths: A folder, with its subfolders, a glob, or a column of paths.
+        paths: A folder, with its subfolders, a glob, or a column of paths, of bytes or of
+            Hugging Face's `{"bytes": ..., "path": ...}`.
         sample_rate: Samples a second. Files of other rates are resampled.
         labels: `True` pairs each row with the number of its subfolder among `.classes`. A list of
             names, such as `train.classes`, fixes the numbering.
@@ -50,12 +50,12 @@ class Audio(Files):
     def _options(self) -> dict[str, object]:
         return {"sample_rate": self.sample_rate}
 
-    def _samples_in(self, path: str | None) -> int:
+    def _samples_in(self, item: Item) -> int:
         """0 if the header cannot be read, so that the error comes when that row is loaded."""
-        if path is None:
+        if item is None:
             return 0
         try:
-            with _open(path) as file:
+            with opened(item) as raw, _open(raw) as file:
                 # A stream of unknown length claims the largest integer.
                 return min(
                     round(float(file.frames) * self.sample_rate / int(file.samplerate)), 2**40
@@ -63,20 +63,19 @@ class Audio(Files):
         except Exception:
             return 0
 
-    def _read(self, path: str) -> Array:
+    def _read(self, file: IO[bytes], name: str) -> Array:
         import soxr
 
-        os.stat(path)  # For a missing file, libsndfile says only "System error".
         try:
-            with _open(path) as file:
-                rate, channels = file.samplerate, file.read(dtype="float32", always_2d=True).T
+            with _open(file) as sound:
+                rate, channels = sound.samplerate, sound.read(dtype="float32", always_2d=True).T
         # A damaged header may claim terabytes, which a smaller batch would not cure.
         except (RuntimeError, TypeError, ValueError, MemoryError) as error:
             reason = str(getattr(error, "error_string", error)).rstrip(".")
             if "does not exist" in reason:  # libsndfile says so of an MP3 that it cannot parse.
                 reason = "Format not recognised"
             raise OSError(
-                f"{path!r} cannot be read as sound: {reason}. "
+                f"{name} cannot be read as sound: {reason}. "
                 "It is damaged, or must be converted to WAV, FLAC, MP3 or Ogg."
             ) from error
         # `mean` is several times slower along so short an axis.
@@ -88,8 +87,7 @@ class Audio(Files):
         )
 
 
-def _open(path: str) -> Any:
+def _open(file: IO[bytes]) -> Any:
     import soundfile
 
-    # soundfile cannot encode a name that is not valid UTF-8.
-    return soundfile.SoundFile(path if os.name == "nt" else os.fsencode(path))
+    return soundfile.SoundFile(file)

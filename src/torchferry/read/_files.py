@@ -2,9 +2,10 @@
 
 import functools
 import glob
+import io
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
-from typing import Any
+from typing import IO, Any
 
 from torchferry._base.files import FileContent
 from torchferry._base.options import check_callable
@@ -12,7 +13,8 @@ from torchferry._batch.rows import Rows
 from torchferry._convert import frames
 from torchferry._convert.values import is_missing
 
-Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | None]
+Paths = str | os.PathLike[str] | Iterable[Any]
+Item = str | bytes | None  # A file's path, or its content.
 Labels = bool | Iterable[str]
 
 _MOST_WORKERS = 16  # More would mostly wait for the GIL.
@@ -41,30 +43,39 @@ class Files(Rows):
             place = os.path.expanduser(paths)
             self._root = os.path.join(place, "") if os.path.isdir(place) else None
             self.paths = [*self._find(place)]
+            items: list[Item] = [*self.paths]
         else:
-            self.paths = _column(paths)
+            items, self.paths = _column(paths)
         if labels is not False:
+            if any(isinstance(item, bytes) for item in items):
+                raise ValueError("labels= needs paths. Pass the pair (files, labels) as data.")
             self.classes = self._find_classes(labels)
             self._classes = {name: number for number, name in enumerate(self.classes)}
             transform = None if transform is None else functools.partial(_on_first, transform)
         workers = _cores() if workers is None else workers
-        super().__init__(self.paths, load=transform, length=length, workers=workers)
+        super().__init__(items, load=transform, length=length, workers=workers)
 
     def __repr__(self) -> str:
         return f"Rows({len(self)} {self._kind} files)"
 
-    def _read(self, path: str) -> Any:
+    def _read(self, file: IO[bytes], name: str) -> Any:
+        """Decode one file. `name` is what an error calls it."""
         raise NotImplementedError
 
-    def _decode(self, path: str | None) -> Any:
-        if path is None:
-            raise ValueError(f"This row has no path to its {self._kind} file.")
-        value = self._read(path)
-        return value if self._classes is None else (value, self._classes[self._class_of(path)])
+    def _decode(self, item: Item) -> Any:
+        if item is None:
+            raise ValueError(f"This row has no path to its {self._kind} file, and no bytes.")
+        with opened(item) as file:
+            value = self._read(file, repr(item) if isinstance(item, str) else "The row's content")
+        return value if self._classes is None else (value, self._label(item))
 
-    def _content(self, path: str | None) -> Any:
-        label = path and self._classes and self._classes[self._class_of(path)]
-        return path and FileContent(path), label
+    def _content(self, item: Item) -> Any:
+        return FileContent(item) if isinstance(item, str) else item, self._label(item)
+
+    def _label(self, item: Item) -> int | None:
+        if self._classes is None or not isinstance(item, str):
+            return None
+        return self._classes[self._class_of(item)]
 
     def _find(self, place: str) -> list[str]:
         if self._root is not None:
@@ -117,27 +128,36 @@ def walk(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
                 yield from walk(entry.path, (*above, real)) if entry.is_dir() else [entry.path]
 
 
-def _column(paths: Any) -> list[str | None]:
+def opened(item: str | bytes) -> IO[bytes]:
+    return io.BytesIO(item) if isinstance(item, bytes) else open(item, "rb")
+
+
+def _column(paths: Any) -> tuple[list[Item], list[str | None]]:
+    """Return what each row reads, and its path if it has one."""
     if frames.is_tabular(paths) and not frames.is_frame(series := frames.wrap(paths)):
         pairs = zip(series.to_list(), series.is_null().to_list(), strict=True)
         paths = [None if is_null else path for path, is_null in pairs]
     if (
         frames.is_tabular(paths)
-        or isinstance(paths, Set | Mapping)
+        or isinstance(paths, Set | Mapping | bytes)
         or not hasattr(paths, "__iter__")
     ):
         raise TypeError(
             f"paths must be a folder, a glob or one column of paths, not a {type(paths).__name__}."
         )
-    column: list[str | None] = []
-    for row, path in enumerate(paths):
-        if isinstance(path, str | os.PathLike):
-            column.append(str(os.fsdecode(path)))
-        elif is_missing(path):
-            column.append(None)
-        else:
-            raise TypeError(f"paths[{row}] must be a path or None, not {path!r:.200}.")
-    return column
+    items: list[Item] = []
+    names: list[str | None] = []
+    for row, value in enumerate(paths):
+        path, content = value, None
+        if isinstance(value, bytes | bytearray | memoryview):
+            path, content = None, bytes(value)
+        elif isinstance(value, Mapping) and value.keys() & {"bytes", "path"}:  # Hugging Face's.
+            path, content = value.get("path"), value.get("bytes")
+        if not (isinstance(path, str | os.PathLike) or is_missing(path)):
+            raise TypeError(f"paths[{row}] must be a path, bytes or None, not {value!r:.200}.")
+        names.append(None if is_missing(path) else str(os.fsdecode(path)))
+        items.append(content if isinstance(content, bytes) else names[-1])
+    return items, names
 
 
 def _on_first(transform: Callable[[Any], Any], pair: tuple[Any, int]) -> tuple[Any, int]:

@@ -4,7 +4,7 @@ import contextlib
 import math
 import struct
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -38,7 +38,8 @@ def images(
     before it is decoded. This needs the `images` extra.
 
     Args:
-        paths: A folder, with its subfolders, a glob, or a column of paths.
+        paths: A folder, with its subfolders, a glob, or a column of paths, of bytes or of
+            Hugging Face's `{"bytes": ..., "path": ...}`.
         size: A number scales the short side to it. `(height, width)` scales the image to cover
             that, and crops the centre. Large JPEGs then decode several times faster.
         transform: Turns the PIL image into the row. Without it, a row is a uint8 tensor of shape
@@ -83,23 +84,22 @@ class Images(Files):
     def _options(self) -> dict[str, object]:
         return {"size": self._size, "transform": self._load}
 
-    def _read(self, path: str) -> Any:
+    def _read(self, file: IO[bytes], name: str) -> Any:
         from PIL import Image, UnidentifiedImageError
 
         Image.init()
-        formats = [name for name in Image.ID if name != "EPS"]  # That one would run Ghostscript.
-        with open(path, "rb") as file:
-            try:
-                image = _decoded(Image.open(file, formats=formats), self._size)
-            except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
-                raise ValueError(
-                    f"{path!r} is too large: the limit is {Image.MAX_IMAGE_PIXELS:,} pixels. "
-                    "If you trust the file, raise PIL.Image.MAX_IMAGE_PIXELS."
-                ) from error
-            except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
-                is_unknown = isinstance(error, UnidentifiedImageError)
-                reason = "Pillow does not know its format" if is_unknown else error
-                raise OSError(f"{path!r} cannot be read as an image: {reason}.") from error
+        formats = [kind for kind in Image.ID if kind != "EPS"]  # That one would run Ghostscript.
+        try:
+            image = _decoded(Image.open(file, formats=formats), self._size)
+        except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+            raise ValueError(
+                f"{name} is too large: the limit is {Image.MAX_IMAGE_PIXELS:,} pixels. "
+                "If you trust the file, raise PIL.Image.MAX_IMAGE_PIXELS."
+            ) from error
+        except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
+            is_unknown = isinstance(error, UnidentifiedImageError)
+            reason = "Pillow does not know its format" if is_unknown else error
+            raise OSError(f"{name} cannot be read as an image: {reason}.") from error
         if self._load is not None:
             return image
         # NumPy copies on this thread alone, where torch would start threads of its own.

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torchferry._base.extras import require
-from torchferry._base.messages import option
+from torchferry._base.messages import option, printable
 from torchferry._base.options import optional_integer
 from torchferry.read._table_file import (
     PIECE_BYTES,
@@ -148,10 +148,30 @@ class Table:
         """All rows, as a `pyarrow.Table`."""
         return require("pyarrow", "tables").concat_tables(self._tables())
 
+    def to_pandas(self) -> Any:
+        """All rows, as a `pandas.DataFrame`."""
+        return self.to_arrow().to_pandas()
+
+    def __len__(self) -> int:
+        rows = self._rows()
+        return sum(piece.rows for piece in self._pieces([], [])) if rows is None else rows
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> Any:
+        import pyarrow as pa
+
+        reader = pa.RecordBatchReader.from_batches(next(self._tables()).schema, iter(self))
+        return reader.__arrow_c_stream__(requested_schema)
+
     def __iter__(self) -> Iterator[Any]:
         return (batch for piece in self._tables() for batch in piece.to_batches())
 
     def __repr__(self) -> str:
+        head = next(self._pieces([], self.columns)).read()[1][:5].to_pydict()
+        columns = [[printable(str(v))[:30] for v in (n, *cells)] for n, cells in head.items()]
+        padded = [[cell.ljust(max(map(len, cells))) for cell in cells] for cells in columns]
+        return "\n".join([self._name(), *("  ".join(row) for row in zip(*padded, strict=True))])
+
+    def _name(self) -> str:
         more = f" and {len(self._files) - 1} more" * (len(self._files) > 1)
         return f"<table of {self._files[0].path}{more}>"
 
@@ -236,7 +256,7 @@ class Table:
         chosen = set(map(plain, self._chosen or names))
         for name in names:
             if plain(name) not in chosen:
-                raise ValueError(f"{self!r} has no column {name!r}, as columns={self._chosen}.")
+                raise ValueError(f"There is no column {name!r}, as columns={self._chosen}.")
         for file in self._files:
             file.match([*names, *(self._chosen or []), *self._types])
 
