@@ -12,6 +12,7 @@ from awkward import Pair
 import torchferry as ferry
 from torchferry import Ragged, predict
 
+PROBED = 2 + 3  # Two stored rows, and a row beside another and alone.
 x = np.arange(40.0).reshape(20, 2)
 ROWS = [list(range(number % 7)) for number in range(20)]
 VALUES = [

@@ -13,7 +13,7 @@ from stored_results import VALUES, check_everything
 import torchferry as ferry
 from torchferry._cli import main
 
-CHECKED_ROWS = 6  # At most, by the probes that recognise the model.
+CHECKED_ROWS = 10  # At most, by the probes.
 LENGTHS = [len(text) for text in jobs.TEXTS]
 
 

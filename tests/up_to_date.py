@@ -19,7 +19,7 @@ import torch
 
 import torchferry as ferry
 
-CHECKED_ROWS = 2  # Of each rank, which are computed again to recognise the model.
+CHECKED_ROWS = 4  # Of each rank: two to recognise the model, and two to see that rows do not mix.
 
 
 class Diary(contextlib.AbstractContextManager):

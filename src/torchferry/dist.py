@@ -122,7 +122,7 @@ class LocalLoader(OwnLoader):
 
     def _as_source(self) -> StreamSource:
         source = open_stream(self.loader)
-        source.traits = dataclasses.replace(source.traits, is_local=True, in_order=None)
+        source.traits = dataclasses.replace(source.traits, is_local=True)
         return source
 
 

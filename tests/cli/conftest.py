@@ -34,7 +34,7 @@ def shape(pixels):
 
 
 samples = ferry.Predictor(lambda lengths: lengths, prepare=lambda waves: list(map(len, waves)))
-batch = ferry.Predictor(lambda x: x * 0 + len(x), batch_size=2)
+batch = ferry.Predictor(lambda x: Path(f"size-{len(x)}").touch() or x, batch_size=2)
 
 
 def fragile(x):

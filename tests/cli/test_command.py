@@ -78,7 +78,7 @@ def test_the_options_of_a_table(predict):
 @pytest.mark.parametrize(("flag", "size"), [("", 2), ("--batch-size 5", 5)])
 def test_a_predictor_keeps_its_options_unless_a_flag_is_given(predict, flag, size):
     predict(f"models.py:batch long.csv out.jsonl --inputs x {flag}")
-    assert set(column("output")) == {size}
+    assert max(Path().glob("size-*")).name == f"size-{size}"
 
 
 @pytest.mark.parametrize(

@@ -136,11 +136,11 @@ def test_large_integers_are_not_rounded_unasked(make):
     assert ferry.to_tensor(frame["id"]).tolist() == [2**53 + 1, 2]
 
 
-def test_other_categories_in_valid_warn_under_prepare():
+def test_other_categories_in_valid_are_refused_under_prepare():
     train, valid = (
         pd.DataFrame({"c": pd.Categorical(c), "y": [0, 1]}) for c in (["a", "b"], ["b", "c"])
     )
-    with pytest.warns(RuntimeWarning, match=r"data\['c'\] has other columns or categories"):
+    with pytest.raises(ValueError, match=r"data\['c'\] has other columns or categories"):
         fit(nn.Embedding(2, 2), train, valid=valid, prepare=ferry.prepare_batch("c", "y"))
 
 

@@ -115,7 +115,7 @@ def test_inputs_are_not_rounded_in_silence():
     assert ferry.to_tensor([2**63 + 1, 5]).tolist() == [2**63 + 1, 5]
     assert ferry.to_tensor(pl.Series([Decimal(2**55 + 1)])).tolist() == [2**55 + 1]
     for column in ([2**53 + 1, 0.5], pl.Series([2**53 + 1, None])):
-        with pytest.warns(RuntimeWarning, match="rounded"):
+        with pytest.raises(ValueError, match="rounded"):
             ferry.Batches(column)
     with pytest.raises(ValueError, match="round"):
         ferry.concat([np.array([2**63 + 1]), np.array([5])])
@@ -197,17 +197,17 @@ def test_reordered_columns_are_refused(run, other):
         run((FRAME, Y), (other, Y))
 
 
-def test_reordered_categories_are_refused_and_other_names_warn():
+def test_reordered_categories_are_refused_and_other_names_pass():
     with pytest.raises(ValueError, match="same order"):
         ferry.predict(lambda x, y: x, iter([(grades, Y) for grades in GRADES]))
-    with pytest.warns(RuntimeWarning, match="other columns"):
-        ferry.predict(lambda x, y: x, iter([(FRAME, Y), (FRAME.add_suffix("2"), Y)]))
+    found = ferry.predict(lambda x, y: x, iter([(FRAME, Y), (FRAME.add_suffix("2"), Y)]))
+    assert found.tolist() == 2 * FRAME.to_numpy().tolist()
 
 
 def test_a_predictor_compares_frames_of_different_libraries():
     predictor = ferry.Predictor(same)
     predictor(FRAME)
-    with pytest.warns(RuntimeWarning, match="same order"):
+    with pytest.raises(ValueError, match="same order"):
         predictor(pl.DataFrame(FRAME[["b", "a"]]))
 
 

@@ -9,18 +9,17 @@ from torchferry import predict
 
 def test_a_tensor_loader_is_sliced(net, monkeypatch):
     monkeypatch.setattr(TensorDataset, "__getitem__", None)
-    with pytest.warns(UserWarning, match="drop_last"):
-        close(predict(net, DataLoader(TensorDataset(t), 2, drop_last=True)), expected(net)[:4])
+    close(predict(net, DataLoader(TensorDataset(t), 2)), expected(net))
     loader = DataLoader(TensorDataset(t, torch.arange(5)), 2, shuffle=True)
     result, rows = predict(net, loader, has_label=True)
     close(result, expected(net)[rows])
 
 
-def test_a_shuffling_loader_warns(net):
+def test_a_shuffling_loader_is_refused(net):
     for loader in (DataLoader(t, shuffle=True), ferry.Batches(t, shuffle=True)):
-        with pytest.warns(UserWarning, match="cannot be matched") as caught:
+        with pytest.raises(ValueError, match="could not be matched"):
             predict(net, loader)
-        assert caught[0].filename == __file__
+        assert len(predict(net, iter(loader))) == 5
 
 
 def test_nested_lists_of_default_collate_are_tuples():

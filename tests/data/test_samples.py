@@ -60,7 +60,7 @@ def test_prepare_gets_the_plain_list():
     model = nn.Linear(1, 1)
     options = {"optimizer": torch.optim.SGD(model.parameters()), "shuffle": False, "epochs": 1}
     ferry.fit(model, Rows(items), prepare=prepare, loss=nn.MSELoss(), **options)
-    assert seen[0] == seen[-1] == items
+    assert seen[-2] == seen[-1] == items
 
 
 def test_rows_are_a_dataset_and_a_column():
@@ -103,7 +103,7 @@ def test_an_error_keeps_its_type_and_names_the_row(kind, workers):
 
 @pytest.mark.parametrize("length", [None, len])
 def test_rows_are_sorted_by_length(length):
-    texts, padded = ["x" * n for n in np.random.default_rng(0).integers(1, 200, 50)], []
+    texts, padded = ["x" * n for n in np.random.default_rng(0).integers(1, 200, 200)], []
 
     def prepare(rows):
         padded.append(len(rows) * max(map(len, rows)))
@@ -146,38 +146,38 @@ def test_what_is_not_a_sequence_of_rows_is_refused(items):
         Rows(items)
 
 
-def test_an_iterable_dataset_with_a_batch_size_warns():
+def test_an_iterable_dataset_with_a_batch_size_is_refused():
     model, samples = nn.Linear(2, 2), Samples([(torch.ones(2), torch.ones(2))])
     options = {"loss": nn.MSELoss(), "optimizer": torch.optim.SGD(model.parameters()), "epochs": 1}
     ferry.fit(model, samples, **options)
-    with pytest.warns(UserWarning, match="ferry.Rows"):
+    with pytest.raises(TypeError, match=r"ferry\.Rows"):
         ferry.fit(model, samples, batch_size=64, **options)
-    with pytest.warns(UserWarning, match="ferry.Rows"):
+    with pytest.raises(TypeError, match=r"ferry\.Rows"):
         ferry.evaluate(model, samples, loss=nn.MSELoss(), batch_size=2)
-    with pytest.warns(UserWarning, match="ferry.Rows"):
+    with pytest.raises(TypeError, match=r"ferry\.Rows"):
         ferry.predict(torch.add, samples, batch_size=2)
 
 
-def test_items_that_cannot_be_batches_warn():
+def test_items_that_cannot_be_batches_are_refused():
     def codes(text):
         return torch.tensor([*map(float, text.encode())])
 
-    with pytest.warns(UserWarning, match="ferry.Rows"):
+    with pytest.raises(TypeError, match=r"ferry\.Rows"):
         ferry.predict(torch.neg, iter(["ab", "cd"]), prepare=codes)
-    with pytest.warns(UserWarning, match="ferry.Rows"):
+    with pytest.raises(TypeError, match=r"ferry\.Rows"):
         options = {"loss": nn.MSELoss(), "prepare": lambda pair: (codes(pair[0]),) * 2}
         ferry.evaluate(torch.neg, iter([("ab", 1)]), **options)
-    with pytest.warns(UserWarning, match="single label"):
+    with pytest.raises(TypeError, match="single label"):
         ferry.evaluate(torch.neg, iter([(torch.ones(3), 1)]), loss=lambda y, t: y.mean())
 
 
 @pytest.mark.parametrize("loader", [DataLoader, ferry.Batches])
-def test_dropped_rows_warn_outside_training(loader):
+def test_dropped_rows_are_refused_outside_training(loader):
     data = torch.utils.data.TensorDataset(torch.ones(5), torch.ones(5))
     assert len(ferry.predict(torch.add, loader(data, 5, drop_last=True))) == 5
-    with pytest.warns(UserWarning, match="drop_last"):
-        assert len(ferry.predict(torch.add, loader(data, 2, drop_last=True))) == 4
-    with pytest.warns(UserWarning, match="drop_last"):
+    with pytest.raises(ValueError, match="drop_last"):
+        ferry.predict(torch.add, loader(data, 2, drop_last=True))
+    with pytest.raises(ValueError, match="drop_last"):
         ferry.evaluate(torch.neg, loader(data, 2, drop_last=True), loss=nn.MSELoss())
 
 

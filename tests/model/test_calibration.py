@@ -89,7 +89,7 @@ def test_a_model_with_large_weights_and_activations_gets_several_rows():
     assert spy.sizes[-1] in (2, 3, 4)
 
 
-def test_generation_gets_one_probe_and_large_batches_of_any_lengths():
+def test_generation_is_measured_once_and_gets_large_batches_of_any_lengths():
     layer, sizes = nn.Linear(512, 512), []
 
     def generate(texts):
@@ -100,4 +100,4 @@ def test_generation_gets_one_probe_and_large_batches_of_any_lengths():
         return state
 
     predict(generate, ["x" * length for length in range(1, 101)])
-    assert sizes == [2, 100]
+    assert sizes == [2, 2, 1, 100]

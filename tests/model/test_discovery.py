@@ -55,10 +55,10 @@ def test_exported_modules(net):
 
 
 @pytest.mark.parametrize("size", [None, 2])
-def test_a_module_that_cannot_be_found_warns_if_its_mode_matters(size):
+def test_a_module_that_cannot_be_found_is_refused_if_its_mode_matters(size):
     holder = type("Holder", (), {"dropout": nn.Dropout(), "linear": nn.Linear(2, 2)})()
     ferry.predict(lambda x: getattr(holder, "lin" + "ear")(x), torch.ones(6, 2), batch_size=size)
-    with pytest.warns(RuntimeWarning, match="Dropout in train mode"):
+    with pytest.raises(ValueError, match="Dropout in train mode"):
         ferry.predict(lambda x: getattr(holder, "drop" + "out")(x), torch.ones(6), batch_size=size)
 
 

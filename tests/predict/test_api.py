@@ -71,7 +71,7 @@ def test_bad_input_fails_before_any_work(data, options, error, message):
 
 def test_zero_rows(net):
     assert predict(net, x[:0]).shape == (0, 4)
-    assert predict(net, DataLoader(TensorDataset(t[:0]))).shape == (0, 4)
+    assert predict(net, TensorDataset(t[:0])).shape == (0, 4)
     result, labels = predict(net, (x[:0], np.zeros(0, "i2")), has_label=True, tensors=True)
     assert (result.shape, labels.dtype) == ((0, 4), torch.int16)
     assert predict(net, [], prepare=lambda texts: torch.ones(len(texts), 3)).shape == (0, 4)

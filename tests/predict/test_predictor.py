@@ -36,7 +36,7 @@ def test_predictor_keeps_its_plan_and_follows_the_model(net):
     predictor = ferry.Predictor(spy)
     for rows in (5, 5, 1, 3, 0):
         close(predictor(x[:rows]), expected(net)[:rows])
-    assert spy.sizes == [2, 5, 5, 1, 3, 2]
+    assert spy.sizes == [2, 1, 5, 5, 1, 3, 2]
     close(pickle.loads(pickle.dumps(predictor))(x), expected(net))
     wanted = expected(net)
     net.double()
@@ -73,5 +73,5 @@ def test_a_predictor_notices_other_categories():
     predictor = ferry.Predictor(torch.neg)
     for _ in range(2):
         predictor(pd.Series(["a", "b"], dtype="category"))
-    with pytest.warns(RuntimeWarning, match="than in the first call"):
+    with pytest.raises(ValueError, match="than in the first call"):
         predictor(pd.Series(["b", "c"], dtype="category"))

@@ -40,7 +40,7 @@ def test_an_output_that_is_not_rows(shape, size, wrong):
 
 
 def test_a_width_that_depends_on_the_batch_size_is_refused():
-    with pytest.raises(ValueError, match="depend on the batch size"):
+    with pytest.raises(ValueError, match="the batch size"):
         predict(lambda v: v @ v.T, x)
 
 

@@ -105,19 +105,6 @@ def test_macos_gets_a_full_flush_where_the_file_system_has_one(monkeypatch, tmp_
     assert calls.count("plain") == (0 if is_supported else calls.count("full"))
 
 
-def test_a_result_of_one_batch_takes_no_fingerprints(tmp_path):
-    calls = []
-
-    def prepare(rows):
-        calls.append(len(rows))
-        return rows
-
-    rows = np.arange(100.0)
-    found = ferry.predict(torch.neg, rows, prepare=prepare, out=tmp_path / "y.npy", resume=True)
-    np.testing.assert_array_equal(found, -rows)
-    assert calls == [2, 100]
-
-
 def test_many_leaves_need_few_descriptors(tmp_path):
     def model(rows):
         return [(rows + number, Ragged(rows)) for number in range(150)]

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from stored_results import Failing, interrupt, x
+from stored_results import PROBED, Failing, interrupt, x
 from torch import nn
 
 import torchferry as ferry
@@ -20,7 +20,7 @@ def test_resume_computes_only_what_is_left(tmp_path):
         ferry.load_predictions(out)
     model = Failing()
     np.testing.assert_array_equal(predict(model, x, out=out, resume=True, batch_size=5), 2 * x)
-    assert model.seen == 4 + 4  # Two rows check the first axis, and two the stored values.
+    assert model.seen == 4 + PROBED
 
 
 def test_resume_of_parquet_batches_of_another_size(tmp_path):
@@ -40,7 +40,7 @@ def test_resume_of_parquet_batches_of_another_size(tmp_path):
         run(Failing(30), 16)
     model = Failing()
     assert run(model, 9).tolist() == [2 * len(text) for text in texts]
-    assert model.seen < 35
+    assert model.seen <= 30 + PROBED
 
 
 def test_resume_refuses_another_job_and_keeps_the_work(tmp_path):
@@ -57,7 +57,7 @@ def test_resume_refuses_another_job_and_keeps_the_work(tmp_path):
             predict(other, x, out=out, **{"resume": True} | options)
     model = Failing(fn=net)
     np.testing.assert_allclose(predict(model, x, out=out, resume=True), predict(net, x), rtol=1e-6)
-    assert model.seen == 4 + 4
+    assert model.seen == 4 + PROBED
 
 
 @pytest.mark.parametrize("rows", [[*range(19)], [*range(20)][::-1], [19, *range(20)], [0, 0, 1]])
@@ -66,7 +66,7 @@ def test_resume_follows_the_rows_wherever_they_are_now(tmp_path, rows):
     model = Failing()
     result = predict(model, x[rows], out=tmp_path / "y.npy", resume=True, batch_size=4)
     np.testing.assert_array_equal(result, 2 * x[rows])
-    assert model.seen <= sum(row >= 16 for row in rows) + 1 + 4
+    assert model.seen <= sum(row >= 16 for row in rows) + 1 + PROBED
 
 
 def test_without_resume_it_starts_again(tmp_path):
@@ -82,7 +82,7 @@ def test_a_full_disk_is_an_error_and_can_be_resumed(tmp_path):
         model, np.arange(1000.0), batch_size=100, out=tmp_path / "y.npy", resume="force"
     )
     np.testing.assert_array_equal(result, 2 * np.arange(1000.0))
-    assert model.seen == 500 + 4
+    assert model.seen == 500 + PROBED
 
 
 def setting():

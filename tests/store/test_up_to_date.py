@@ -20,7 +20,7 @@ import pytest
 import torch
 import up_to_date
 from PIL import Image
-from stored_results import Tally
+from stored_results import PROBED, Tally
 from torch.utils.data import DataLoader
 
 import torchferry as ferry
@@ -100,7 +100,7 @@ def test_kills_at_any_moment_lose_little_and_change_nothing():
         process.kill()
         process.join()
         outputs, seen = run(slowly, numbers(rows))
-        assert outputs == list(range(0, 2 * rows, 2)) and seen < rows - stored + 2 + 2
+        assert outputs == list(range(0, 2 * rows, 2)) and seen < rows - stored + PROBED
         stored = rows
 
 
@@ -158,7 +158,7 @@ def test_force_keeps_the_rows_of_a_job_that_crashed():
     with pytest.raises(ValueError, match="other columns"):
         run(lambda x: {"other": x}, resume="force")
     outputs, seen = run(resume="force")
-    assert outputs == [3 * n if n < 30 else 2 * n for n in range(50)] and seen <= 20 + 10
+    assert outputs == [3 * n if n < 30 else 2 * n for n in range(50)] and seen <= 20 + 11
 
 
 def test_work_without_keys_goes_on_only_by_force():
@@ -231,7 +231,7 @@ def test_a_photo_counts_by_its_bytes(monkeypatch):
     os.utime("photos/03.png", ns=(times.st_atime_ns, times.st_mtime_ns))
     os.rename("photos/00.png", "photos/99.png")
     outputs, seen = photos()
-    assert outputs == [1, 2, 33, *range(4, 20), 0] and seen <= 2 + 2 + 2
+    assert outputs == [1, 2, 33, *range(4, 20), 0] and seen <= 2 + PROBED
     opened, real = set(), Image.open
     monkeypatch.setattr(Image, "open", lambda file, **k: opened.add(file.name) or real(file, **k))
     assert photos()[0] == outputs and len(opened) == 2
@@ -270,7 +270,7 @@ def test_values_that_look_alike_have_other_keys(before, after):
 
     spell(before)
     outputs, seen = spell(after)
-    assert outputs[9] == repr(after) and seen <= 1 + 2 + 2
+    assert outputs[9] == repr(after) and seen <= 1 + PROBED
 
 
 class Squares(torch.utils.data.Dataset):

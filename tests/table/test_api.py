@@ -73,7 +73,7 @@ def test_inputs_name_what_the_model_gets(inputs, model, kept, kind, tmp_path):
     [
         ([], {}),
         (["a", "id"], {"a": COLUMNS["a"], "id": COLUMNS["id"]}),
-        (pd.DataFrame({"n": [7, 8, 9]}, index=[2, 1, 0]), {"n": [7, 8, 9]}),
+        (pd.DataFrame({"n": [7, 8, 9]}, index=[12, 11, 10]), {"n": [7, 8, 9]}),
     ],
 )
 def test_keep_is_names_or_a_frame(make, keep, kept):

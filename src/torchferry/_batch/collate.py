@@ -15,13 +15,13 @@ from torchferry._batch import ragged as ragged_rows
 from torchferry._batch.ragged import Ragged
 from torchferry._batch.rows import as_fields, is_joined_list, is_leaf, rows_in, size_of_batch
 from torchferry._convert import frames, subclasses
-from torchferry._convert.arrays import check_joinable, concatenate, from_numbers, warn_if_rounded
+from torchferry._convert.arrays import check_joinable, concatenate, from_numbers
 from torchferry._convert.devices import is_out_of_memory
 from torchferry._convert.tensors import as_tensor, to_tensor
 from torchferry._convert.values import NUMBERS, is_records, is_text, is_values
 from torchferry.tree import _spec
 from torchferry.tree._nodes import node_of
-from torchferry.tree._paths import LeafError, Path
+from torchferry.tree._paths import LeafError, Path, located
 from torchferry.tree._walk import IsLeaf, apply
 
 
@@ -214,7 +214,8 @@ def _collated(samples: list[Any], path: tuple[Any, ...]) -> Any:
         fields = [_collated([row[key] for row in samples], (*path, key)) for key in places]
         return node.build(type(first), keys, fields, context)
     if isinstance(first, NUMBERS) and len(set(map(type, samples))) > 1:
-        warn_if_rounded(samples)
+        with located(f"dataset[...]{Path(path)}"):
+            from_numbers(samples)  # It refuses to round an integer.
     try:
         batch = default_collate(samples)
     except (RuntimeError, TypeError, ValueError, OverflowError) as error:

@@ -1,23 +1,14 @@
 """The order of a frame's columns and categories, on which the meaning of its numbers depends."""
 
-import warnings
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from torchferry._convert import frames
 from torchferry._convert.values import is_values
 from torchferry.tree import _spec
 
-
-class Meaning(NamedTuple):
-    """Column names and categories in order. `is_converted`: they become numbers unprepared."""
-
-    order: object
-    is_converted: bool
-    fix: str = "Give both the same, in the same order."
-
-
-Encoding = dict[str, Meaning]
+Encoding = dict[str, list[tuple[Any, list[Any] | None]]]
+"""For each table, its columns in order, each with its categories in the order of their codes."""
 
 
 def encoding_of(tables: Mapping[str, "frames.Table"], *, by_name: bool) -> Encoding:
@@ -25,58 +16,53 @@ def encoding_of(tables: Mapping[str, "frames.Table"], *, by_name: bool) -> Encod
     found: Encoding = {}
     for name, table in tables.items():
         if not frames.is_frame(table):
-            found[name] = Meaning(frames.categories(table), True)
+            found[name] = [(None, frames.categories(table))]
         elif by_name:
-            for series in table.iter_columns():
-                found[f"{name}[{series.name!r}]"] = Meaning(frames.categories(series), False)
+            for column in table.iter_columns():
+                if (categories := frames.categories(column)) is not None:
+                    found[f"{name}[{column.name!r}]"] = [(None, categories)]
         else:
-            columns = [(series.name, frames.categories(series)) for series in table.iter_columns()]
-            found[name] = Meaning(columns, True)
+            found[name] = [(each.name, frames.categories(each)) for each in table.iter_columns()]
     return found
 
 
 class SameEncoding:
     """Refuses frames whose numbers would mean something else than those of the first did.
 
-    A column that `prepare` reads only warns, once, since `prepare` may encode it by value.
+    With `may_rename`, columns of other names pass, as a window over dates has them. Those that were
+    there before must keep their order and their categories.
     """
 
-    def __init__(self, first_name: str, *, lenient: bool = False) -> None:
+    def __init__(self, first_name: str, *, may_rename: bool = False) -> None:
         self._first_name = first_name
-        self._lenient = lenient
+        self._may_rename = may_rename
         self._first: Encoding = {}
-        self._has_warned = False
 
-    def check(self, found: Encoding, *, only_order_raises: bool = False) -> None:
-        for name in sorted(found, key=lambda name: not found[name].is_converted):
-            order = found[name].order
-            wanted = self._first.setdefault(name, found[name]).order
-            if order == wanted:
-                continue
-            message = (
-                f"{name} has other columns or categories than in {self._first_name}: "
-                f"{order!r:.200} against {wanted!r:.200}. {found[name].fix}"
-            )
-            is_wrong = not only_order_raises or _unordered(order) == _unordered(wanted)
-            if is_wrong and found[name].is_converted and not self._lenient:
-                raise ValueError(message)
-            if not self._has_warned:
-                self._has_warned = True
-                warnings.warn(message, RuntimeWarning, stacklevel=4)
-
-    def after_prepare(self) -> "SameEncoding":
-        """Return a check for what `prepare` returns, which does not repeat this one's warning."""
-        other = SameEncoding(self._first_name, lenient=self._has_warned)
-        other._has_warned = self._has_warned
-        return other
+    def check(self, found: Encoding, *, may_rename: bool = False) -> None:
+        for name, columns in found.items():
+            first = self._first.setdefault(name, columns)
+            shared = dict(columns).keys() & dict(first).keys()
+            now, before = ([each for each in c if each[0] in shared] for c in (columns, first))
+            if now != before or (columns != first and not (may_rename or self._may_rename)):
+                fix = "Give both the same, in the same order, or turn categories into text."
+                if name.endswith(".classes"):
+                    fix = "Read it with labels=train.classes, so that both number them alike."
+                raise ValueError(
+                    f"{name} has other columns or categories than in {self._first_name}: "
+                    f"{_shown(columns):.200} against {_shown(first):.200}. {fix}"
+                )
 
     def check_batch(self, batch: Any) -> None:
-        """Check a loader's batch. Other column names only warn, since they may be rolling dates."""
+        """Check the frames in a loader's batch, or in what `prepare` has returned."""
         leaves, spec = _spec.split(batch, is_values)
         pairs = zip(_spec.paths(spec), leaves, strict=True)
         tables = {f"data{p}": frames.wrap(x) for p, x in pairs if frames.is_tabular(x) and len(x)}
-        self.check(encoding_of(tables, by_name=False), only_order_raises=True)
+        self.check(encoding_of(tables, by_name=False), may_rename=True)
 
 
-def _unordered(order: object) -> str:
-    return repr(sorted(map(_unordered, order)) if isinstance(order, list | tuple) else order)
+def _shown(columns: list[tuple[Any, list[Any] | None]]) -> str:
+    if len(columns) == 1 and columns[0][0] is None:  # A series.
+        return repr(columns[0][1])
+    return repr(
+        [name if categories is None else {name: categories} for name, categories in columns]
+    )

@@ -1,7 +1,6 @@
 """Conversion between a single array and a single tensor."""
 
 import sys
-import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -140,27 +139,15 @@ def from_numbers(values: ArrayLike) -> Array:
     array = exact_numbers(values)
     if array.dtype != object:
         return array
-    if all(isinstance(item, int | np.integer) for item in array.flat):
-        raise LeafError(
-            ValueError,
-            "holds integers that no dtype of 64 bits can. Convert them to float, or ids to text.",
-        )
-    warn_rounded()
-    return array.astype(np.float64)
+    raise would_round()
 
 
-def warn_if_rounded(values: ArrayLike) -> None:
-    if exact_numbers(values).dtype == object:
-        warn_rounded()
-
-
-def warn_rounded() -> None:
-    warnings.warn(
-        "Integers beyond 2**53 are rounded, because they are among floats or nulls, or too wide. "
-        "If they are ids, pass them as text, or as labels with has_label=True. Otherwise cast "
-        "them to floats.",
-        RuntimeWarning,
-        stacklevel=3,
+def would_round() -> LeafError:
+    return LeafError(
+        ValueError,
+        "holds integers that would be rounded, because they are among floats or nulls, or beyond "
+        "64 bits. If they are ids, pass them as text, or as labels with has_label=True. Otherwise "
+        "cast them to floats.",
     )
 
 

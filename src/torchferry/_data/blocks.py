@@ -1,6 +1,5 @@
 """Any source as blocks: indexed runs of rows, each with its place in a prediction's result."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from torchferry._convert import frames
 from torchferry._convert.arrays import Array, is_array_like
 from torchferry._convert.values import NUMBERS, is_text
 from torchferry._data.columns import Columns
-from torchferry._data.iterable import check_is_batch, warn_if_rows_are_dropped
+from torchferry._data.iterable import check_is_batch, check_keeps_all_rows
 from torchferry._data.shard import check_same_rows
 from torchferry._data.source import IndexedSource, Reading, Shard, StreamSource
 from torchferry.tree import _spec
@@ -24,17 +23,22 @@ from torchferry.tree import _spec
 class Block(NamedTuple):
     """A source whose first row is row `start` of the result.
 
-    `batch_size` is a loader's own. `owner` is the rank that computes all of the block, or `None`
+    `owner` is the rank that computes all of the block, or `None`
     if the ranks divide its rows. `missing` has, for each message, a mask of the rows that fail with
     it unseen. `kept` is the Arrow table of the columns that go beside their results.
     """
 
     source: IndexedSource
     start: int = 0
-    batch_size: int | None = None
     owner: int | None = None
     missing: Mapping[str, Array] = MappingProxyType({})
     kept: Any = None
+    limit: int | None = None
+
+    @property
+    def rows(self) -> int:
+        """How many of the source's first rows are wanted."""
+        return len(self.source) if self.limit is None else min(len(self.source), self.limit)
 
 
 class Blocks:
@@ -57,32 +61,24 @@ class Blocks:
         self.about_data = source.options()
         self.indexed: IndexedSource | None = None  # The one block's source, if there is one block.
         self.total: int | None = None
-        batch_size = None
         if isinstance(source, StreamSource):
-            warn_if_rows_are_dropped(source.traits)
-            if source.traits.in_order is None:
-                self._warn_if_shuffled(source)
-                self._blocks, self.expected = (
-                    self._of_stream(source, keep),
-                    source.traits.expected_rows,
+            check_keeps_all_rows(source.traits)
+            if source.traits.is_shuffled and not self._has_label:
+                raise ValueError(
+                    "This loader shuffles, so the rows of the result could not be matched to the "
+                    "inputs. Turn shuffling off, or yield ids beside the inputs and pass "
+                    "has_label=True. If their order does not matter, pass iter(loader)."
                 )
-                return
-            source, batch_size = source.traits.in_order
-        check_same_rows(source, shard.strategy)
-        self._blocks = iter([Block(source, 0, batch_size)])
-        self.indexed = source
-        self.total = self.expected = len(source)
+            self._blocks = self._of_stream(source, keep)
+            self.expected = source.traits.expected_rows
+        else:
+            check_same_rows(source, shard.strategy)
+            self._blocks = iter([Block(source)])
+            self.indexed = source
+            self.total = self.expected = len(source)
 
     def __iter__(self) -> Iterator[Block]:
         return self._blocks
-
-    def _warn_if_shuffled(self, stream: StreamSource) -> None:
-        if stream.traits.is_shuffled and not self._has_label:
-            warnings.warn(
-                "This loader shuffles, so the rows of the result cannot be matched to the inputs. "
-                "Turn shuffling off, or yield ids beside the inputs and pass has_label=True.",
-                stacklevel=5,
-            )
 
     def _of_stream(self, stream: StreamSource, keep: bool) -> Iterator[Block]:
         traits, strategy, start = stream.traits, self._shard.strategy, 0
@@ -109,7 +105,7 @@ class Blocks:
                 if keep and (self._prepare is not None or not traits.is_fresh):
                     batch = copied(batch)
                 source = LoaderBatch(batch, self._has_label)
-                block = Block(source, start, len(source), number % strategy.world_size)
+                block = Block(source, start, number % strategy.world_size)
             if chunk.start is not None and chunk.share is not None:  # Only this rank has read it.
                 _check_one_row_a_sample(len(source), chunk.share.total)
                 owner = strategy.rank if chunk.share.rows else 0
@@ -143,6 +139,7 @@ class LoaderBatch(IndexedSource):
     """A batch that a loader made and `prepare` has seen. It is cut only if it must be, and can."""
 
     is_prepared = True
+    _is_whole = False
 
     def __init__(self, batch: Any, has_label: bool) -> None:
         self._batch = batch
@@ -161,8 +158,11 @@ class LoaderBatch(IndexedSource):
     def __len__(self) -> int:
         return self._length
 
+    def keep_whole(self) -> None:
+        self._is_whole = True
+
     def can_split(self) -> bool:
-        return all(
+        return not self._is_whole and all(
             rows_in(leaf) == self._length and (is_array_like(leaf) or type(leaf) in (list, tuple))
             for leaf in _spec.split(self._batch, is_leaf)[0]
             if not (leaf is None or isinstance(leaf, (*NUMBERS, str, bytes)))

@@ -248,7 +248,7 @@ def _tabular(table: Table, *, keep_missing: bool = False) -> Reader:
         return reader
     (block,), dtype = frames.to_blocks(table)
     if dtype == np.float64 and frames.is_rounded(table):
-        arrays.warn_rounded()
+        raise arrays.would_round()
     return _array(block)
 
 

@@ -71,7 +71,6 @@ class DataLoaderSource(IterableSource):
             drops_last=self._drops_last(),
             is_prefetch_safe=is_stock and is_settled and not draws_here,
             resumes="settled" if is_settled else "replay",
-            in_order=self._in_order(loader),
         )
 
     def _shuffles(self, loader: DataLoader[Any]) -> bool:
@@ -85,13 +84,6 @@ class DataLoaderSource(IterableSource):
         rows = length_of(self._sampler)
         size = getattr(self._order, "batch_size", None)
         return not (rows and size) or rows % size > 0
-
-    def _in_order(self, loader: DataLoader[Any]) -> tuple[DatasetSource, int] | None:
-        is_slicing = type(self._order) is BatchSampler and type(self._sampler) is SequentialSampler
-        if self._tensors is None or not is_slicing or len(self._sampler) != len(self._tensors):
-            return None
-        size = self._order.batch_size
-        return DatasetSource(loader.dataset, min(len(self._tensors), len(loader) * size)), size
 
     def _epoch_owners(self) -> list[object]:
         return [self.loader, self._sampler, self.loader.dataset]

@@ -36,11 +36,11 @@ def holds_tensors(dataset: object) -> bool:
 
 
 class DatasetSource(IndexedSource):
-    """The first `rows` items of a Dataset, read in this process and collated as by a DataLoader."""
+    """The items of a Dataset, read in this process and collated as by a DataLoader."""
 
-    def __init__(self, dataset: Any, rows: int | None = None) -> None:
+    def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        self.rows = len(dataset) if rows is None else rows
+        self.rows = len(dataset)
         self._tensors: Columns | None = None
         self._subset: Array | None = None
         if holds_tensors(dataset):

@@ -1,7 +1,6 @@
 """The bases of all streams: `IterableSource` for batches, and `Windows` for runs of rows."""
 
 import itertools
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -149,16 +148,15 @@ def rows_of_batch(batch: Any, traits: Traits, has_target: bool) -> int | None:
     return rows
 
 
-def warn_of_samples(reason: str) -> None:
-    warnings.warn(
-        f"{reason}, but each item of an iterable is taken for a whole batch. "
-        "If they are single rows, pass ferry.Rows(data).",
-        stacklevel=4,
+def not_batches(reason: str) -> TypeError:
+    return TypeError(
+        f"{reason}, but each item of an iterable is taken for a whole batch. If they are single "
+        "rows, pass ferry.Rows(data). If they are batches, pass DataLoader(data, batch_size=None)."
     )
 
 
 def check_is_batch(item: Any, traits: Traits, has_target: bool) -> None:
-    """Warn if a stream's first item is plainly one sample: bare text or an image, or one label."""
+    """Raise if a stream's first item is plainly one sample: bare text or an image, or one label."""
     if traits.is_batched:
         return
     fields = as_fields(item, collated=False)
@@ -166,17 +164,16 @@ def check_is_batch(item: Any, traits: Traits, has_target: bool) -> None:
     is_bare = any(isinstance(leaf, str | bytes) or is_image(leaf) for leaf in leaves)
     label = fields[1] if has_target and type(fields) is tuple and len(fields) == 2 else None
     if is_bare and all(rows_in(leaf) is None for leaf in leaves):
-        warn_of_samples(f"data yielded a {type(item).__name__} that holds no rows")
-    elif isinstance(label, NUMBERS) or getattr(label, "shape", None) == ():
-        warn_of_samples("data yielded inputs with a single label")
+        raise not_batches(f"data yielded a {type(item).__name__} that holds no rows")
+    if isinstance(label, NUMBERS) or getattr(label, "shape", None) == ():
+        raise not_batches("data yielded inputs with a single label")
 
 
-def warn_if_rows_are_dropped(traits: Traits) -> None:
+def check_keeps_all_rows(traits: Traits) -> None:
     if traits.drops_last:
-        warnings.warn(
-            "This loader has drop_last=True, so its last rows are left out of the result. "
-            "Turn drop_last off, except for training.",
-            stacklevel=4,
+        raise ValueError(
+            "This loader has drop_last=True, so its last rows would be left out of the result. "
+            "Turn drop_last off, except for training."
         )
 
 

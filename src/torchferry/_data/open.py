@@ -15,7 +15,7 @@ from torchferry._convert.values import is_tree
 from torchferry._data.columns import Columns
 from torchferry._data.dataloader import DataLoaderSource, StatefulLoaderSource
 from torchferry._data.dataset import ArrowDatasetSource, DatasetSource, is_arrow_dataset, is_dataset
-from torchferry._data.iterable import IterableSource, Windows, warn_of_samples
+from torchferry._data.iterable import IterableSource, Windows, not_batches
 from torchferry._data.samples import RowsSource, RowsStream
 from torchferry._data.source import IndexedSource, OwnLoader, Reading, Shard, StreamSource
 
@@ -42,7 +42,7 @@ def open_source(data: Any, reading: Reading = Reading()) -> IndexedSource | Stre
     if not isinstance(data, Iterable):
         return Columns(data, reading)  # It raises, and lists what data can be.
     if isinstance(data, IterableDataset) and reading.batch_size:
-        warn_of_samples("data is an IterableDataset, and batch_size is given")
+        raise not_batches("data is an IterableDataset, and batch_size is given")
     return open_stream(data)
 
 

@@ -48,10 +48,10 @@ def own_rows(block: Block, strategy: Strategy, multiple: int | None = None) -> I
     """
     if block.owner not in (None, strategy.rank):
         return
-    multiple = multiple or block.batch_size or 1
+    multiple = multiple or 1
     run_rows = multiple * math.ceil(_RUN_ROWS / multiple)
-    for start in range(0, len(block.source), run_rows):
-        run = slice(start, min(start + run_rows, len(block.source)))
+    for start in range(0, block.rows, run_rows):
+        run = slice(start, min(start + run_rows, block.rows))
         if block.owner is not None or strategy.world_size == 1:
             yield run
             continue

@@ -17,7 +17,7 @@ from torchferry._batch.digest import (
     portable,
     sampled_rows,
 )
-from torchferry._batch.encoding import Encoding, Meaning
+from torchferry._batch.encoding import Encoding
 from torchferry._batch.index import Index, count, positions
 from torchferry._batch.placing import copied
 from torchferry._batch.rows import Rows
@@ -127,8 +127,7 @@ class RowsSource(IndexedSource):
     def encoding(self, name: str = "data") -> Encoding:
         if self.rows._classes is None:
             return {}
-        fix = "Read it with labels=train.classes, so that both number their classes alike."
-        return {f"{name}.classes": Meaning(list(self.rows._classes), True, fix)}
+        return {f"{name}.classes": [(None, list(self.rows._classes))]}
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = vars(self) | {"_started": {}}

@@ -76,6 +76,10 @@ class IndexedSource(ABC):
         """Whether `take` can give fewer rows than all."""
         return True
 
+    def keep_whole(self) -> None:
+        """Of a loader's batch: let `can_split` be false from now on."""
+        raise NotImplementedError
+
     def fingerprint(self) -> str | None:
         """Digest a sample of the data, to tell it from other data. Checkpoints store this."""
         return None
@@ -168,8 +172,6 @@ class Traits:
     # How a resume finds its place: by `skip`, by the source's own state, or by reading up to it,
     # which is known to be exact if the order is "settled" by the time that the first batch comes.
     resumes: Literal["seek", "state", "settled", "replay"] = "replay"
-    # The same rows and batch size, if the stream does no more than cut a source in order.
-    in_order: tuple[IndexedSource, int] | None = None
 
 
 @runtime_checkable

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchferry._batch.encoding import SameEncoding
 from torchferry._batch.index import Index, count, positions
+from torchferry._batch.placing import copied
 from torchferry._batch.ragged import Ragged
 from torchferry._batch.rows import is_column
 from torchferry._convert import frames
@@ -22,13 +23,16 @@ from torchferry._data.pipeline import InputPipeline
 from torchferry._data.plan import Batching
 from torchferry._data.source import BatchRef, IndexedSource
 from torchferry._model.caller import Caller
+from torchferry._model.compare import rounding_of
 from torchferry._model.probe import fork_rng, probe_context
+from torchferry._model.row_check import Findings, RowCheck
 from torchferry._model.sizing import PROBE_ROWS, Cost, Sizer, bytes_in, measure, sizer_for
 from torchferry.tree import _spec
 from torchferry.tree._nodes import node_of
 from torchferry.tree._paths import Path
 from torchferry.tree._walk import apply
 
+_NO_FINDINGS = Findings(mixes_rows=False, leaks=False)
 _DEEPEST = 12  # A cycle is for the walk to refuse.
 
 
@@ -40,8 +44,9 @@ class Calibration:
     sizes_prepared_rows: bool = False  # Whether the sizer's lengths are bytes of prepared input.
     is_checked: bool = False  # Whether the output has been seen at two batch sizes.
     row_lists: dict[Path, bool] = field(default_factory=dict)  # Whether each has an item a row.
+    findings: Findings = field(default_factory=Findings)
     same_encoding: SameEncoding = field(
-        default_factory=lambda: SameEncoding("the first call", lenient=True)
+        default_factory=lambda: SameEncoding("the first call", may_rename=True)
     )
 
 
@@ -92,8 +97,30 @@ class Calibrator:
     ) -> None:
         self.model, self._pipeline, self._call = model, pipeline, call
         self._batch_size, self.calibration = batch_size, calibration or Calibration()
-        self._sample: Sample | None = None
-        self.may_probe = True  # Otherwise the output is known to be made of rows.
+        self.may_probe = True  # Otherwise each row is known to get an output of its own.
+        self._samples: dict[int, Sample] = {}  # By their number of rows.
+        self._measured: tuple[IndexedSource, Any] | None = None  # The output for rows 0 and 1.
+        self._tolerance = functools.cache(
+            functools.partial(rounding_of, model.modules, model.autocast)
+        )
+
+    @property
+    def row_check(self) -> RowCheck:
+        findings = self.calibration.findings if self.may_probe else _NO_FINDINGS
+        return RowCheck(self._pipeline, self._output, self._tolerance, findings)
+
+    def _output(self, source: IndexedSource, rows: tuple[int, ...], again: bool = True) -> Any:
+        """A probe's output. Unless `again`, that of the measuring probe may stand in."""
+        measured, self._measured = self._measured, None
+        if not again and measured is not None and (measured[0], rows) == (source, (0, 1)):
+            return measured[1]
+        output = self._on_host(self._call(self._load(source, np.array(rows))))
+        self._samples[len(rows)] = Sample.of(output, len(rows))
+        return output
+
+    def _on_host(self, output: Any) -> Any:
+        streams = self._pipeline.streams
+        return copied(output) if streams is None else streams.download(output)()
 
     def batching(self, block: Block) -> Batching:
         """How to cut a block: as the user or its loader says, or else by what a row costs."""
@@ -102,8 +129,8 @@ class Calibrator:
         if source.is_prepared:
             must_cut = chosen is not None and chosen < len(source) and source.can_split()
             return Batching(Sizer(chosen if chosen and must_cut else len(source)))
-        if size := chosen or block.batch_size:
-            return Batching(Sizer(size))
+        if chosen:
+            return Batching(Sizer(chosen))
         if len(source) <= PROBE_ROWS:
             return Batching(known.sizer or Sizer(PROBE_ROWS))
         if known.sizer is None:
@@ -127,15 +154,25 @@ class Calibrator:
                 self.model.settle_dtype(lambda: self._try(source, rows))
 
     def _measure(self, source: IndexedSource) -> Cost | None:
+        outputs: list[Any] = []
+        loaded: list[Index] = []
+
+        def load(rows: Index) -> Any:
+            loaded.append(rows)
+            return self._load(source, rows)
+
         def call(inputs: Any) -> Any:
             output = self._call(inputs)
-            self._sample = Sample.of(output, PROBE_ROWS)
+            self._samples[PROBE_ROWS] = Sample.of(output, PROBE_ROWS)
+            outputs.append(output)
             return output
 
         try:
-            with probe_context(), self.model.watching():
-                load = functools.partial(self._load, source)
-                return measure(source, load, call, self.model.modules)
+            with probe_context():
+                cost = measure(source, load, call, self.model.modules)
+            if positions(loaded[-1]).tolist() == [0, 1]:
+                self._measured = source, self._on_host(outputs[-1])
+            return cost
         except Warning:
             raise
         except Exception:  # If the fault is not the measuring, the first real batch will show it.
@@ -152,14 +189,14 @@ class Calibrator:
 
     @property
     def has_sample(self) -> bool:
-        return self._sample is not None
+        return bool(self._samples)
 
     def sample_unlike(self, batch: BatchRef) -> Sample | None:
         """The output for another number of rows than the batch has, if that can be had."""
-        if self._sample is None or self._sample.rows == count(batch.rows):
-            self._sample = self._repeat(batch, 1 if count(batch.rows) == PROBE_ROWS else PROBE_ROWS)
-        self.calibration.is_checked |= self._sample is not None
-        return self._sample
+        rows = 1 if count(batch.rows) == PROBE_ROWS else PROBE_ROWS
+        sample = self._samples.get(rows) or self._repeat(batch, rows)
+        self.calibration.is_checked |= sample is not None
+        return sample
 
     def resample(self, batch: BatchRef) -> list[Sample]:
         """The outputs for the batch's first row, repeated twice and three times."""
@@ -168,7 +205,7 @@ class Calibrator:
     def _repeat(self, batch: BatchRef, rows: int) -> Sample | None:
         if not (self.may_probe and batch.source.can_split()):
             return None
-        with probe_context(), self.model.watching():
+        with probe_context():
             output = self._try(batch.source, np.full(rows, positions(batch.rows)[0]))
         return None if output is None else Sample.of(output, rows)
 

@@ -1,8 +1,8 @@
 """Call a model on a batch."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,7 +13,6 @@ from torchferry._base.options import check_callable
 from torchferry._base.torch_private import (
     all_modules,
     all_tensors,
-    compiler_is_loaded,
     first_weight,
 )
 from torchferry._batch.encoding import SameEncoding
@@ -22,7 +21,8 @@ from torchferry._batch.placing import Placer
 from torchferry._convert.dtypes import as_dtype
 from torchferry._convert.move import move_module
 from torchferry._model.discovery import find_modules
-from torchferry._model.modes import warning_of_train_mode
+from torchferry._model.modes import refusing_train_mode
+from torchferry._model.probe import runs_eagerly
 
 Call = Callable[[Any, Any], Any]
 
@@ -59,7 +59,8 @@ def spread(model: Callable[..., Any], inputs: Any) -> Any:
         try:
             return model(*inputs)
         except (TypeError, ValueError, AssertionError) as error:
-            add_note(error, _SPREAD_ADVICE)
+            if len({getattr(item, "ndim", None) for item in inputs} - {None}) == 1:
+                add_note(error, _SPREAD_ADVICE)
             raise
     if isinstance(inputs, Mapping):
         return model(**inputs)
@@ -114,7 +115,7 @@ class Caller:
         modules: list[nn.Module] | None = None,
     ) -> None:
         is_module = isinstance(model, nn.Module)
-        self.model, self._call, self._autocast = model, call or spread, autocast
+        self.model, self._call, self.autocast = model, call or spread, autocast
         self.modules = modules_of(model, call) if modules is None else modules
         if device is not None:
             for module in self.modules:
@@ -125,6 +126,7 @@ class Caller:
         self.is_dtype_in_doubt = len(self.modules) > 1 and _have_several_dtypes(self.modules)
         # A function may run modules that were not found, so its first call in eval mode is watched.
         self.needs_watching = not is_module or call is not None
+        self._refusals: list[str] = []  # Which a probe would otherwise swallow.
         self._placers: list[Placer] = []
 
     def placer(self, dtype: Any = None, same_encoding: SameEncoding | None = None) -> Placer:
@@ -154,18 +156,30 @@ class Caller:
         for placer in self._placers:
             placer.floats = self.floats
 
-    def watching(self) -> AbstractContextManager[None]:
-        """Warn of a module that a function runs in train mode, because it was not found."""
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Refuse a module in train mode that was not found, until one call has had none."""
         needs_watching, self.needs_watching = self.needs_watching, False
-        return warning_of_train_mode(self.modules) if needs_watching else nullcontext()
+        try:
+            with (
+                refusing_train_mode(self.modules, self._refusals)
+                if needs_watching
+                else nullcontext()
+            ):
+                yield
+        except BaseException:
+            self.needs_watching = needs_watching
+            raise
 
     def __call__(self, inputs: Any) -> Any:
+        if self._refusals:
+            raise ValueError(self._refusals[0])
         # Compiled code would trace the hook, so it is watched only in probes, which run eagerly.
-        if self.needs_watching and not (torch.is_grad_enabled() or compiler_is_loaded()):
+        if self.needs_watching and not torch.is_grad_enabled() and runs_eagerly():
             with self.watching():
                 return self(inputs)
         try:
-            if self._autocast is None:
+            if self.autocast is None:
                 return self._call(self.model, inputs)
             with self.precision():
                 return self._call(self.model, inputs)
@@ -177,9 +191,9 @@ class Caller:
 
     def precision(self) -> AbstractContextManager[Any]:
         """Autocast is per thread and must not outlive a batch, so it is entered for each."""
-        if self._autocast is None:
+        if self.autocast is None:
             return nullcontext()
-        return torch.autocast(self.device.type if self.device else "cpu", self._autocast)
+        return torch.autocast(self.device.type if self.device else "cpu", self.autocast)
 
 
 class _Reached(BaseException):

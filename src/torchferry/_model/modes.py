@@ -1,7 +1,6 @@
 """Temporary eval mode that restores each submodule's own mode."""
 
 import threading
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 
@@ -59,26 +58,24 @@ def _left_by_others(training: list[nn.Module]) -> list[nn.Module]:
 
 
 @contextmanager
-def warning_of_train_mode(known: Sequence[nn.Module]) -> Iterator[None]:
-    """Warn if, on this thread, a layer that minds its mode runs in train mode and is not known."""
+def refusing_train_mode(known: Sequence[nn.Module], refusals: list[str]) -> Iterator[None]:
+    """Raise before, on this thread, an unknown layer that minds its mode runs in train mode."""
     ours = {id(module) for root in known for module in all_modules(root)}
-    thread, found = threading.get_ident(), list[nn.Module]()
+    thread = threading.get_ident()
 
-    def note(layer: nn.Module, inputs: object) -> None:
-        if threading.get_ident() == thread and layer.training and id(layer) not in ours:
-            found.append(layer)
+    def check(layer: nn.Module, inputs: object) -> None:
+        is_unknown = threading.get_ident() == thread and id(layer) not in ours
+        if is_unknown and layer.training and _depends_on_mode(layer):
+            refusals.append(
+                f"The model runs a {type(layer).__name__} in train mode. It is in a module that "
+                "torchferry could not find, and so could not switch: call .eval() on that first."
+            )
+            raise ValueError(refusals[-1])
 
     # A compiled module warns of any global hook.
     is_compiled = any(compiled_original(m) is not None for root in known for m in all_modules(root))
-    with nullcontext() if is_compiled else register_module_forward_pre_hook(note):
+    with nullcontext() if is_compiled else register_module_forward_pre_hook(check):
         yield
-    if (layer := next(filter(_depends_on_mode, found), None)) is not None:
-        warnings.warn(
-            f"The model ran a {type(layer).__name__} in train mode. It is in a module that "
-            "torchferry could not find, and so could not switch: call .eval() on that first.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
 
 
 def _depends_on_mode(layer: nn.Module) -> bool:

@@ -20,18 +20,18 @@ class _Eager:
     """torch has one stance for all threads, so the last of them to leave puts it back."""
 
     def __init__(self) -> None:
-        self._lock, self._users, self._stance = threading.Lock(), 0, ExitStack()
+        self._lock, self.users, self._stance = threading.Lock(), 0, ExitStack()
 
     def __enter__(self) -> None:
         with self._lock:
-            if not self._users:
+            if not self.users:
                 self._stance.enter_context(torch.compiler.set_stance("force_eager"))
-            self._users += 1
+            self.users += 1
 
     def __exit__(self, *error: object) -> None:
         with self._lock:
-            self._users -= 1
-            if not self._users:
+            self.users -= 1
+            if not self.users:
                 self._stance.close()
 
 
@@ -53,6 +53,11 @@ def probe_context() -> Iterator[None]:
     """Restore the RNG state on exit, and disable torch.compile: this size will not come again."""
     with fork_rng(), _eager if compiler_is_loaded() else nullcontext():
         yield
+
+
+def runs_eagerly() -> bool:
+    """Whether no compiled code can run now."""
+    return not compiler_is_loaded() or _eager.users > 0
 
 
 def _tensors(values: Any) -> Iterator[Tensor]:

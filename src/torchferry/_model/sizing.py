@@ -103,10 +103,10 @@ def measure(
         return Cost(touched / PROBE_ROWS, sent / PROBE_ROWS, largest / PROBE_ROWS, returned, passes)
 
     if not source.varies:
-        if source.reads_files:  # One that is damaged must not decide the size of every batch.
-            for row in range(min(len(source), _FILES_TRIED)):
-                with suppress(Exception):
-                    return per_row(np.full(PROBE_ROWS, row))
+        # Files that are damaged must not decide the size of every batch.
+        for row in range(min(len(source) - 1, _FILES_TRIED) if source.reads_files else 0):
+            with suppress(Exception):
+                return per_row(slice(row, row + PROBE_ROWS))
         return per_row(slice(0, PROBE_ROWS))
     lengths = source.lengths(slice(0, min(len(source), 4096)))
     order = np.argsort(lengths, kind="stable")

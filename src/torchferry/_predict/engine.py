@@ -14,9 +14,10 @@ from typing import Any
 import torch
 
 from torchferry._batch.fields import columns_used
-from torchferry._batch.index import Index, count
+from torchferry._batch.index import Index, count, positions, take
 from torchferry._batch.placing import Send, copied, unmarked
 from torchferry._batch.rows import split_labels
+from torchferry._convert import frames
 from torchferry._convert.arrays import Array
 from torchferry._convert.devices import CPU, as_device, is_accelerator, is_out_of_memory
 from torchferry._convert.values import is_values
@@ -39,6 +40,7 @@ from torchferry._strategy import ALONE, Strategy
 from torchferry.tasks._library import library_task
 from torchferry.tasks._rows import unzipped
 from torchferry.tasks._task import ModelTask, Task
+from torchferry.tree._walk import apply
 
 _IN_FLIGHT = 2  # Batches that each worker, or the download stream, is ahead.
 _CPU_SHORTEST_FRACTION = 0.9  # A CPU pays in full for padding, and little for a small batch.
@@ -80,6 +82,7 @@ class Engine:
         *,
         allows_failures: bool = False,
         is_first_call: bool = True,
+        names_columns: bool = False,
     ) -> None:
         self.options, self.strategy, self._allows_failures = options, strategy, allows_failures
         self.task = task = task_of(options)
@@ -105,6 +108,7 @@ class Engine:
         self.pipeline = InputPipeline(prepare and self._prepare, self._place, self.caller.device)
         self.calibrator = Calibrator(self.caller, self.pipeline, self.forward, options.batch_size)
         self.calibrator.may_probe = task.needs_probes
+        self._names_columns = names_columns
         self.backoff = Backoff()
         self.keys_of: Callable[[BatchRef, Any], Array] | None = None  # Given a batch as read.
         self.spec: OutputSpec | None = None
@@ -145,17 +149,25 @@ class Engine:
         for block in blocks:
             if self.first_block is None or not len(self.first_block.source):
                 self.first_block = block
+            if block.source.is_prepared and block.owner in (None, self.strategy.rank):
+                self._check_rows(block)  # Before `select` takes a batch apart that must stay whole.
             for rows in own_rows(block, self.strategy, self.options.batch_size):
                 rows = rows if select is None else select(block, rows, progress)
                 if count(rows):
-                    yield from cut_into_batches(block, rows, self._batching(block))
+                    batching = self._batching(block)
+                    self._check_rows(block)
+                    yield from cut_into_batches(block, rows, batching)
+
+    def _check_rows(self, block: Block) -> None:
+        self.calibrator.settle_dtype(block.source)
+        self.calibrator.row_check.check_source(block.source)
 
     def _execute(
         self, batches: Iterable[BatchRef], preparers: int = 0, callers: int = 0
     ) -> Iterator[Result]:
         """Read, load and call each batch. One that fails goes round again, in halves."""
         fitting = (Result(piece) for batch in batches for piece in self.backoff.pieces(batch))
-        read = self._stage(self._read, fitting, 0)
+        read = self._without_leaks(self._stage(self._read, fitting, 0))
         loaded = self._stage(self._load, read, preparers)
         for result in self._stage(self._call, loaded, callers):
             batch, error = result.batch, result.error
@@ -175,6 +187,23 @@ class Engine:
         result.value = self.pipeline.read(result.batch)
         if self.keys_of is not None:
             result.keys = self.keys_of(result.batch, result.value)
+
+    def _without_leaks(self, results: Iterator[Result]) -> Iterator[Result]:
+        """If padding changes the model's outputs, only rows of one length share a batch."""
+        row_check = self.calibrator.row_check
+        for result in results:
+            batch, read, keys = result.batch, result.value, result.keys
+            if result.error or not (groups := row_check.groups(batch, read)):
+                yield result
+                continue
+            for group in groups:
+                alike = Result(batch._replace(rows=positions(batch.rows)[group]))
+                if type(read) is list:
+                    alike.value = take(read, group)
+                    alike.keys = None if keys is None else keys[group]
+                    yield alike
+                else:
+                    yield from self._stage(self._read, iter([alike]), 0)
 
     def _load(self, result: Result) -> None:
         result.value = self.pipeline.start(result.batch, result.value)
@@ -267,6 +296,8 @@ class Engine:
         # Not inference_mode, whose tensors would break a model that caches them and trains later.
         with self.eval_mode, torch.set_grad_enabled(False):
             output = self.caller(inputs)
+        if self._names_columns and type(output) is not torch.Tensor:
+            output = apply(_by_column, output, is_values, "output")
         return output if labels is None else (output, *labels.values)
 
     def _leaves(self, batch: BatchRef, output: Any) -> list[Any]:
@@ -279,7 +310,7 @@ class Engine:
     def _batching(self, block: Block) -> Batching:
         """How to cut a block: as the user or a loader says, as the task knows, or by probes."""
         source, task = block.source, self.task
-        if task.takes_raw_rows and not (self.options.batch_size or block.batch_size):
+        if task.takes_raw_rows and not (self.options.batch_size or source.is_prepared):
             lengths = functools.partial(self._lengths, source)
             # Rows that are at hand can be read once more for next to nothing.
             if source.is_deterministic and lengths(slice(0, min(len(source), 2))) is not None:
@@ -325,6 +356,13 @@ class _Labels:
 
 def _call_whole(task: Task, inputs: Any) -> Any:
     return task(inputs)
+
+
+def _by_column(leaf: Any) -> Any:
+    """A frame that the model returns, as a mapping of its columns."""
+    if frames.is_tabular(leaf) and frames.is_frame(frame := frames.wrap(leaf)):
+        return {str(column.name): column.to_native() for column in frame.iter_columns()}
+    return leaf
 
 
 def _use_cores(cores: int) -> None:

@@ -14,7 +14,7 @@ from torchferry._convert.arrays import Array
 from torchferry._data.blocks import Block
 from torchferry._data.plan import own_rows
 from torchferry._data.source import BatchRef
-from torchferry._model.compare import agree, rounding_of
+from torchferry._model.compare import agree
 from torchferry._model.identity import Identity, identity_of
 from torchferry._model.optimized import optimizations_in
 from torchferry._model.probe import probe_context
@@ -100,7 +100,7 @@ class Job:
 
         def counted() -> Iterator[Block]:
             for block in blocks:
-                self.rows = max(self.rows, block.start + len(block.source))
+                self.rows = max(self.rows, block.start + block.rows)
                 yield block
 
         def select(block: Block, rows: Index, progress: Progress) -> Index:
@@ -132,7 +132,8 @@ class Job:
         saving, record = self.saving, self.earlier.record
         if saving is None or saving.command is None:
             return
-        if record["input"] not in ("", saving.command.input_name) and saving.resume != "force":
+        is_renamed = record["input"] not in ("", saving.command.input_name)
+        if is_renamed and saving.resume != "force":
             index, found = KeyIndex(self.earlier.parts), 0
             for block in blocks:
                 for rows in own_rows(block, self.strategy):
@@ -249,7 +250,7 @@ class Job:
             spec, leaves = self.engine.probe(batch)
             return self._in_order(self.kind.outputs_of(spec, Result(batch, leaves)))
 
-        tolerance = rounding_of(self.engine.task.modules, self.engine.options.autocast)
+        tolerance = self.engine.calibrator.row_check.tolerance()
         with probe_context(), suppress(Exception):
             before = digest(rng.state())
             first = recomputed()

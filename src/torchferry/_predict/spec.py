@@ -1,7 +1,6 @@
 """`OutputSpec`: the structure, shapes and dtypes of a model's output, checked for each batch."""
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -64,6 +63,7 @@ class OutputSpec:
             output, lambda part: is_rows.get(id(part)) or is_column(part), "output"
         )
         self.paths = _spec.paths(self.tree)
+        self._columns = [_column_names(leaf) for leaf in leaves]
         self.leaf_specs: list[LeafSpec] = []
         try:
             for leaf, path in zip(leaves, self.paths, strict=True):
@@ -86,6 +86,11 @@ class OutputSpec:
         values: list[Any] = []
         try:
             for leaf, spec in zip(leaves, self.leaf_specs, strict=True):
+                names = self._columns[len(values)]
+                if names and _column_names(leaf) not in (None, names):
+                    found = _column_names(leaf)
+                    message = f"has the columns {found} in one batch and {names} in another."
+                    raise LeafError(ValueError, f"{message} Give all the same, in one order.")
                 is_done = type(leaf) is list and spec.kind == "list"
                 values.append(_conformed(leaf if is_done else _normalized(leaf), spec, rows))
         except LeafError as error:
@@ -100,6 +105,11 @@ class OutputSpec:
         if not self._has_label:
             return f"output{path}"
         return f"data{path}" if path[0] else f"output{type(path)(path[1:])}"
+
+
+def _column_names(leaf: Any) -> list[Any] | None:
+    is_frame = frames.is_tabular(leaf) and frames.is_frame(frames.wrap(leaf))
+    return list(frames.wrap(leaf).columns) if is_frame else None
 
 
 def _normalized(leaf: Any) -> Any:
@@ -165,11 +175,9 @@ def _guess_rows(path: Path, part: Any) -> bool:
     inside = [leaf for leaf in _spec.split(part, is_column)[0] if rows_in(leaf) is not None]
     could_be_fields = inside and all(rows_in(leaf) == len(part) for leaf in inside)
     if type(part) is list and len(part) > 1 and could_be_fields:
-        warnings.warn(
+        raise ValueError(
             f"output{path} has as many items as the batch has rows, and so has each of its items. "
-            f"It is read as {'rows' if is_records(part) else 'fields'}. Return ferry.Rows(values) "
-            "for one value a row, or a tuple for fields.",
-            stacklevel=2,
+            "Return ferry.Rows(values) for one value a row, or a tuple for fields."
         )
     return is_records(part)
 

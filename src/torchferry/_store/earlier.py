@@ -31,6 +31,7 @@ class Saving(NamedTuple):
     progress: bool | None
     reuses_finished: bool = False
     command: Command | None = None
+    is_trial: bool = False  # Any later job may replace a trial, or go on from it.
 
     @property
     def has_keys(self) -> bool:
@@ -89,7 +90,8 @@ def find_earlier(
         "out": space.state_of_out(),
         "reuses_out": finished is not None,
         "is_mixed": before.get("is_mixed", False),
-        "input": before.get("input", command.input_name),
+        "is_trial": saving.is_trial,
+        "input": "" if before.get("is_trial") else before.get("input", command.input_name),
         "notes": command.notes,
         "contents": finished.record["contents"] if finished else {},
     }
@@ -114,6 +116,8 @@ def _unfinished(
         if not stored.record["has_keys"]:
             raise saving.refusal("it was begun without resume=True, so its rows cannot be checked")
         if reason := _what_changed(identity, stored):
+            if stored.record["is_trial"]:
+                return None
             raise saving.refusal(reason)
     return stored._replace(parts=parts)
 
@@ -129,7 +133,8 @@ def _finished(saving: Saving, identity: Identity) -> Stored | None:
             f"Pass {option('resume', False)} to replace it."
         )
     if stored and saving.resume != "force" and (reason := _what_changed(identity, stored)):
-        saving.give_up_finished(reason)
+        if not stored.record["is_trial"]:
+            saving.give_up_finished(reason)
         return None
     return stored
 

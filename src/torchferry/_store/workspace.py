@@ -102,6 +102,12 @@ class Workspace:
         """The records of the unfinished and the finished job, unchecked."""
         return [record for path in (self._record, self.sidecar) if (record := _read(path).record)]
 
+    def holds_real_work(self) -> bool:
+        """Whether `out`, or unfinished work on it, is anything but a trial."""
+        if (self.folder / "run.json").exists() or (self.out.exists() and not self.finished()):
+            return True
+        return not all(record["is_trial"] for record in self.records())
+
     def digests(self, result: Path) -> dict[str, str]:
         """A hash of a result's file, or of each file in its folder."""
         if result.is_dir():
@@ -139,7 +145,10 @@ class Workspace:
     def keep_out(self, record: dict[str, Any]) -> None:
         """End a run that has found `out` up to date."""
         before = _read(self.sidecar).record
-        if any(record[key] != before[key] for key in ("identities", "input", "notes", "is_mixed")):
+        if any(
+            record[key] != before[key]
+            for key in ("identities", "input", "notes", "is_mixed", "is_trial")
+        ):
             self.write_record(record | {"files": before["files"]}, self.sidecar)
         self.clear()
 

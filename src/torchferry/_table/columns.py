@@ -37,28 +37,45 @@ def with_columns(frame: "frames.Frame", names: list[Any]) -> "frames.Frame":
     return frame.select(names)
 
 
-def select(frame: "frames.Frame", inputs: Inputs, missing: Missing, is_prepared: bool) -> Any:
+def select(frame: "frames.Frame", inputs: Inputs, missing: Missing, gaps: str) -> Any:
     """What `inputs` names. A gap that the model could not be shown is filled, and noted.
 
-    `prepare` may deal with gaps itself, so it gets all but those in a column of text.
+    `gaps` says which fail their rows: "any" but those among floats, those in "text", or "none".
     """
     if isinstance(inputs, Mapping):
-        return {key: select(frame, part, missing, is_prepared) for key, part in inputs.items()}
+        return {key: select(frame, part, missing, gaps) for key, part in inputs.items()}
     if isinstance(inputs, tuple):
-        return tuple(select(frame, part, missing, is_prepared) for part in inputs)
-    if not isinstance(inputs, list):
-        column = frame.get_column(inputs)  # type: ignore[arg-type]
-        if column.null_count() and _holds_text(column):
-            missing[missing_text(inputs)] = column.is_null().to_numpy()
-            return column.fill_null("").to_native()
-        return (column if is_prepared else _filled(column, missing)).to_native()
-    frame = with_columns(frame, inputs)
-    columns = [] if is_prepared else [c for c in frame.iter_columns() if c.null_count()]
-    has_floats = bool(columns) and any(dtype.is_float() for dtype in frame.schema.values())
-    for column in columns:
-        if not (has_floats and frames.kind_of(column) == "number"):
+        return tuple(select(frame, part, missing, gaps) for part in inputs)
+    is_column = not isinstance(inputs, list)
+    frame = with_columns(frame, names_in(inputs))
+    with_gaps = [column for column in frame.iter_columns() if column.null_count()]
+    has_floats = bool(with_gaps) and any(dtype.is_float() for dtype in frame.schema.values())
+    for column in with_gaps:
+        if _holds_text(column) and (is_column or gaps != "none"):
+            missing[missing_text(column.name)] = column.is_null().to_numpy()
+            frame = frame.with_columns(column.fill_null(""))
+        elif gaps == "any" and not (has_floats and frames.kind_of(column) == "number"):
             frame = frame.with_columns(_filled(column, missing))
-    return frame.to_native()
+    return (next(frame.iter_columns()) if is_column else frame).to_native()
+
+
+def with_named_index(kept: "frames.Frame", data: "frames.Frame") -> "frames.Frame":
+    """A file has no index, so the named levels of pandas' come first among its columns."""
+    if not data.implementation.is_pandas_like():
+        return kept
+    names = [n for n in data.to_native().index.names if n is not None and n not in kept.columns]
+    return frames.wrap(kept.to_native().reset_index(names)) if names else kept
+
+
+def check_same_order(kept: "frames.Frame", data: "frames.Frame") -> None:
+    """Refuse to join by position two pandas frames that have one index in different orders."""
+    if kept.implementation.is_pandas_like() and data.implementation.is_pandas_like():
+        ours, theirs = data.to_native().index, kept.to_native().index
+        if not ours.equals(theirs) and len(ours) == len(theirs) and theirs.isin(ours).all():
+            raise ValueError(
+                "keep has the data's index in another order, and rows are joined by position. "
+                "Pass keep.loc[data.index], or reset the index of both."
+            )
 
 
 def missing_text(name: object) -> str:

@@ -21,11 +21,13 @@ from torchferry._table.columns import (
     Inputs,
     Missing,
     as_arrow,
+    check_same_order,
     existing,
     missing_text,
     names_in,
     select,
     with_columns,
+    with_named_index,
 )
 from torchferry._table.failures import storable
 from torchferry.read._files import Files
@@ -41,12 +43,27 @@ class TableInput:
     Kept columns are either one frame in memory, `beside`, or come with each block of `files`.
     """
 
-    def __init__(self, data: Any, inputs: Inputs, keep: Any, engine: Engine) -> None:
+    def __init__(
+        self,
+        data: Any,
+        inputs: Inputs,
+        keep: Any,
+        engine: Engine,
+        limit: int | None = None,
+        is_saved: bool = False,
+    ) -> None:
+        is_table = (
+            isinstance(data, Table) or hasattr(data, "columns") or hasattr(data, "column_names")
+        )
+        if inputs is None and is_table:
+            inputs = engine.task.default_inputs
         inputs, keep = _as_names(inputs), _as_names(keep)
         if isinstance(keep, str) and keep != "*":
             raise TypeError(f"keep must be a list of names or a frame. Write keep=[{keep!r}].")
         self.inputs, self._engine = inputs, engine
-        self._is_prepared = engine.prepare is not None
+        self._is_saved = is_saved
+        # `prepare` may fill gaps itself, but not in text that was named as the input.
+        self._gaps = "any" if engine.prepare is None else "none" if inputs is None else "text"
         self.files: Table | None = None
         self.frame: frames.Frame | None = None  # The result in memory is a frame like this one.
         self.beside = _as_frame(keep) if frames.is_tabular(keep) else None
@@ -68,6 +85,10 @@ class TableInput:
             self.about_data = {"inputs": self.inputs} | self._blocks.about_data
         if self.beside is not None:
             self._take_beside(self.beside)
+        self._limit = limit
+        if limit is not None:
+            self.beside = None if self.beside is None else self.beside.head(limit)
+            self.rows = self.expected = None if self.rows is None else min(self.rows, limit)
         if len({*self.kept_names}) < len(self.kept_names):
             raise ValueError(f"keep names a column twice: {self.kept_names}.")
 
@@ -115,8 +136,17 @@ class TableInput:
 
     def blocks(self) -> Iterator[Block]:
         if self.files is not None:
-            return self._blocks_of_files(self.files)
-        return (block._replace(missing=self._missing) for block in self._blocks)
+            blocks = self._blocks_of_files(self.files)
+        else:
+            blocks = (block._replace(missing=self._missing) for block in self._blocks)
+        for block in blocks:
+            if self._limit is not None:
+                left = self._limit - block.start
+                kept = None if block.kept is None else block.kept.slice(0, left)
+                block = block._replace(limit=left, kept=kept)
+            yield block
+            if block.rows == block.limit:
+                return
 
     def _blocks_of_files(self, table: Table) -> Iterator[Block]:
         """A large table's pieces are dealt out, and a rank reads only its own."""
@@ -129,7 +159,7 @@ class TableInput:
             if owner in (None, strategy.rank):
                 columns, kept = piece.read()
                 missing = Missing()
-                selected = select(frames.wrap(columns), self.inputs, missing, self._is_prepared)
+                selected = select(frames.wrap(columns), self.inputs, missing, self._gaps)
                 source = engine.task.open(selected, engine.reading)
                 assert not isinstance(source, StreamSource)
                 same_encoding.check(source.encoding())
@@ -164,7 +194,7 @@ class TableInput:
             raise TypeError(f"A {type(data).__name__} has no columns to name. Give keep a frame.")
         if frames.is_tabular(data):
             self.inputs = "data"
-            return self._of_frame(frames.wrap(data).alias("data").to_frame(), [])
+            return self._of_frame(frames.wrap(data).alias("data").to_frame(), keep)
         if type(data) is list and _is_text_with_gaps(data):
             self._missing[missing_text("data")] = np.array([not isinstance(t, str) for t in data])
             return [text if isinstance(text, str) else "" for text in data]
@@ -177,7 +207,11 @@ class TableInput:
         if self.beside is None:
             names = [name for name in frame.columns if name not in used or _is_all(keep)]
             self.beside = with_columns(frame, existing(self._kept(keep, names), frame.columns))
-        return select(frame, self.inputs, self._missing, self._is_prepared)
+            if self._is_saved and (keep is None or _is_all(keep)):
+                self.beside = with_named_index(self.beside, frame)
+        else:
+            check_same_order(self.beside, frame)
+        return select(frame, self.inputs, self._missing, self._gaps)
 
     def _of_dataset(self, dataset: Any, keep: Any) -> Any:
         """Its Arrow table, unless it decodes or transforms the inputs. Those are read by row."""

@@ -1,6 +1,7 @@
 """One `predict_table`, from its options to its table."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -46,6 +47,7 @@ class TableOptions(NamedTuple):
     distributed: bool
     prefix: str | None = None
     command: Command | None = None
+    limit: int | None = None  # The rows of a trial.
 
 
 class Outcome(NamedTuple):
@@ -55,16 +57,22 @@ class Outcome(NamedTuple):
     rows: int
     reused: int
     failed: int
-    is_rewritten: bool = True
+    counts: Counter[str]  # The task's.
+    is_saved: bool = False
+    is_rewritten: bool = False
 
 
 def run_table(options: Options, data: Any, table_options: TableOptions) -> Outcome:
     saving = _saving(table_options, data, options.progress)
-    suffix = _suffix(table_options.out)
     failures = Failures(table_options.max_errors)
     strategy = choose_strategy(table_options.distributed, is_patient=True)
-    engine = Engine(options, strategy, allows_failures=failures.are_allowed)
-    table = TableInput(data, table_options.inputs, table_options.keep, engine)
+    if saving and saving.is_trial and strategy.on_rank_zero(saving.space.holds_real_work):
+        saving = None
+    suffix = _suffix(saving and table_options.out)
+    engine = Engine(options, strategy, allows_failures=failures.are_allowed, names_columns=True)
+    counts_before = engine.task.counts.copy()
+    inputs, keep, limit = table_options.inputs, table_options.keep, table_options.limit
+    table = TableInput(data, inputs, keep, engine, limit, is_saved=saving is not None)
     failures.total = table.rows
     layout = Layout(table.kept_names, table_options.prefix, failures.are_allowed)
     kind = TableResult(saving and saving.space)
@@ -85,13 +93,14 @@ def run_table(options: Options, data: Any, table_options: TableOptions) -> Outco
         kept.gather()
         export = Export(job, entries, kept, layout, keeper.form_of_no_rows())
         export.count_failures(failures)
-        outcome = Outcome(None, job.rows, job.reused, export.failed)
+        counts = sum(strategy.all_gather_object(engine.task.counts - counts_before), Counter[str]())
+        outcome = Outcome(None, job.rows, job.reused, export.failed, counts)
         if saving is None:
             return outcome._replace(table=table.as_result(export.to_arrow()))
         strategy.barrier()  # Publishing removes the logs, which the other ranks may be reading.
         is_rewritten = strategy.on_rank_zero(lambda: export.publish(saving, suffix))
     result = reopened(saving.space.out, suffix, export.schema)
-    return outcome._replace(table=result, is_rewritten=is_rewritten)
+    return outcome._replace(table=result, is_saved=True, is_rewritten=is_rewritten)
 
 
 def check_out(out: PathLike) -> None:
@@ -115,7 +124,8 @@ def _saving(options: TableOptions, data: Any, progress: bool | None) -> Saving |
         out = option("out", os.fspath(options.out))
         raise ValueError(f"{out} is one of the input's files. Give it another path.")
     space = Workspace(options.out)
-    return Saving(space, options.resume, progress, reuses_finished=True, command=options.command)
+    is_trial = options.limit is not None
+    return Saving(space, options.resume, progress, True, options.command, is_trial)
 
 
 class _Keeper:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torchferry._base.options import optional_integer
-from torchferry._data.iterable import check_is_batch, warn_if_rows_are_dropped
+from torchferry._data.iterable import check_is_batch, check_keeps_all_rows
 from torchferry._data.pipeline import InputPipeline
 from torchferry._data.resume import ResumableIterator
 from torchferry._data.source import Chunk, Shard, StreamSource
@@ -61,7 +61,7 @@ class Epochs:
         self._batches: Iterator[list[MicroBatch]] | None = None
         self._is_unchecked = pipeline.for_model
         if shard.mode != "lockstep":
-            warn_if_rows_are_dropped(source.traits)
+            check_keeps_all_rows(source.traits)
 
     def next_step(self) -> list[list[MicroBatch]]:
         """Return the batches of the next step, or none at the end of the epoch."""

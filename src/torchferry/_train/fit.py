@@ -134,7 +134,7 @@ def fit(
         valid_prepare = valid_prepare or prepare
         reading = Reading(bool(valid_prepare), columns=columns_used(valid_prepare))
         valid = batched(valid, size, reading, encoding)
-        encoding = encoding.after_prepare() if valid_prepare else encoding
+        encoding = SameEncoding("the first batch of valid") if valid_prepare else encoding
         place = caller.placer(same_encoding=encoding)
         pipeline = InputPipeline(parse_prepare(valid_prepare), place, caller.device)
         scored = supervised if valid_step is None else Supervised(caller, None)

@@ -1,5 +1,7 @@
 """`Task`, which is all that a prediction knows of a model, and the task of a plain module."""
 
+import functools
+from collections import Counter
 from typing import Any
 
 import torch
@@ -24,6 +26,13 @@ class Task:
     """Whether its results are known to depend on nothing but its identity and the row."""
     needs_watching = False
     """Whether it may run modules that are not among `modules`."""
+    default_inputs: Any = None
+    """What `inputs=` of `predict_table` is if it is not given, such as a prompt's columns."""
+
+    @functools.cached_property
+    def counts(self) -> Counter[str]:
+        """How many rows did something that the user should hear of, by a phrase for that."""
+        return Counter()
 
     def identity(self) -> dict[str, object]:
         """All that a row's result depends on besides the row, by name."""

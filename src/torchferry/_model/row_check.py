@@ -1,0 +1,190 @@
+"""`RowCheck`: a row's result must be the one that it has alone, whatever batch we put it in."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from torchferry import rng
+from torchferry._batch.digest import digest
+from torchferry._batch.index import count, positions
+from torchferry._batch.placing import copied, unmarked
+from torchferry._batch.ragged import Ragged
+from torchferry._batch.rows import Rows, is_leaf, rows_in
+from torchferry._convert import frames
+from torchferry._convert.arrays import Array
+from torchferry._convert.values import is_values
+from torchferry._data.pipeline import InputPipeline
+from torchferry._data.source import BatchRef, IndexedSource
+from torchferry._model.compare import agree
+from torchferry._model.probe import probe_context
+from torchferry.tree import _spec
+from torchferry.tree._nodes import node_of
+
+_CLEAR_PADDING = 0.8  # A row this much shorter than its neighbour shows any leak.
+_FLOAT32_ROUNDING = 1e-4
+
+
+class RowCheck:
+    """Runs a row alone and beside another, which shows rows that mix and padding that leaks.
+
+    `run(source, rows, again)` gives a probe's output, and `tolerance()` the model's rounding.
+    """
+
+    def __init__(
+        self,
+        pipeline: InputPipeline,
+        run: Callable[[IndexedSource, tuple[int, ...], bool], Any],
+        tolerance: Callable[[], float],
+        findings: "Findings",
+    ) -> None:
+        self._pipeline, self._run = pipeline, run
+        self.tolerance, self.findings = tolerance, findings
+
+    def check_source(self, source: IndexedSource) -> None:
+        """Raise if the model mixes rows. A loader's batches are the user's, and then stay whole."""
+        findings = self.findings
+        if findings.mixes_rows is None and len(source) > 1 and source.can_split():
+            # A near tie may round the other way for one row, but not for two.
+            others = (1, 0), (0, len(source) - 1)
+            findings.mixes_rows = self._mixes(source, (0, 1)) and any(
+                self._mixes(source, pair) for pair in others if pair != (0, 1)
+            )
+        if findings.mixes_rows and source.is_prepared:
+            source.keep_whole()
+        elif findings.mixes_rows:
+            raise ValueError(
+                "A row's output depends on the other rows of its batch, so the result would change "
+                "with the batch size. If the model takes another axis for the batch, as nn.GRU "
+                "does without batch_first=True, put the rows first. If you mean it to see groups "
+                "of rows, or one at a time, pass those as batches: ferry.Batches(data, size)."
+            )
+
+    def groups(self, batch: BatchRef, read: Any) -> list[Array]:
+        """If padding leaks, the groups of the batch's rows that need none. Otherwise nothing."""
+        if self.findings.leaks is False or count(batch.rows) < 2 or batch.source.is_prepared:
+            return []
+        if self.findings.leaks is None:
+            self._look_for_a_leak(batch, read)
+        by_shape: dict[object, list[int]] = {}
+        for number, row in enumerate(positions(batch.rows).tolist() if self.findings.leaks else ()):
+            by_shape.setdefault(self._shapes(batch.source, row, _row(read, number)), []).append(
+                number
+            )
+        return [np.array(group) for group in by_shape.values()] if len(by_shape) > 1 else []
+
+    def _mixes(self, source: IndexedSource, rows: tuple[int, int]) -> bool:
+        """Whether the second row changes beside the first, with no padding to blame."""
+        if len({self._shapes(source, row) for row in rows}) > 1:
+            rows = rows[-1], rows[-1]
+        return self._differs(source, rows, self.tolerance())
+
+    def _look_for_a_leak(self, batch: BatchRef, read: Any) -> None:
+        """Try the smallest row beside a larger one, whenever a batch has new extremes."""
+        source, findings = batch.source, self.findings
+        sizes = source.lengths(batch.rows) if source.varies else _sizes(read, count(batch.rows))
+        least, most = sizes.min(), sizes.max()
+        if least == most or (findings.least <= least and most <= findings.most):
+            return
+        rows = positions(batch.rows)
+        large = np.where(sizes >= min(2 * least + 1, most), sizes, np.inf).argmin()
+        pair = int(rows[large]), int(rows[sizes.argmin()])
+        shapes = [self._shapes(source, rows[n], _row(read, n)) for n in (large, sizes.argmin())]
+        # Texts of several lengths may have equally many tokens, which says nothing of others.
+        if shapes[0] != shapes[1] or least <= _CLEAR_PADDING * most:
+            findings.least, findings.most = min(findings.least, least), max(findings.most, most)
+        if shapes[0] != shapes[1]:
+            # To find a leak where there is none costs only time.
+            is_exact = self._pipeline.streams is None and self.tolerance() < 0.01
+            if self._differs(source, pair, _FLOAT32_ROUNDING if is_exact else self.tolerance()):
+                findings.leaks = True
+            elif least <= _CLEAR_PADDING * most:
+                findings.leaks = False
+
+    def _shapes(self, source: IndexedSource, row: int, read: Any = None) -> object:
+        """The shapes of a row that is prepared alone. A row that fails is like no other."""
+        prepare = None if source.is_prepared else self._pipeline.prepare
+        if not source.varies and (prepare is None or source.is_prepared):
+            return None
+        with probe_context(), suppress(Exception):
+            alone = source.take(np.array([row])) if read is None else read
+            leaves = _spec.split(unmarked(prepare(alone) if prepare else alone), is_values)[0]
+            return tuple(_shape(leaf) for leaf in leaves)
+        return row
+
+    def _differs(self, source: IndexedSource, rows: tuple[int, ...], tolerance: float) -> bool:
+        """Whether the last row's output is another alone. Not if the model samples, or raises."""
+
+        def last_rows(again: bool) -> list[tuple[Any, Any]]:
+            together, alone = (self._run(source, picked, again) for picked in (rows, rows[-1:]))
+            return list(_last_rows(together, alone, len(rows)))
+
+        with probe_context(), suppress(Exception):
+            pairs = last_rows(again=False)
+            if all(agree(*pair, tolerance) for pair in pairs):
+                return False
+            before = digest(rng.state())
+            return agree(pairs, last_rows(again=True), 0) and digest(rng.state()) == before
+        return False
+
+
+@dataclass
+class Findings:
+    """What the checks have shown so far. `None` is not known yet. A `Predictor` keeps it."""
+
+    mixes_rows: bool | None = None
+    leaks: bool | None = None
+    least: float = math.inf  # The sizes of rows between which no leak was found.
+    most: float = 0
+
+
+def _row(read: Any, number: Any) -> list[Any] | None:
+    """One row of a list of rows, which saves decoding it again."""
+    return [copied(read[number])] if type(read) is list else None
+
+
+def _last_rows(together: Any, alone: Any, rows: int) -> Iterator[tuple[Any, Any]]:
+    """For each part of an output that has rows, its last row in the batch and alone."""
+    if rows_in(together) == rows and rows_in(alone) == 1 and not frames.is_tabular(together):
+        yield _unwrapped(together[rows - 1]), _unwrapped(alone[0])
+    elif (node := node_of(type(together))) and type(alone) is type(together):
+        for pair in zip(node.split(together)[1], node.split(alone)[1], strict=False):
+            yield from _last_rows(*pair, rows)
+
+
+def _unwrapped(row: Any) -> Any:
+    return list(row) if isinstance(row, Ragged | Rows) else row
+
+
+def _shape(leaf: Any) -> object:
+    if isinstance(leaf, Ragged):
+        return leaf.values.shape
+    return np.shape(leaf) if is_values(leaf) else getattr(leaf, "shape", None)
+
+
+def _sizes(read: Any, rows: int) -> Array:
+    """How much each row of a batch holds before `prepare`, in any unit."""
+    sizes = np.zeros(rows)
+    for leaf in _spec.split(read, is_leaf)[0]:
+        columns = [leaf] if type(leaf) is list and len(leaf) == rows else []
+        if frames.is_tabular(leaf):
+            series = frames.series_of(frames.wrap(leaf))
+            columns = [each.to_list() for each in series if frames.kind_of(each) == "list"]
+        for column in columns:
+            sizes += [_size(value) for value in column]
+    return sizes
+
+
+def _size(value: Any) -> int:
+    """An array counts by its elements, an image by its pixels, and text or a list by length."""
+    total = 0
+    for leaf in _spec.split(value, is_values)[0]:
+        shape = getattr(leaf, "shape", getattr(leaf, "size", None))
+        if isinstance(shape, tuple):
+            total += math.prod(shape)
+        elif isinstance(leaf, str | bytes | list | tuple):
+            total += len(leaf)
+    return total
