@@ -10,6 +10,7 @@ import time
 from decimal import Decimal
 from pathlib import Path
 
+import duckdb
 import jobs
 import numpy as np
 import pandas as pd
@@ -28,7 +29,8 @@ from torchferry._table.writers import WRITERS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*rows failed:RuntimeWarning")
 
-NAMES = [f"out{suffix}" for suffix in WRITERS]
+FILES = [f"out{suffix}" for suffix in WRITERS]
+NAMES = [*FILES, "out/"]
 TALLY = Tally()
 
 
@@ -177,7 +179,7 @@ def test_an_out_that_was_edited_is_computed_afresh():
     assert outputs[-1] == 98 and seen >= 50
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", FILES)
 def test_what_is_kept_beside_the_result_is_private(name):
     Path(name).touch(0o640)
     hidden = Path(f".{name}.torchferry")
@@ -348,3 +350,37 @@ def test_a_deleted_row_leaves_no_trace_in_the_types():
     ferry.predict_table(parse, numbers(), inputs="x", out="out.parquet", resume=True)
     ferry.predict_table(parse, numbers(49), inputs="x", out="out.parquet", resume=True)
     assert pq.read_schema("out.parquet") == pa.schema({"id": pa.string(), "n": pa.int64()})
+
+
+def test_a_folder_of_parts_follows_the_input_and_links_what_is_unchanged():
+    def inodes():
+        return [path.stat().st_ino for path in sorted(Path("out").iterdir())]
+
+    os.mkdir("in")
+    pq.write_table(numbers(30), "in/b.parquet", row_group_size=20)
+    pq.write_table(numbers(40)[30:], "in/c.parquet")
+    run(data=ferry.read.table("in"), out="out/")
+    before = inodes()
+    assert [pq.read_metadata(path).num_rows for path in sorted(Path("out").iterdir())] == [
+        20,
+        10,
+        10,
+    ]
+    pq.write_table(numbers(45)[40:], "in/a.parquet")
+    pq.write_table(numbers(39)[30:], "in/c.parquet")
+    outputs, seen = run(data=ferry.read.table("in"), out="out/")
+    assert inodes()[1:3] == before[:2] and seen <= 5 + PROBED
+    assert outputs == [2 * n for n in (*range(40, 45), *range(39))]
+    assert pd.read_parquet("out")["output"].tolist() == outputs
+    assert [row[1] for row in duckdb.sql("from 'out/*.parquet'").fetchall()] == outputs
+    assert run(data=ferry.read.table("in"), out="out/") == (outputs, 2)
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_folder_that_holds_anything_else_is_refused(resume):
+    assert run(data=numbers(0), out="out/", resume=resume)[0] == []
+    with pytest.raises(ValueError, match="input's files"):
+        run(data=ferry.read.table("out"), out="out/", resume=resume)
+    pq.write_table(numbers(), "out/part-0.parquet")
+    with pytest.raises(FileExistsError, match=r"part-0\.parquet"):
+        run(out="out/", resume=resume)

@@ -1,5 +1,6 @@
 """`Store`: the outputs of rows, found by their keys."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -59,6 +60,11 @@ def append_rows(
     ]
     about = about | {"rows": len(places), "first": int(places[0]), "forms": list(forms)}
     return log.append(path, about, [*sections, *payload])
+
+
+def rows_in(nbytes: int, bytes_a_row: float) -> int:
+    """About how many rows take this much memory. As a power of two, it seldom varies by run."""
+    return int(2 ** max(math.floor(math.log2(nbytes / max(bytes_a_row, 1))), 0))
 
 
 def places_in(part: Part) -> Array:
@@ -127,11 +133,10 @@ class Store:
         if self._path is not None:
             self._path.unlink(missing_ok=True)
 
-    def rows_in(self, nbytes: int) -> int:
-        """About how many rows take this much memory, as a power of two."""
+    def bytes_a_row(self) -> float:
+        """How large an output is, on average."""
         filled = [part.about for part in self.parts if part.about["nbytes"]]
-        rows, size = (sum(about[key] for about in filled) for key in ("rows", "nbytes"))
-        return int(1 << max(nbytes * max(rows, 1) // max(size, 1), 1).bit_length() - 1)
+        return float(sum(a["nbytes"] for a in filled) / max(sum(a["rows"] for a in filled), 1))
 
     def arrange(self, written: list[Part], rows: int) -> Array:
         """The entry of each row of the result, given the parts that all ranks have written."""

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from torchferry._convert.devices import default_device, is_accelerator, ranks_share_devices
 
+RENDEZVOUS = "TORCHFERRY_RENDEZVOUS"  # The command sets it for the ranks that it starts.
 _PATIENCE = timedelta(days=365)
 _host_groups: dict[Any, Any] = {}
 
@@ -67,7 +68,8 @@ def init(*, timeout: float | None = None) -> None:
         if not ranks_share_devices() and own != "gloo" and dist.is_backend_available(own):
             backend = f"cpu:gloo,{device.type}:{own}"
     limit = timedelta(seconds=timeout) if timeout else dist.default_pg_timeout
-    store, number, size = next(rendezvous("env://", timeout=limit))
+    address = os.environ.get(RENDEZVOUS, "env://")
+    store, number, size = next(rendezvous(address, rank(), world_size(), timeout=limit))
     # The launcher's store outlives a restart, and still holds the addresses of the dead ranks.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     dist.init_process_group(

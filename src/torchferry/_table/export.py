@@ -1,6 +1,6 @@
 """`Export`: join the stored outputs with the kept columns, in input order."""
 
-from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,16 +10,16 @@ import xxhash
 from torchferry._base.messages import option
 from torchferry._convert.arrays import Array
 from torchferry._predict.job import Job
-from torchferry._store.earlier import Saving
 from torchferry._store.keys import has_content
-from torchferry._store.store import append_rows
+from torchferry._store.store import append_rows, rows_in
 from torchferry._table.failures import Failures, message_of
 from torchferry._table.kept import KeptColumns
 from torchferry._table.outputs import ERROR, FAILED, NOTHING, conformed, serialized, widened
-from torchferry._table.writers import WRITERS
 
 _CHUNK_ROWS, _CHUNK_BYTES = 2**18, 2**25
 _PREFIX = "predicted_"
+
+Span = tuple[int, int]
 
 
 class Layout(NamedTuple):
@@ -75,6 +75,10 @@ class Export:
         is_bad = [form == FAILED or n in self._misfits for n, form in enumerate(self._forms)]
         self._is_failed = np.array(is_bad, bool)[self._form_of_row]
         self.failed = int(self._is_failed.sum())
+        self._row_bytes = job.store.bytes_a_row()
+        self._chunk_rows = min(
+            rows_in(_CHUNK_BYTES, self._row_bytes + kept.bytes_a_row()), _CHUNK_ROWS
+        )
 
     def count_failures(self, failures: Failures) -> None:
         """Raise if too many rows have failed."""
@@ -88,54 +92,35 @@ class Export:
             failures.settle(len(self._entries), self.failed, first, message, warns=warns)
 
     def to_arrow(self) -> pa.Table:
-        tables = (self._table(*span, self._output_columns(*span)) for span in self._chunks())
+        tables = (self.table(*span)[0] for span in self.chunks(0, len(self._entries)))
         return pa.concat_tables([self.schema.empty_table(), *tables])
 
-    def publish(self, saving: Saving, suffix: str) -> bool:
-        """Replace `out`, unless it has this content already. Returns whether it was replaced."""
-        job, space = self._job, saving.space
-        record = job.final_record()
-        if saving.has_keys:
-            contents = {"": self._digest(0, len(self._entries))}
-            is_reused = job.reused + self.failed >= job.rows and not job.earlier.has_unfinished
-            if is_reused and contents == record["contents"]:
-                space.keep_out(record)
-                return False
-            record["contents"] = contents
-        WRITERS[suffix](space.draft, self.schema, self._recorded_tables(saving, suffix))
-        if saving.has_keys:
-            space.write_record(record | {"files": space.digests(space.draft)}, space.draft_sidecar)
-        space.publish()
-        return True
+    def chunks(self, first: int, end: int) -> list[Span]:
+        """These rows in runs that fit in memory."""
+        return [(at, min(at + self._chunk_rows, end)) for at in range(first, end, self._chunk_rows)]
 
-    def _recorded_tables(self, saving: Saving, suffix: str) -> Iterator[pa.Table]:
-        """Each chunk of the table, after its keys have gone to the draft of the sidecar."""
-        for number, (start, stop) in enumerate(self._chunks()):
-            outputs = self._output_columns(start, stop)
-            if saving.has_keys:
-                about: dict[str, Any] = {"nbytes": outputs.nbytes}
-                if suffix == ".parquet":  # It holds the outputs exactly.
-                    columns = dict(zip(outputs.column_names, self._names, strict=False))
-                    about |= {"file": "", "row_group": number, "columns": columns}
-                payload = [] if suffix == ".parquet" else [serialized(outputs)]
-                used, form_of_row = np.unique(self._form_of_row[start:stop], return_inverse=True)
-                forms = [FAILED if n in self._misfits else self._forms[n] for n in used]
-                places, keys = np.arange(start, stop), self._keys(start, stop)
-                path = saving.space.draft_sidecar
-                append_rows(path, places, keys, forms, form_of_row, about, payload)
-            yield self._table(start, stop, outputs)
-
-    def _chunks(self) -> Iterator[tuple[int, int]]:
-        size = min(self._store.rows_in(_CHUNK_BYTES), _CHUNK_ROWS)
-        while size > 1 and size * self._kept.bytes_a_row() > _CHUNK_BYTES:
-            size //= 2
-        rows = len(self._entries)
-        return ((start, min(start + size, rows)) for start in range(0, rows, size))
-
-    def _table(self, start: int, stop: int, outputs: pa.Table) -> pa.Table:
+    def table(self, start: int, stop: int) -> tuple[pa.Table, pa.Table]:
+        """These rows, and the columns of their outputs under their own names."""
+        outputs = self._output_columns(start, stop)
         errors = [self._errors(start, stop)] if self._has_errors else []
         columns = [*self._kept.rows(start, stop), *outputs.columns, *errors]
-        return pa.table(columns, schema=self.schema)
+        return pa.table(columns, schema=self.schema), outputs
+
+    def record(self, path: Path, span: Span, where: dict[str, Any] | pa.Table) -> None:
+        """Add these rows' keys to a sidecar, with their outputs or where Parquet holds those."""
+        start, stop = span
+        about: dict[str, Any] = {"nbytes": round(self._row_bytes * (stop - start))}
+        if isinstance(where, dict):
+            about |= where | {"columns": dict(zip(self._outputs.names, self._names, strict=False))}
+        payload = [] if isinstance(where, dict) else [serialized(where)]
+        used, form_of_row = np.unique(self._form_of_row[start:stop], return_inverse=True)
+        forms = [FAILED if number in self._misfits else self._forms[number] for number in used]
+        places = np.arange(start, stop)
+        append_rows(path, places, self._keys(start, stop), forms, form_of_row, about, payload)
+
+    def is_among_first(self, entries: int, start: int, stop: int) -> bool:
+        """Whether all of these rows that have an output have one of the store's first entries."""
+        return bool((self._is_failed[start:stop] | (self._entries[start:stop] < entries)).all())
 
     def _output_columns(self, start: int, stop: int) -> pa.Table:
         good = np.flatnonzero(~self._is_failed[start:stop])
@@ -163,14 +148,14 @@ class Export:
         keys[~has_content(keys) | self._is_failed[start:stop]] = 0
         return keys
 
-    def _digest(self, first: int, end: int) -> str:
-        """Equal for two tables of one job that have the same content."""
+    def digest(self, first: int, end: int) -> str:
+        """Equal for two runs of rows of one job that have the same content and chunks."""
         digest = xxhash.xxh3_128(self.schema.serialize())
         digest.update(self._kept.digest(first, end).encode())
-        for start in range(first, end, _CHUNK_ROWS):
-            stop = min(start + _CHUNK_ROWS, end)
+        for start, stop in self.chunks(first, end):
             digest.update(self._keys(start, stop).data)
-            digest.update(str(self._errors(start, stop).drop_null().to_pylist()).encode())
+            messages = self._errors(start, stop).drop_null().to_pylist() if self.failed else []
+            digest.update(str((stop - start, messages)).encode())
         return digest.hexdigest()
 
 

@@ -1,5 +1,6 @@
 """`KeptColumns`: what goes beside the outputs, from when it is read until the table is written."""
 
+import bisect
 from collections.abc import Iterator
 
 import pyarrow as pa
@@ -26,8 +27,12 @@ class KeptColumns:
         self._table = None if saving is None and table.joins_kept else table.kept_table
         self.schema = pa.schema([]) if self._table is None else self._table.schema
         self._parts: list[Part] = []
+        self._is_of_files = table.files is not None
+        self.starts: list[int] = []  # The first row of each piece of the input's files.
 
     def add(self, block: Block) -> None:
+        if self._is_of_files and block.rows and self._strategy.rank == (block.owner or 0):
+            self.starts.append(block.start)
         if block.kept is None:
             return
         self.schema = block.kept.schema.remove_metadata()
@@ -38,9 +43,10 @@ class KeptColumns:
 
     def gather(self) -> None:
         """Learn of the other ranks' blocks."""
-        everyone = self._strategy.all_gather_object(self._parts)
-        parts = (part for own in everyone for part in own)
-        self._parts = sorted(parts, key=lambda part: part.about["first"])
+        everyone = self._strategy.all_gather_object((self.starts, self._parts))
+        self.starts = sorted(start for starts, _ in everyone for start in starts)
+        parts = (part for _, own in everyone for part in own)
+        self._parts = sorted(parts, key=_first_row)
 
     def bytes_a_row(self) -> float:
         if self._table is not None:
@@ -71,10 +77,13 @@ class KeptColumns:
         return digest.hexdigest()
 
     def _overlapping(self, start: int, stop: int) -> Iterator[tuple[int, Part]]:
-        for part in self._parts:
-            first = part.about["first"]
-            if first < stop and start < first + part.about["rows"]:
-                yield first, part
+        low = bisect.bisect_right(self._parts, start, key=_first_row) - 1
+        high = bisect.bisect_left(self._parts, stop, key=_first_row)
+        return ((_first_row(part), part) for part in self._parts[max(low, 0) : high])
+
+
+def _first_row(part: Part) -> int:
+    return int(part.about["first"])
 
 
 def _digest(data: pa.Buffer | bytes) -> str:

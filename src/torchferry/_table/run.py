@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,7 @@ from torchferry._table.outputs import (
     take_leaves,
     widened,
 )
+from torchferry._table.publish import FOLDER, check_folder, publish
 from torchferry._table.writers import WRITERS, check_writable, reopened
 from torchferry.read._table import Table
 
@@ -69,6 +71,7 @@ def run_table(options: Options, data: Any, table_options: TableOptions) -> Outco
     if saving and saving.is_trial and strategy.on_rank_zero(saving.space.holds_real_work):
         saving = None
     suffix = _suffix(saving and table_options.out)
+    file_format = ".parquet" if suffix == FOLDER else suffix
     engine = Engine(options, strategy, allows_failures=failures.are_allowed, names_columns=True)
     counts_before = engine.task.counts.copy()
     inputs, keep, limit = table_options.inputs, table_options.keep, table_options.limit
@@ -84,10 +87,10 @@ def run_table(options: Options, data: Any, table_options: TableOptions) -> Outco
         def blocks() -> Iterator[Block]:
             for block in table.blocks():
                 kept.add(block)
-                check_writable(suffix, kept.schema)
+                check_writable(file_format, kept.schema)
                 yield block._replace(kept=None)
 
-        keeper = _Keeper(job, failures, layout, suffix)
+        keeper = _Keeper(job, failures, layout, file_format)
         entries = job.compute(blocks(), table.expected, keeper.keep)
         table.check_rows(job.rows)
         kept.gather()
@@ -97,22 +100,29 @@ def run_table(options: Options, data: Any, table_options: TableOptions) -> Outco
         outcome = Outcome(None, job.rows, job.reused, export.failed, counts)
         if saving is None:
             return outcome._replace(table=table.as_result(export.to_arrow()))
-        strategy.barrier()  # Publishing removes the logs, which the other ranks may be reading.
-        is_rewritten = strategy.on_rank_zero(lambda: export.publish(saving, suffix))
-    result = reopened(saving.space.out, suffix, export.schema)
+        is_rewritten = publish(job, export, suffix, kept.starts)
+    result = reopened(saving.space.out, file_format, export.schema)
     return outcome._replace(table=result, is_saved=True, is_rewritten=is_rewritten)
 
 
 def check_out(out: PathLike) -> None:
+    if _suffix(out) == FOLDER:
+        return check_folder(Path(out))
     if _suffix(out) not in WRITERS:
         formats = ", ".join(WRITERS)
-        raise ValueError(f"{option('out', os.fspath(out))} must end in one of {formats}.")
+        raise ValueError(
+            f"{option('out', os.fspath(out))} must end in one of {formats}, or in / for a folder "
+            "of Parquet files."
+        )
     if os.path.isdir(out):
         raise FileExistsError(f"The folder {os.fspath(out)!r} is in the way of the file.")
+    return None
 
 
 def _suffix(out: PathLike | None) -> str:
-    return "" if out is None else os.path.splitext(out)[1].lower()
+    if out is None:
+        return ""
+    return FOLDER if os.fspath(out).endswith(FOLDER) else os.path.splitext(out)[1].lower()
 
 
 def _saving(options: TableOptions, data: Any, progress: bool | None) -> Saving | None:
@@ -120,12 +130,17 @@ def _saving(options: TableOptions, data: Any, progress: bool | None) -> Saving |
     if options.out is None:
         return None
     check_out(options.out)
-    if isinstance(data, Table) and data._reads(options.out):
+    if isinstance(data, Table) and _holds_input(options.out, data):
         out = option("out", os.fspath(options.out))
-        raise ValueError(f"{out} is one of the input's files. Give it another path.")
+        raise ValueError(f"{out} is one of the input's files, or holds one. Give it another path.")
     space = Workspace(options.out)
     is_trial = options.limit is not None
     return Saving(space, options.resume, progress, True, options.command, is_trial)
+
+
+def _holds_input(out: PathLike, table: Table) -> bool:
+    folders = {file.path.resolve().parent for file in table._files}
+    return table._reads(out) or Path(out).resolve() in folders
 
 
 class _Keeper:

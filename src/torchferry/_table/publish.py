@@ -1,0 +1,120 @@
+"""Write a table as one file, or as a folder of Parquet parts, and put it in the place of `out`."""
+
+import itertools
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow as pa
+
+from torchferry._base.files import file_digest, sync
+from torchferry._base.messages import option
+from torchferry._predict.job import Job
+from torchferry._table.export import Export, Span
+from torchferry._table.writers import WRITERS
+
+FOLDER = "/"
+
+_PART_ROWS = 2**16  # Of data that does not come in row groups.
+_PART_NAME = "part-{:07}-ferry.parquet"
+_PART_PATTERN = re.compile(r"part-\d+-ferry\.parquet")
+
+
+def check_folder(out: Path) -> None:
+    """Raise if replacing this folder would lose anything but an earlier result."""
+    if out.exists() and not out.is_dir():
+        raise FileExistsError(f"The file {str(out)!r} is in the way of the folder.")
+    if others := [path.name for path in out.glob("*") if not _PART_PATTERN.fullmatch(path.name)]:
+        raise FileExistsError(
+            f"{out} holds {min(others)!r}, which is not part of a result and would be lost. "
+            f"Give {option('out')} a new or empty folder."
+        )
+
+
+def publish(job: Job, export: Export, suffix: str, starts: list[int]) -> bool:
+    """Replace `out`, unless it has this content already. Returns whether it was replaced.
+
+    A folder gets a part for each of the rows `starts`. The ranks write them in turn, and a part
+    that the earlier result has is linked.
+    """
+    assert job.saving is not None
+    space, strategy, record = job.saving.space, job.strategy, job.earlier.record
+    files = {"": (0, job.rows)}
+    if suffix == FOLDER:
+        bounds = itertools.pairwise([*(starts or range(0, job.rows, _PART_ROWS) or [0]), job.rows])
+        files = {_PART_NAME.format(number): span for number, span in enumerate(bounds)}
+    own = dict(list(files.items())[strategy.rank :: strategy.world_size])
+    # What each file holds, and the file of the earlier result that holds the same.
+    contents = {name: export.digest(*span) for name, span in own.items() if job.saving.has_keys}
+    finished = sum(part.about["rows"] for part in job.earlier.parts if part.home == space.sidecar)
+    earlier = {content: name for name, content in record["contents"].items()}
+    twins = {
+        name: earlier[content]
+        for name, content in contents.items()
+        if content in earlier and export.is_among_first(finished, *own[name])
+    }
+    is_same = len(files) == len(record["contents"]) and all(twins.get(n) == n for n in own)
+    if all(strategy.all_gather_object(is_same)):
+        strategy.on_rank_zero(lambda: space.keep_out(job.final_record()))
+        return False
+
+    sidecar = space.scratch / f"sidecar-{strategy.rank}" if job.saving.has_keys else None
+    if suffix == FOLDER:
+        space.draft.mkdir(exist_ok=True)
+    digests = {}
+    for name, span in own.items():
+        twin = space.out / twins[name] if name in twins else None
+        _write(export, span, space.draft, name, ".parquet" if name else suffix, sidecar, twin)
+        sync(space.draft / name)
+        digests[name] = file_digest(space.draft / name) if sidecar else ""
+    everyone = strategy.all_gather_object((contents, digests))
+
+    def replace_out() -> None:
+        if suffix == FOLDER:
+            check_folder(space.out)
+        if sidecar is not None:
+            with space.draft_sidecar.open("wb") as whole:
+                for path in sorted(space.scratch.glob("sidecar-*")):
+                    with path.open("rb") as file:
+                        shutil.copyfileobj(file, whole)
+            found = {
+                key: {name: value for rank in everyone for name, value in rank[number].items()}
+                for number, key in enumerate(("contents", "files"))
+            }
+            space.write_record(job.final_record() | found, space.draft_sidecar)
+        space.publish()
+
+    strategy.on_rank_zero(replace_out)
+    return True
+
+
+def _write(
+    export: Export,
+    span: Span,
+    draft: Path,
+    name: str,
+    suffix: str,
+    sidecar: Path | None,
+    twin: Path | None,
+) -> None:
+    """Write one file, or link its twin, and add the keys of its rows to the sidecar."""
+    chunks = export.chunks(*span)
+
+    def tables() -> Iterator[pa.Table]:
+        for chunk in chunks:
+            table, outputs = export.table(*chunk)
+            if sidecar is not None and suffix != ".parquet":
+                export.record(sidecar, chunk, outputs)
+            yield table
+
+    if twin is not None:
+        with suppress(OSError):  # Some file systems have no links.
+            os.link(twin, draft / name)
+    if not (draft / name).exists():
+        WRITERS[suffix](draft / name, export.schema, tables())
+    if sidecar is not None and suffix == ".parquet":  # It holds the outputs exactly.
+        for number, chunk in enumerate(chunks):
+            export.record(sidecar, chunk, {"file": name, "row_group": number})
