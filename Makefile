@@ -60,6 +60,6 @@ test-python3.13: PYTHON = python3.13
 
 $(OTHERS): test-%:
 	test -x .venv-$*/bin/python || $(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/python -m pip install --quiet $(PINS) -r requirements/test.in -e '.[plot,hdf5,tensorboard,tables,images,audio,openvino]'
+	.venv-$*/bin/python -m pip install --quiet $(PINS) -r requirements/test.in -e '.[plot,hdf5,tensorboard,tables,images,audio,openvino,tasks]'
 	$(TEST_ENV) .venv-$*/bin/python $(PYTEST) $(ARGS)
 	$(TEST_ENV) $(call simulated,.venv-$*/bin/python)

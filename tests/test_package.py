@@ -38,7 +38,9 @@ def describe(name, value):
     ours = [cls for cls in value.__mro__ if cls.__module__.startswith("torchferry")]
     lines = [name]
     for member in sorted({key for cls in ours for key in vars(cls)}):
-        is_public = not member.startswith("_") or member in ("__init__", "__new__", "__call__")
+        # A task's other members are the engine's interface.
+        is_named = not member.startswith("_") and not name.startswith("ferry.tasks.")
+        is_public = is_named or member in ("__init__", "__new__", "__call__")
         wraps_torchs = issubclass(value, torch.Tensor) and not member.startswith("_")
         if is_public and not (wraps_torchs and hasattr(torch.Tensor, member)):
             found = getattr(value, member)

@@ -94,6 +94,7 @@ __all__ = [
     "rng",
     "set_default_device",
     "stack",
+    "tasks",
     "tensor",
     "to_cpu",
     "to_device",
@@ -118,6 +119,7 @@ if typing.TYPE_CHECKING:
         plot,
         read,
         rng,
+        tasks,
         tree,
         typed,
     )

@@ -22,7 +22,8 @@ TWICE = "models.py:twice in.csv out.csv"
         (f"{TWICE} --batch-size 0", "--batch-size: '0' is not"),
         (f"{TWICE} --decimal x", "--decimal: invalid choice"),
         (f"{TWICE} --overwrite --force-resume", "not allowed with"),
-        (f"{TWICE} --option a=1", "needs --task"),
+        (f"{TWICE} --option a=1", "is for a Hugging Face model"),
+        (f"{TWICE} --task x --fields a=date", "NAME=str"),
     ],
 )
 def test_bad_usage(predict, arguments, message):
@@ -46,7 +47,6 @@ def test_bad_usage(predict, arguments, message):
         (f"{TWICE} --task embed", "with --inputs"),
         ("./absent in.csv out.csv --task embed --inputs text", "no folder './absent'"),
         ("models.py in.csv out.csv", "file.py:name or module:name"),
-        ("some/model in.csv out.csv", "needs --task"),
         ("absent.py:net in.csv out.csv", "no file 'absent.py'"),
         ("absent:net in.csv out.csv", "No module named 'absent'"),
         ("models.py:absent in.csv out.csv", "defines no 'absent'"),
@@ -99,14 +99,14 @@ def test_a_missing_library_is_named(python):
         "for module, arguments in [\n"
         "    ('pyarrow', 'models.py:twice in.csv out.csv'),\n"
         "    ('PIL.Image', 'models.py:shape a.png out.csv'),\n"
-        "    ('sentence_transformers', 'a/b in.csv out.csv --task embed --inputs text'),\n"
+        "    ('sentence_transformers', '. in.csv out.csv --task embed --inputs text'),\n"
         "]:\n"
         "    sys.modules[module] = None\n"
         "    assert main(['predict', *arguments.split()]) == 1\n"
         "    del sys.modules[module]\n"
     )
     run = python("without.py")
-    fixes = ["torchferry[tables]", "torchferry[images]", "pip install sentence-transformers"]
+    fixes = ["torchferry[tables]", "torchferry[images]", "torchferry[tasks]"]
     assert run.returncode == 0 and not os.path.exists("out.csv"), run.stderr
     for line, fix in zip(run.stderr.splitlines(), fixes, strict=True):
         assert fix in line

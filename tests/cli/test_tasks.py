@@ -1,113 +1,178 @@
-"""--task, on tiny random models in local folders."""
+"""Hugging Face models by the command: tiny random ones in local folders."""
 
 import json
+import shlex
 from pathlib import Path
 
 import numpy as np
 import pytest
+import sentence_transformers as st
 import soundfile
-from PIL import Image
+import tiny_models as tiny
+import transformers as hf
+from tiny_models import assert_same_rows
 
 import torchferry as ferry
+from torchferry import tasks
+from torchferry._cli import main
 
-hf = pytest.importorskip("transformers")
-st = pytest.importorskip("sentence_transformers")
-
-WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c", "d"]
 TEXTS = ["a b", "c", "d a b"]
-TINY = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
-CLASSIFY = "model in.csv out.parquet --task text-classification"
-EMBED = "model in.csv out.parquet --task embed --inputs text"
-
-
-def save(*parts):
-    for part in parts:
-        part.save_pretrained("model")
-
-
-def save_bert(cls):
-    tokenizer = hf.BertTokenizer(vocab={w: n for n, w in enumerate(WORDS)}, model_max_length=32)
-    save(cls(hf.BertConfig(vocab_size=len(WORDS), initializer_range=1.0, **TINY)), tokenizer)
+MODEL = Path("model")
+ON_TEXT = "model in.csv out.parquet --inputs text --keep"
+CLASSIFY = f"{ON_TEXT} --task text-classification"
+EMBED = f"{ON_TEXT} --task embed"
 
 
 def result():
     return ferry.read.table("out.parquet").to_arrow().to_pydict()
 
 
-def test_a_pipeline_gets_its_options(predict):
-    save_bert(hf.BertForSequenceClassification)
-    said = predict(f"{CLASSIFY} --inputs text --keep id --option function_to_apply=none")
+def test_a_classifier_gets_its_options(predict):
+    tiny.bert(MODEL)
+    said = predict(f"{CLASSIFY} --keep id --option function_to_apply=none truncation=true")
     expected = hf.pipeline("text-classification", "model")(TEXTS, function_to_apply="none")
-    assert said.startswith("Wrote") and list(result()) == ["id", "label", "score"]
-    assert result()["score"] == pytest.approx([row["score"] for row in expected], abs=1e-4)
+    assert said.startswith("Wrote") and said.count("\n") == 1
+    assert list(result()) == ["id", "label", "score"]
+    assert_same_rows(result()["score"], [row["score"] for row in expected])
 
 
 def test_two_columns_of_text_are_pairs(predict):
-    save_bert(hf.BertForSequenceClassification)
+    tiny.bert(MODEL)
     Path("in.csv").write_text("first,second\na b,c\n")
-    predict(f"{CLASSIFY} --inputs first second")
+    predict("model in.csv out.parquet --task sentiment-analysis --inputs first second")
     expected = hf.pipeline("text-classification", "model")({"text": "a b", "text_pair": "c"})
-    assert result()["score"] == pytest.approx([expected["score"]], abs=1e-4)
+    assert_same_rows(result()["score"], [expected["score"]])
 
 
-def test_other_options_are_not_resumed(predict):
-    save_bert(hf.BertForSequenceClassification)
+def test_long_rows_are_counted_and_other_options_are_another_job(predict):
+    tiny.bert(MODEL)
     Path("in.csv").write_text("text\na\nb c\nd\n" + "a " * 600)
-    assert "--traceback" in predict(f"{CLASSIFY} --batch-size 1", 1)
-    assert "change in the option truncation. Pass --overwrite" in predict(
-        f"{CLASSIFY} --option truncation=true", 1
-    )
-    assert "4 computed" in predict(f"{CLASSIFY} --option truncation=true --overwrite")
+    assert predict(CLASSIFY).endswith(" s. 1 row took several windows.\n")
+    assert "up to date" in predict(f"{ON_TEXT} --batch-size 2")
+    assert "change in the option long. Pass --overwrite" in predict(f"{CLASSIFY} --long cut", 1)
+    assert predict(f"{CLASSIFY} --long cut --overwrite").endswith(" s.\n")
 
 
-def test_embed(predict):
-    save_bert(hf.BertModel)
+@pytest.mark.parametrize(
+    ("save", "flags", "make"),
+    [
+        (tiny.bert, "--top-k 2", lambda: tasks.Classify(MODEL, top_k=2)),
+        (tiny.nli, "--choices a 'b c'", lambda: tasks.Classify(MODEL, labels=["a", "b c"])),
+        (tiny.normalizing_encoder, "--prompt 'd '", lambda: tasks.Embed(MODEL, prompt="d ")),
+        (tiny.tagger, "", lambda: tasks.Entities(MODEL)),
+        (tiny.chat, "--option max_new_tokens=3", lambda: tasks.Generate(MODEL, max_new_tokens=3)),
+        (
+            lambda folder: tiny.chat(folder, "t5"),
+            "--prompt '{text}?' --system Hi --choices a b",
+            lambda: tasks.Choose(MODEL, "{text}?", ["a", "b"], system="Hi"),
+        ),
+        (
+            tiny.chat,
+            "--fields kind=a,b is_new=bool",
+            lambda: tasks.Extract(MODEL, None, tiny.FIELDS),
+        ),
+    ],
+)
+def test_the_model_and_the_flags_give_the_task(predict, save, flags, make):
+    save(MODEL)
+    predict(f"{ON_TEXT} {flags}")
+    assert_same_rows(result(), ferry.predict_table(make(), TEXTS).to_pydict())
+
+
+def test_a_prompt_names_the_inputs(predict):
+    tiny.chat(MODEL)
+    said = predict("model in.csv out.parquet --prompt '{x} {y}: {id}' --option max_new_tokens=4")
+    prompts = ["1 0.5: 007", "2 1.5: 008", "3 2.5: 009"]
+    assert_same_rows(result(), {"text": TEXTS} | tasks.Generate(MODEL, max_new_tokens=4)(prompts))
+    assert said.endswith("3 rows ran out of tokens.\n")
+    assert "--prompt" in predict("model in.csv new.csv --inputs id text", 1)
+    assert "no column 'z'" in predict("model in.csv new.csv --prompt '{z}'", 1)
+
+
+def test_a_trial_is_printed_and_gone_on_from(predict, capsys):
+    tiny.bert(MODEL)
+    trial = ["predict", *shlex.split(f"{CLASSIFY} --keep '*' --limit 2")]
+    assert main(trial) == 0
+    printed = capsys.readouterr().out
+    header, *rows = [line.split() for line in printed.splitlines()]
+    assert header == list(result()) and [row[0] for row in rows] == result()["id"] == ["007", "008"]
+    assert "2 reused, 1 computed" in predict(CLASSIFY)
+    assert main(trial) == 0
+    out, err = capsys.readouterr()
+    assert out == printed and "Left out.parquet as it is" in err and len(result()["label"]) == 3
+
+
+def test_embed_and_rerank(predict):
+    tiny.bert(MODEL, hf.BertModel)
+    assert "Pass --task" in predict(ON_TEXT, 1)
     predict(f"{EMBED} --option normalize_embeddings=true 'prompt=d '")
     expected = st.SentenceTransformer("model").encode(TEXTS, normalize_embeddings=True, prompt="d ")
-    np.testing.assert_allclose(result()["output"], expected, atol=1e-4)
+    assert_same_rows(result()["output"], expected)
+    tiny.bert(MODEL, num_labels=1)
+    predict(f"{ON_TEXT} --inputs id --task rerank --overwrite")
+    pairs = list(zip(TEXTS, ["007", "008", "009"], strict=True))
+    assert_same_rows(result(), {"score": st.CrossEncoder("model").predict(pairs)})
 
 
-def test_images(predict):
-    model = hf.ViTForImageClassification(hf.ViTConfig(image_size=8, patch_size=4, **TINY))
-    save(model, hf.ViTImageProcessorPil(size={"height": 8, "width": 8}))
-    Image.new("RGB", (20, 10), "red").save("a.png")
-    predict("model . out.parquet --task image-classification --option top_k=1")
-    [[found]], expected = result()["output"], hf.pipeline("image-classification", "model")("a.png")
-    assert found == pytest.approx(expected[0])
+def test_images_from_a_folder_or_a_column(predict):
+    tiny.vit(MODEL)
+    tiny.photo(0).save("a.png")
+    expected = hf.pipeline("image-classification", "model")("a.png")[0]
+    predict("model '*.png' out.parquet --task image-classification --option top_k=1 --keep")
+    assert_same_rows(result(), {key: [value] for key, value in expected.items()})
+    Path("in.csv").write_text("photo\na.png\n")
+    predict("model in.csv out.parquet --overwrite")
+    assert_same_rows(result(), {key: [value] for key, value in expected.items()})
 
 
 def test_sound_is_read_at_the_rate_of_the_model(predict):
-    sizes = {"conv_dim": [4], "conv_stride": [5], "conv_kernel": [10]}
-    config = hf.Wav2Vec2Config(**sizes, num_conv_pos_embedding_groups=1, **TINY)
-    save(hf.Wav2Vec2ForSequenceClassification(config), hf.Wav2Vec2FeatureExtractor(1, 8000))
-    soundfile.write("a.wav", np.sin(np.arange(2000)), 16000)
-    command = "model a.wav out.parquet --task audio-classification"
-    assert "with --sample-rate 8000." in predict(f"{command} --sample-rate 16000", 1)
+    tiny.wav2vec2(MODEL)
+    soundfile.write("a.wav", np.sin(np.arange(16000) / 100), 16000)
+    command = "model a.wav out.parquet --task audio-classification --keep"
+    assert "with --sample-rate 100." in predict(f"{command} --sample-rate 16000", 1)
     predict(command)
-    wave = ferry.read.audio("a.wav", sample_rate=8000)[0]
-    assert result()["output"][0][0] == pytest.approx(
-        hf.pipeline("audio-classification", "model")(wave)[0]
-    )
+    wave = ferry.read.audio("a.wav", sample_rate=100)[0]
+    expected = hf.pipeline("audio-classification", "model")(wave)[0]
+    assert_same_rows(result(), {key: [value] for key, value in expected.items()})
 
 
-def test_an_unknown_task_lists_the_known(predict):
-    said = predict("model in.csv out.csv --task sentiment --inputs text", 1)
-    assert "embed" in said and "text-classification" in said
+def test_another_task_is_the_pipelines_own_call(predict):
+    tiny.bert(MODEL, hf.BertForMaskedLM)
+    Path("in.csv").write_text("text\na [MASK]\n")
+    predict(f"{ON_TEXT} --option top_k=2")
+    assert_same_rows(result()["output"], [hf.pipeline("fill-mask", "model")("a [MASK]", top_k=2)])
+    assert "Did you mean top_k?" in predict(f"{ON_TEXT} --option topk=2", 1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--task sentiment", "There are embed, rerank, text-generation"),
+        ("--option trunction=true", "Did you mean truncation?"),
+        ("--prompt {text}", "no option 'prompt'"),
+        ("--task ner", "is a model for text-classification"),
+        ("--task zero-shot-classification", "--choices goes with"),
+    ],
+)
+def test_mistakes(predict, flags, message):
+    tiny.bert(MODEL)
+    assert message in predict(f"{ON_TEXT} {flags}", 1)
 
 
 @pytest.mark.parametrize(
     ("command", "file", "content"),
     [
         *(
-            (command, "config.json", {"model_type": "own", "auto_map": {"AutoConfig": "own.Own"}})
-            for command in (f"{CLASSIFY} --inputs text", EMBED)
+            (command, "config.json", {"model_type": kind, "auto_map": {"AutoModel": "own.Own"}})
+            for command in (CLASSIFY, EMBED)
+            for kind in ("own", "bert")
         ),
         (EMBED, "modules.json", [{"idx": 0, "name": "0", "path": "", "type": "own.Own"}]),
     ],
 )
 def test_code_that_comes_with_a_model_never_runs(predict, command, file, content):
-    save_bert(hf.BertModel)
+    tiny.bert(MODEL, hf.BertModel)
     Path("model/own.py").write_text("open('ran', 'w').close()\nclass Own: ...")
     Path("model", file).write_text(json.dumps(content))
-    assert "--task never runs" in predict(command, 1)
+    assert "which a task never runs" in predict(command, 1)
     assert not Path("ran").exists()

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from torchferry._base.messages import spelling_options
 from torchferry._cli import messages
@@ -17,8 +18,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings(), spelling_options(messages.as_flag):
             warnings.showwarning = messages.show_warning
             from torchferry._cli.predict import predict
+            from torchferry.tasks._loading import quietly
 
-            predict(args)
+            with nullcontext() if args.is_code else quietly():
+                predict(args)
     except KeyboardInterrupt:
         how = " without --overwrite" if args.overwrite else ""
         messages.say(f"Interrupted. Run it again{how} to resume.")

@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
@@ -9,7 +10,11 @@ from typing import Any, NoReturn
 from torchferry._cli.reader_flags import add_reader_flags
 
 _WORDS = {"true": True, "false": False, "null": None}
+_TYPES = {"str": str, "int": int, "float": float, "bool": bool}
+_TASK_FLAGS = ("prompt", "system", "choices", "fields", "top_k", "long")
 _EXAMPLES = """examples:
+  torchferry predict google/flan-t5-base tickets.csv routed.csv \\
+      --prompt 'Which team handles this? {subject}: {body}' --choices billing shipping
   torchferry predict model.py:net photos/ scores.parquet --size 224 224
   torchferry predict sentence-transformers/all-MiniLM-L6-v2 reviews.csv \\
       vectors.parquet --task embed --inputs text --keep id
@@ -36,15 +41,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     several: dict[str, Any] = {"nargs": "+", "action": "extend"}
 
     add = command.add_argument
-    add(
-        "model",
-        metavar="MODEL",
-        help="file.py:name or module:name; with --task, a Hugging Face name or folder",
-    )
+    add("model", metavar="MODEL", help="a Hugging Face name or folder, file.py:name or module:name")
     add("input", metavar="INPUT", help="a file, folder or quoted glob of tables, images or sound")
     add("output", metavar="OUTPUT", help="a .parquet, .jsonl, .csv or .tsv file")
-    add("--task", help="embed, or a pipeline's task such as text-classification")
-    add("--option", metavar="KEY=VALUE", type=_option, help="for the task's call", **several)
+    add("--limit", metavar="N", type=_positive, help="try the first N rows, and print them")
     add(
         "--keep",
         metavar="COLUMN",
@@ -75,17 +75,38 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--overwrite", action="store_true", help="start afresh, and replace OUTPUT at the end")
     add("--force-resume", action="store_true", help="keep stored rows although the job has changed")
 
+    add = command.add_argument_group("Hugging Face models").add_argument
+    add("--task", help="embed, rerank or a pipeline's task (default: the model's own)")
+    add("--prompt", metavar="TEXT", help="for a language model; {column} is a row's value")
+    add("--system", metavar="TEXT", help="a language model's system message")
+    add("--choices", metavar="TEXT", help="the answers, or zero-shot labels", **several)
+    kinds = "what to extract: str, int, float, bool, or choices such as low,high"
+    add("--fields", metavar="NAME=TYPE", type=_field, help=kinds, **several)
+    add("--top-k", metavar="N", type=_positive, help="labels for each row (default: 1)")
+    add("--long", choices=("windows", "cut"), help="how long input is read (default: windows)")
+    add("--option", metavar="KEY=VALUE", type=_option, help="for the task's call", **several)
     add_reader_flags(command)
 
     args, unknown = parser.parse_known_args(argv)
     if unknown:
         command.error(f"unrecognized arguments: {' '.join(unknown)!r:.200}")
-    if args.option and args.task is None:
-        command.error("--option goes to a task's call, so it needs --task")
     if args.keep == ["*"]:
         args.keep = "*"
-    args.option = dict(args.option or ())
+    args.fields = args.fields and dict(args.fields)
+    flags = {name: value for name in _TASK_FLAGS if (value := getattr(args, name)) is not None}
+    args.option = dict(args.option or ()) | flags
+    is_named_in_code = ":" in args.model or args.model.endswith(".py")
+    args.is_code = is_named_in_code and args.task is None and not os.path.isdir(args.model)
+    if args.option and args.is_code:
+        command.error(f"the option {next(iter(args.option))} is for a Hugging Face model")
     return args
+
+
+def _field(text: str) -> tuple[str, Any]:
+    name, _, kind = text.partition("=")
+    if not name or not (kind in _TYPES or "," in kind):
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=str, int, float, bool or A,B")
+    return name, _TYPES.get(kind) or [choice.strip() for choice in kind.split(",")]
 
 
 def _option(text: str) -> tuple[str, Any]:

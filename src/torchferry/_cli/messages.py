@@ -5,6 +5,7 @@ import re
 import shlex
 import sys
 import traceback
+from typing import Any
 
 from torchferry._base.messages import printable
 from torchferry._progress import announce
@@ -15,7 +16,10 @@ _SPELLINGS = {
     "columns": "--inputs and --keep",
     "prepare": "a Predictor's prepare=",
     "call": "a Predictor's call=",
+    "labels": "--choices",
+    "max_new_tokens": "--option max_new_tokens=N",
 }
+_LONGEST_CELL, _WIDEST_COLUMN = 400, 60
 
 
 def as_flag(name: str, value: object) -> str:
@@ -42,6 +46,16 @@ def as_flag(name: str, value: object) -> str:
 def say(text: str) -> None:
     """Print a line, on rank 0 alone."""
     announce(text, show=True)
+
+
+def show_rows(table: Any) -> None:
+    """Print an Arrow table on standard output, a row a line."""
+    columns = []
+    for name, values in table.to_pydict().items():
+        texts = (f"{value:.6g}" if type(value) is float else str(value) for value in values)
+        cells = [printable(text)[:_LONGEST_CELL] for text in (name, *texts)]
+        columns.append([cell.ljust(min(max(map(len, cells)), _WIDEST_COLUMN)) for cell in cells])
+    print(*("  ".join(row).rstrip() for row in zip(*columns, strict=True)), sep="\n")
 
 
 def show_warning(message: Warning | str, *_: object, **__: object) -> None:

@@ -19,9 +19,9 @@ from torchferry._predict.predictor import Predictor
 from torchferry.tasks._library import library_task
 
 
-def load_model(args: Namespace) -> Options:
+def load_model(args: Namespace, is_plain: bool) -> Options:
     flags = Options(print, batch_size=args.batch_size, device=args.device)  # Checked first.
-    model = load_task(args.task, args.model, args.option) if args.task else _named(args.model)
+    model = _named(args.model) if args.is_code else load_task(args, is_plain)
     if isinstance(model, Predictor):
         options = copy.copy(model._options)
     else:
@@ -38,10 +38,7 @@ def _named(spec: str) -> Any:
     place, _, name = spec.rpartition(":")
     is_file = place.endswith(".py")
     if not _is_dotted(name) or not (is_file or _is_dotted(place)):
-        raise ValueError(
-            f"MODEL must be file.py:name or module:name, not {spec!r}. "
-            "A Hugging Face name or folder needs --task."
-        )
+        raise ValueError(f"A MODEL in Python code is file.py:name or module:name, not {spec!r}.")
     # As when Python runs a script or a module, its neighbours can be imported.
     sys.path.insert(0, os.path.dirname(os.path.abspath(place)) if is_file else os.getcwd())
     found: Any = _run_file(Path(place)) if is_file else importlib.import_module(place)

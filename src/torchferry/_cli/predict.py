@@ -9,12 +9,14 @@ import xxhash
 
 from torchferry._base.extras import require
 from torchferry._base.messages import counted
-from torchferry._cli.messages import say
+from torchferry._cli.messages import say, show_rows
 from torchferry._cli.models import load_model
+from torchferry._cli.tasks import task_name
 from torchferry._store.earlier import Command, Resume
 from torchferry._store.manifest import read_manifest
 from torchferry._store.workspace import Workspace
 from torchferry._strategy import choose_strategy
+from torchferry.tasks._language import columns_in
 from torchferry.tasks._library import library_task
 
 _SEPARATE_COLUMNS = (
@@ -32,28 +34,34 @@ def predict(args: Namespace) -> None:
     out, strategy = args.output, choose_strategy(is_patient=True)
     check_out(out)
     _check_is_no_input(out, [args.input])
+    if not args.is_code:
+        args.task = task_name(args)
+    if is_prompted := args.task == "text-generation" and "prompt" in args.option:
+        args.inputs = args.inputs or columns_in(args.option["prompt"])
     data, inputs = open_input(args)
+    if is_prompted:
+        inputs = {name: name for name in args.inputs}
     _check_is_no_input(out, [file.path for file in getattr(data, "_files", ())])
-    options = load_model(args)
-    if task := library_task(options.model):
-        data = at_sample_rate(data, task.sample_rate, args)
 
     resume: Resume = "force" if args.force_resume else not args.overwrite
+    earlier = strategy.on_rank_zero(lambda: _earlier_notes(out)) if resume else {}
+    # Only a result that an earlier release began names its task. It ran the library's own call.
+    notes: dict[str, Any] = {"task": args.task} if "task" in earlier else {}
+    options = load_model(args, is_plain="task" in earlier)
+    if task := library_task(options.model):
+        data = at_sample_rate(data, task.sample_rate, args)
     job = TableOptions(inputs, args.keep, out, resume, args.max_errors, True, args.prefix)
-    notes: dict[str, Any] = {}
     if args.optimize is not False:
         from torchferry._cli.optimizing import optimized
 
-        steps = (
-            strategy.on_rank_zero(lambda: _earlier_steps(out, args.optimize)) if resume else None
-        )
+        # Another search might choose other steps.
+        is_chosen = "steps" in earlier and earlier["tolerance"] == args.optimize
+        steps = tuple(earlier["steps"]) if is_chosen else None
         options = optimized(options, data, job, args.optimize, steps, strategy)
-        notes = {"tolerance": args.optimize, "steps": list(getattr(options.model, "steps", ()))}
-    settings = (
-        {"task": args.task, "options": repr(sorted(args.option.items()))} if args.task else {}
-    )
+        notes |= {"tolerance": args.optimize, "steps": list(getattr(options.model, "steps", ()))}
+    settings = {"options": repr(sorted(args.option.items()))} if args.task else {}
     name = xxhash.xxh3_64_hexdigest(os.fsencode(os.path.basename(os.path.abspath(args.input))))
-    job = job._replace(command=Command(name, notes, settings | notes))
+    job = job._replace(command=Command(name, notes, settings | notes), limit=args.limit)
     start = time.monotonic()
     try:
         outcome = run_table(options, data, job)
@@ -61,10 +69,19 @@ def predict(args: Namespace) -> None:
         if isinstance(inputs, tuple) and "positional argument" in str(error):
             raise TypeError(f"{error}. {_SEPARATE_COLUMNS}") from error
         raise
+    if args.limit and strategy.rank == 0:
+        show_rows(outcome.table.to_arrow() if outcome.is_saved else outcome.table)
+    say(_last_line(outcome, out, time.monotonic() - start))
+
+
+def _last_line(outcome: Any, out: str, seconds: float) -> str:
     computed = max(outcome.rows - outcome.reused - outcome.failed, 0)
     counts = f"{outcome.reused:,} reused, {computed:,} computed, {outcome.failed:,} failed"
     done = f"Wrote {out}" if outcome.is_rewritten else f"{out} is up to date"
-    say(f"{done}: {counted(outcome.rows, 'row')} ({counts}) in {time.monotonic() - start:.1f} s.")
+    if not outcome.is_saved:
+        done = f"Left {out} as it is"
+    events = "".join(f" {counted(rows, 'row')} {what}." for what, rows in outcome.counts.items())
+    return f"{done}: {counted(outcome.rows, 'row')} ({counts}) in {seconds:.1f} s.{events}"
 
 
 def _check_is_no_input(out: str, paths: list[str]) -> None:
@@ -72,11 +89,9 @@ def _check_is_no_input(out: str, paths: list[str]) -> None:
         raise ValueError(f"OUTPUT, {out!r}, would be read as INPUT too. Give it another path.")
 
 
-def _earlier_steps(out: str, tolerance: float | None) -> tuple[str, ...] | None:
-    """What an earlier search chose for this result. Another search might choose otherwise."""
+def _earlier_notes(out: str) -> dict[str, Any]:
+    """What the last run of the command noted beside this result."""
     space = Workspace(out)
-    found = [record["notes"] for record in space.records()]
     if (old_run := space.folder / "run.json").exists():
-        found.insert(0, read_manifest(old_run)["tree"].get("settings", {}))
-    notes = found[0] if found else {}
-    return tuple(notes["steps"]) if "steps" in notes and notes["tolerance"] == tolerance else None
+        return dict(read_manifest(old_run)["tree"].get("settings", {}))
+    return next((record["notes"] for record in space.records()), {})

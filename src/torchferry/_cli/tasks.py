@@ -1,61 +1,58 @@
-"""A Hugging Face model for --task. Code that comes with a model never runs."""
+"""The task of a MODEL that is a Hugging Face name or folder."""
 
 import functools
-import importlib
-import os
-import sys
-from types import ModuleType
+from argparse import Namespace
 from typing import Any
 
-from torchferry._strategy import group
+from torchferry import tasks
+from torchferry.tasks._loading import TASKS, load, quietly, tasks_of
+from torchferry.tasks._pretrained import check_pipeline_options
 
-_SAFE_SENTENCE_TRANSFORMERS = 6  # Earlier releases run a local folder's code, whatever is passed.
-
-
-def load_task(task: str, name: str, keywords: dict[str, Any]) -> Any:
-    """The task's call, with these keywords. It is on the CPU until a prediction moves it."""
-    if name.startswith((".", os.sep)) and not os.path.isdir(name):  # No name on the Hub does.
-        raise FileNotFoundError(f"There is no folder {name!r}.")
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    # Or transformers asks a web service to convert a model that has no safetensors.
-    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
-    library = _library("sentence_transformers" if task == "embed" else "transformers")
-    if not (sys.stderr.isatty() and group.is_main()):
-        _library("transformers").logging.disable_progress_bar()
-    try:
-        call = _encoder(library, name).encode if task == "embed" else _pipeline(library, task, name)
-    except ValueError as error:
-        if "trust_remote_code" not in str(error):
-            raise
-        raise ValueError(
-            f"{name!r} comes with code of its own, which --task never runs. If you trust it, load "
-            "it in a Python file with trust_remote_code=True, and give file.py:name."
-        ) from error
-    return functools.partial(call, **keywords)
+_ALIASES = {"sentiment-analysis": "text-classification", "ner": "token-classification"}
+_HEADLESS = ("feature-extraction", "image-feature-extraction", "zero-shot-audio-classification")
+_CLASSES = {
+    "embed": tasks.Embed,
+    "rerank": tasks.Rerank,
+    "token-classification": tasks.Entities,
+    "automatic-speech-recognition": tasks.Transcribe,
+}
 
 
-def _encoder(library: ModuleType, name: str) -> Any:
-    is_old = int(library.__version__.split(".")[0]) < _SAFE_SENTENCE_TRANSFORMERS
-    if is_old and os.path.exists(name):
-        raise ImportError(
-            f"sentence-transformers {library.__version__} would run any code in {name!r}. "
-            "Upgrade it, or load the model in a Python file and give file.py:name."
-        )
-    return library.SentenceTransformer(name, device="cpu", trust_remote_code=False)
+def task_name(args: Namespace) -> str:
+    """Return --task, or else the task that the model's configuration names."""
+    revision = args.option.get("revision")
+    with quietly() as hf:
+        pipelines = [*dict.fromkeys([*TASKS, *hf.pipelines.get_supported_tasks()])]
+        if args.task in ("embed", "rerank", *pipelines):
+            return str(args.task)
+        if args.task is not None:
+            known = ", ".join(pipelines)
+            raise ValueError(f"There is no task {args.task!r}. There are embed, rerank, {known}.")
+        found = tasks_of(args.model, revision, [t for t in pipelines if t not in _HEADLESS])
+        if hf.utils.has_file(args.model, "modules.json", revision):
+            return "rerank" if "text-classification" in found else "embed"
+    if not found:
+        raise ValueError(f"{args.model!r} does not tell what it is for. Pass --task.")
+    return found[0]
 
 
-def _pipeline(library: ModuleType, task: str, name: str) -> Any:
-    known = library.pipelines.PIPELINE_REGISTRY.get_supported_tasks()
-    if task not in known:
-        raise ValueError(f"There is no task {task!r}. The tasks are embed, {', '.join(known)}.")
-    return library.pipeline(task, model=name, device="cpu", trust_remote_code=False)
-
-
-def _library(module: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ImportError(
-            f"This task needs a library that could not be imported: {error}. "
-            f"Run: pip install {module.replace('_', '-')}"
-        ) from error
+def load_task(args: Namespace, is_plain: bool) -> Any:
+    """Return the task, or with `is_plain` the library's own call. A job moves it to its device."""
+    name, options = args.model, dict(args.option)
+    task = _ALIASES.get(args.task, args.task)
+    if is_plain and task == "embed":
+        return functools.partial(load(name, {}, task).encode, **options)
+    if not is_plain and task in _CLASSES:
+        return _CLASSES[task](name, **options)
+    if not is_plain and task == "text-generation":
+        kind: Any = tasks.Choose if "choices" in options else tasks.Generate
+        kind = tasks.Extract if "fields" in options else kind
+        return kind(name, options.pop("prompt", None), **options)
+    if "choices" in options:
+        options["candidate_labels"] = options.pop("choices")
+        task = "zero-shot-classification" if task == "text-classification" else task
+    pipeline = load(name, options, task, as_saved=is_plain)
+    if not is_plain and task.endswith("classification") and task != "video-classification":
+        return tasks.Classify(pipeline, **options)
+    check_pipeline_options(options, pipeline, ["batch_size"])
+    return functools.partial(pipeline, **options)

@@ -74,7 +74,8 @@ _BOOKKEEPING = {
     "lightning": "_trainer",
     "pytorch_lightning": "_trainer",
     "sklearn": r"_sklearn_version|_stop_words_id|n_jobs|verbose|refit_time_|cv_results_",
-    "torchferry": r"batch_size|device|threads|progress|report|_known|_one_batch",
+    "torchferry": r"batch_size|device|threads|progress|report|_known|_one_batch"
+    r"|counts|_memo|_token_budget|_reads_files",  # Of a task.
 }
 # An object's state shows what these did.
 _LIFECYCLE = re.compile(r"__(new|init|post_init|del|[gs]etstate|reduce|reduce_ex|repr)__")

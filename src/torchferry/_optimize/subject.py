@@ -25,6 +25,8 @@ _NO_ROWS = "example has no rows. Pass a batch like those that the model will get
 
 def subject_of(model: Any, example: Any) -> "Subject":
     foreign = library_task(model)
+    if getattr(foreign, "generates", False):
+        raise TypeError("A task that generates text cannot be optimized. Run it as it is.")
     if foreign is not None and not (foreign.takes_tensors and raw.holds_tensors(example)):
         return LibrarySubject(unwrapped(model), foreign, example)
     if not isinstance(model, nn.Module):

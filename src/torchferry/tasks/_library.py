@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchferry._base.extras import require
 from torchferry._batch.fields import Marked
 from torchferry._batch.rows import Rows
 from torchferry._convert.arrays import Array, as_array
@@ -41,7 +40,13 @@ _TEXT_TASKS = frozenset(
         "ZeroShotClassificationPipeline",
     }
 )
-_IMAGE_TASKS = frozenset({"ImageClassificationPipeline", "ImageFeatureExtractionPipeline"})
+_IMAGE_TASKS = frozenset(
+    {
+        "ImageClassificationPipeline",
+        "ImageFeatureExtractionPipeline",
+        "ZeroShotImageClassificationPipeline",
+    }
+)
 _HARMLESS = ("batch_size", "show_progress_bar", "device", "num_workers")
 _UNWRAP_ONE_ROW = frozenset({"FillMaskPipeline", "KeypointMatchingPipeline"})
 
@@ -57,6 +62,8 @@ def library_task(model: Any) -> "LibraryTask | None":
     """The task of `model`, if that is one of these models, its method, or a partial of either."""
     keywords: dict[str, Any] = {}
     method = model = unwrapped(model)
+    if isinstance(model, LibraryTask):
+        return model
     while type(method) is functools.partial and not method.args:
         keywords = method.keywords | keywords
         method = unwrapped(method.func)
@@ -95,7 +102,7 @@ class LibraryTask(Task):
         self.takes_tensors = takes_tensors
         self.module: Any = owner if isinstance(owner, nn.Module) else owner.model
         self.modules = [self.module]
-        self.tokenizer = getattr(owner, "tokenizer", None)
+        self.tokenizer: Any = getattr(owner, "tokenizer", None)
         self._fixed_size: int | None = keywords.get("batch_size")  # If it is not ours to choose.
         self._reads_files = False
 
@@ -166,7 +173,7 @@ class LibraryTask(Task):
 
     def _row(self, row: Any) -> Any:
         """A row in the form that the method takes."""
-        return _as_image(row)
+        return raw.as_image(row)
 
 
 class Encoder(LibraryTask):
@@ -186,7 +193,7 @@ class CrossEncoder(LibraryTask):
                 f"A CrossEncoder scores pairs, but a row is {row!r:.200}. "
                 "Give a list of pairs, or two columns: (queries, passages)."
             )
-        return tuple(map(_as_image, pair))
+        return tuple(map(raw.as_image, pair))
 
 
 class Pipeline(LibraryTask):
@@ -236,7 +243,7 @@ class Pipeline(LibraryTask):
     def _run_rows(self, rows: list[Any]) -> Any:
         if not rows:
             return Rows([])
-        output = self._batched(rows) if self._is_batched else self._run(rows)
+        output = self._batched(rows) if self._is_batched else self._call(rows)
         if len(rows) == 1 and (type(output) is not list or self._tasks & _UNWRAP_ONE_ROW):
             output = [output]
         return output if self._is_matrix(output) else Rows(output)
@@ -245,14 +252,14 @@ class Pipeline(LibraryTask):
         # The pipeline's DataLoader draws a seed, which is none of the model's doing.
         with nullcontext() if self.module.can_generate() else fork_rng():
             try:
-                return self._run(rows, batch_size=len(rows))
+                return self._call(rows, batch_size=len(rows))
             except (RuntimeError, ValueError) as error:
                 if len(rows) == 1 or is_out_of_memory(error) or self._tasks & _TEXT_TASKS:
                     raise
             # It cannot join images that its processor leaves at several sizes, nor long recordings.
-            return self._run(rows, batch_size=1)
+            return self._call(rows, batch_size=1)
 
-    def _run(self, rows: list[Any], **keywords: Any) -> Any:
+    def _call(self, rows: list[Any], **keywords: Any) -> Any:
         calls = self.owner.call_count  # After ten on a GPU, it would advise against calling it so.
         try:
             return self._method([self._row(row) for row in rows], **keywords, **self._keywords)
@@ -273,31 +280,10 @@ class Pipeline(LibraryTask):
 
     def _row(self, row: Any) -> Any:
         if "TextClassificationPipeline" in self._tasks and not isinstance(row, str):
-            return _text_pair(row)
+            return dict(zip(("text", "text_pair"), raw.texts_of(row, 1, 2), strict=False))
         if isinstance(row, Mapping):
-            return {key: _as_image(value) for key, value in row.items()}  # It pops from its own.
+            return {key: raw.as_image(value) for key, value in row.items()}  # It pops from its own.
         is_numbers = isinstance(row, Tensor) or (is_values(row) and not is_text(row))
         if is_numbers and self.sample_rate is not None:
             return as_array(row) if isinstance(row, Tensor) else np.array(row, np.float32)
-        return _as_image(row)
-
-
-def _text_pair(row: Any) -> Any:
-    """Two texts as a classifier wants them. Its tokenizer would pass over an unknown column."""
-    is_named = isinstance(row, Mapping)
-    if is_named and row.keys() == {"text", "text_pair"}:
-        return row
-    pair = list(row.values()) if is_named and "text" not in row else row
-    if not is_text(pair) or len(pair) != 2:
-        raise TypeError(
-            f"A text classifier takes a text or a pair of texts, but a row is {row!r:.200}. "
-            "Give one column, or a tuple of two."
-        )
-    return {"text": pair[0], "text_pair": pair[1]}
-
-
-def _as_image(value: Any) -> Any:
-    """Pixels as `read.images` gives them become the PIL image that every processor takes."""
-    if isinstance(value, Tensor) and value.dtype is torch.uint8 and value.shape[:-2] == (3,):
-        return require("PIL.Image", "images").fromarray(as_array(value.permute(1, 2, 0)))
-    return value
+        return raw.as_image(row)

@@ -1,12 +1,16 @@
 """Data and batches of any form as the list of rows that another library's method takes."""
 
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from torchferry import read
+from torchferry._base.extras import require
 from torchferry._base.messages import option
 from torchferry._batch.collate import stack
 from torchferry._batch.placing import copied
@@ -21,6 +25,8 @@ from torchferry._data.source import Chunk, IndexedSource, Reading, Shard, Stream
 from torchferry.read._audio import Audio
 from torchferry.read._files import Files
 from torchferry.tree import _spec
+
+_FILE = (str, os.PathLike, bytes, Mapping)  # A path, content, or Hugging Face's pair of both.
 
 
 def open_rows(
@@ -69,6 +75,37 @@ def check_row(row: Any, takes_pairs: bool, is_from_file: bool) -> None:
             "The images have been transformed to floats, but this model does its own "
             "preprocessing, and would scale them again. Drop transform=."
         )
+
+
+def texts_of(row: Any, *numbers: int) -> tuple[str, ...]:
+    """Return the texts of a row, if it has one of these numbers of them."""
+    texts = row if isinstance(row, list) else fields_of(row)
+    if isinstance(row, Mapping) and "text" in row and 1 in numbers:  # Its neighbour may be an id.
+        texts = [row["text"], row.get("text_pair")] if len(row) == 2 else texts
+    if not is_text(texts) or len(texts) not in numbers:
+        wanted = " or ".join("a text" if number == 1 else "a pair of texts" for number in numbers)
+        raise TypeError(f"The model takes {wanted}, but a row is {row!r:.200}.")
+    return tuple(texts)
+
+
+def as_image(value: Any) -> Any:
+    """Pixels as `read.images` gives them become the PIL image that every processor takes."""
+    if isinstance(value, Tensor) and value.dtype is torch.uint8 and value.shape[:-2] == (3,):
+        return require("PIL.Image", "images").fromarray(arrays.as_array(value.permute(1, 2, 0)))
+    return value
+
+
+def image_of(row: Any) -> Any:
+    """Return a row as a PIL image. No pipeline gets a path, which it might take for a URL."""
+    return as_image(read.images([row])[0] if isinstance(row, _FILE) else row)
+
+
+def sound_of(row: Any, rate: Any) -> arrays.Array:
+    """Return a row as samples at this rate."""
+    sound = np.asarray(read.audio([row], sample_rate=rate)[0] if isinstance(row, _FILE) else row)
+    if sound.ndim != 1 or sound.dtype.kind != "f":
+        raise TypeError(f"A sound must be a file, or one channel of floats, not {row!r:.200}.")
+    return sound.astype(np.float32, copy=False)
 
 
 def _as_column(data: Any) -> Any:

@@ -53,6 +53,13 @@ def text_of(row: Any) -> str:
     return row if isinstance(row, str) else ""
 
 
+def counting_tokenizer(tokenizer: Any) -> Any:
+    """A copy for calls that neither truncate nor pad, on any thread."""
+    if tokenizer not in _counters:
+        _counters[tokenizer] = copy.deepcopy(tokenizer)
+    return _counters[tokenizer]
+
+
 def count_tokens(texts: list[str], tokenizer: Any, most: int | None, *, is_exact: bool) -> Array:
     """The tokens of each text, up to `most`. Unless `is_exact`, they are estimated.
 
@@ -61,10 +68,8 @@ def count_tokens(texts: list[str], tokenizer: Any, most: int | None, *, is_exact
     most = min(most or 2**20, 2**20)
     counts = [len(text) // _CHARACTERS_A_TOKEN + 2 for text in texts]
     if is_exact:
-        if tokenizer not in _counters:
-            _counters[tokenizer] = copy.deepcopy(tokenizer)
         # A lone surrogate would fail the count of all rows, and not just its own.
         cut = [text[: most * _MOST_CHARACTERS_A_TOKEN].encode(errors="replace") for text in texts]
-        tokens = _counters[tokenizer]([text.decode() for text in cut], verbose=False)["input_ids"]
-        counts = [len(row) for row in tokens]
+        tokens = counting_tokenizer(tokenizer)([text.decode() for text in cut], verbose=False)
+        counts = [len(row) for row in tokens["input_ids"]]
     return np.minimum(counts, most)

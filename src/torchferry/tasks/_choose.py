@@ -1,0 +1,124 @@
+"""`Choose`: the likeliest of some answers, without generating any."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchferry.tasks._language import LanguageTask, States, Tokens
+from torchferry.tasks._pretrained import check_options
+
+_Tree = dict[tuple[int, int], int]  # Each node's number, by its parent and its token.
+_MOST_PACKED = 2048  # Attention's cost grows as the square of this.
+
+
+class Choose(LanguageTask):
+    """Gives the `label` that is likeliest as the whole answer, and its share among them, `score`.
+
+    `choices` are the answers as the model would write them. The rest is as for `Generate`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        prompt: str | None,
+        choices: Sequence[str],
+        *,
+        system: str | None = None,
+        **options: Any,
+    ) -> None:
+        check_options(options, Choose, ["dtype", "revision", "max_length", "eos_token_id"])
+        self._choices = [] if isinstance(choices, str) else list(choices)
+        arguments = {"prompt": prompt, "choices": self._choices, "system": system}
+        super().__init__(model, arguments, options)
+        self._answers = [self._answer(choice) for choice in self._choices]
+        is_unknown = any(self.tokenizer.unk_token_id in answer for answer in self._answers)
+        if is_unknown or not 1 < len({*map(tuple, self._answers)}) == len(self._answers):
+            raise ValueError(f"The model needs choices that it can tell apart: {choices!r:.200}.")
+        self._answer_tokens = max(map(len, self._answers))
+
+    def _answer(self, choice: str) -> Tokens:
+        """Return the tokens of a choice, without the end token."""
+        if self.module.config.is_encoder_decoder:
+            tokens = self.tokenizer(text_target=choice)["input_ids"]
+            return [token for token in tokens if token not in self._ends]
+        if not self.tokenizer.chat_template and not (self._prompt or "")[-1:].isspace():
+            choice = " " + choice  # It goes on from the prompt's last word.
+        return list(self.tokenizer.encode(choice, add_special_tokens=False))
+
+    def batch_size(self, length: int | None = None) -> int | None:
+        # Packed rows hold no padding, and their shared start counts once.
+        return 64 if (length or 0) <= self._reach else super().batch_size(length)
+
+    def _run(self, prompts: list[Tokens]) -> dict[str, Any]:
+        if not prompts or self._must_run_alone(prompts):
+            scores = [self._plain([prompt]) for prompt in prompts] or [torch.empty(0)]
+        elif max(map(len, prompts)) + self._answer_tokens <= self._reach:
+            scores = list(self._packed(prompts))
+        else:
+            scores = [self._plain(prompts)]
+        shares, best = torch.cat(scores).cpu().view(-1, len(self._answers)).softmax(1).max(1)
+        return {"label": [self._choices[n] for n in best.tolist()], "score": shares.numpy()}
+
+    def _packed(self, prompts: list[Tokens]) -> Iterator[Tensor]:
+        """Score the choices as branches of a tree of tokens, whose trunk is the shared start."""
+        start, states = self._shared_start(prompts)
+        nodes: _Tree = {}
+        paths = []
+        for number, prompt in enumerate(prompts, 1):
+            last = _grow(nodes, -1, prompt[start:])[-1]
+            paths += [_grow(nodes, last, answer) for answer in self._answers]
+            if len(nodes) >= min(self._token_budget // 2, _MOST_PACKED) or number == len(prompts):
+                kept = {node: n for n, node in enumerate({n for path in paths for n in path})}
+                logits = self._tree_logits(nodes, list(kept), start, states)
+                answers = self._answers * (len(paths) // len(self._answers))
+                yield self._scores(logits, [[kept[n] for n in path] for path in paths], answers)
+                nodes, paths = {}, []
+
+    def _tree_logits(self, nodes: _Tree, kept: list[int], start: int, states: States) -> Any:
+        """Run a tree as one sequence, in which a token sees the shared start and its ancestors."""
+        sees = np.eye(len(nodes), dtype=bool)
+        for (parent, _), node in nodes.items():
+            if parent >= 0:
+                sees[node] |= sees[parent]
+        is_hidden, dtype = self._tensor(np.pad(~sees, [(0, 0), (start, 0)])), self.module.dtype
+        return self.module(
+            self._tensor([[token for _, token in nodes]]),
+            attention_mask=is_hidden[None, None].to(dtype) * torch.finfo(dtype).min,
+            position_ids=self._tensor(start - 1 + sees.sum(1))[None],
+            cache=self._cache(states),
+            logits_to_keep=self._tensor(kept),
+        ).logits[0]
+
+    def _plain(self, prompts: list[Tokens]) -> Tensor:
+        """Run the batch once for each choice. Padding on the right changes no decoder's output."""
+        model, name, inputs, scores = self.module, "input_ids", {}, []
+        if model.config.is_encoder_decoder:
+            tokens, mask = self._padded(prompts)
+            encoded = model.get_encoder()(tokens, attention_mask=mask)
+            name, inputs = "decoder_input_ids", {"encoder_outputs": encoded, "attention_mask": mask}
+            prompts = [[model.generation_config.decoder_start_token_id]] * len(prompts)
+        for answer in self._answers:
+            tokens, _ = self._padded([prompt + answer for prompt in prompts])
+            logits = model(**inputs, **{name: tokens}, use_cache=False).logits
+            kept = [logits[row, len(p) - 1 : len(p) + len(answer)] for row, p in enumerate(prompts)]
+            paths = np.arange(len(prompts) * (len(answer) + 1)).reshape(len(prompts), -1).tolist()
+            scores.append(self._scores(torch.cat(kept), paths, [answer] * len(prompts)))
+        return torch.stack(scores, 1).flatten()
+
+    def _scores(self, logits: Tensor, paths: list[list[int]], answers: list[Tokens]) -> Tensor:
+        """Return the log-probability of each answer and its end. A path has their logits."""
+        log_p = logits.float().log_softmax(1)
+        ended = log_p[:, self._ends][self._tensor([path[-1] for path in paths])].logsumexp(1)
+        places, mask = self._padded([path[:-1] for path in paths])
+        return ended + log_p[places, self._padded(answers)[0]].where(mask.bool(), 0).sum(1)
+
+
+def _grow(nodes: _Tree, parent: int, tokens: Tokens) -> list[int]:
+    """Hang these tokens below a node, and return the path from that node to the last."""
+    path = [parent]
+    for token in tokens:
+        path.append(nodes.setdefault((path[-1], token), len(nodes)))
+    return path

@@ -1,0 +1,176 @@
+"""`Generate`: a language model's answer to each row."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchferry import tree
+from torchferry._base.extras import require
+from torchferry._base.options import check_integer
+from torchferry._convert.devices import free_memory
+from torchferry.tasks._language import LanguageTask, States, Tokens
+from torchferry.tasks._pretrained import check_options
+from torchferry.tasks._sizes import is_on_accelerator
+
+TRUNCATED = "ran out of tokens"
+_CPU_CACHE_BYTES = 2**30
+_MOST_ROWS = 256
+
+
+class Decoding(LanguageTask):
+    """Runs the library's `generate` with a loop of our own, which rows leave when they end."""
+
+    generates = True
+
+    def __init__(self, model: Any, arguments: dict[str, Any], options: dict[str, Any]) -> None:
+        self._answer_tokens = check_integer("max_new_tokens", arguments["max_new_tokens"])
+        super().__init__(model, arguments, options)
+        fixed = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "use_cache": True}
+        check_options(options, type(self), vars(self.module.generation_config).keys() - fixed)
+        self._options = (
+            options | fixed | {"max_new_tokens": self._answer_tokens, "max_length": None}
+        )
+        if stops := options.get("stop_strings", self.module.generation_config.stop_strings):
+            stop = require("transformers", "tasks").StopStringCriteria(self.tokenizer, stops)
+            self._options |= {"stop_strings": None, "stopping_criteria": [stop]}
+        self._options |= {"eos_token_id": self._ends, "pad_token_id": self._ends[0]}
+
+    def batch_size(self, length: int | None = None) -> int:
+        """As many rows as have room for the keys and values of their prompts and answers."""
+        config = self.module.config.get_text_config(decoder=True)
+        heads = getattr(config, "num_attention_heads", 1)
+        width = (
+            config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
+        )
+        token_bytes = 2 * config.num_hidden_layers * width * self.module.dtype.itemsize
+        memory = _CPU_CACHE_BYTES
+        if is_on_accelerator(self.module):
+            memory = free_memory(self.module.device) // 4
+        return int(min(max(memory // (token_bytes * (length or self._window)), 1), _MOST_ROWS))
+
+    def _generate(self, prompts: list[Tokens], guide: Any = None) -> list[tuple[str, bool]]:
+        """Return each answer, and whether it ran out of tokens. `guide(n)` constrains n rows."""
+        is_seq2seq = self.module.config.is_encoder_decoder
+        is_shared = self._reach and not self._must_run_alone(prompts)
+        if not prompts or (len(prompts) > 1 and not (is_shared or is_seq2seq)):
+            return [answer for prompt in prompts for answer in self._generate([prompt], guide)]
+        tokens, mask = self._padded(prompts, "right" if is_seq2seq else "left")
+        inputs = {"attention_mask": mask, "logits_processor": guide and [guide(len(prompts))]}
+        start = 0
+        if is_shared:
+            start, inputs["cache"] = self._prefilled(prompts)
+        seed = self._keywords.get("seed", 0)
+        decode = functools.partial(
+            _decode, [np.random.default_rng([seed, *p]) for p in prompts], start
+        )
+        sequences = self.module.generate(tokens, custom_generate=decode, **inputs, **self._options)
+        answers = []
+        for answer in sequences.tolist():
+            length = next((n for n, token in enumerate(answer) if token in self._ends), len(answer))
+            text = self.tokenizer.decode(answer[:length], skip_special_tokens=True)
+            answers.append((text, length == self._answer_tokens))
+        return answers
+
+    def _prefilled(self, prompts: list[Tokens]) -> tuple[int, Any]:
+        """Return how many columns of a left-padded batch are shared tokens, and their cache."""
+        start, states = self._shared_start(prompts)
+        padding = max(map(len, prompts)) - torch.tensor([len(prompt) for prompt in prompts])
+        columns = (torch.arange(start) - padding[:, None]).clamp(0)
+        layers: States = [
+            [part[0][:, columns].transpose(0, 1) for part in layer] for layer in states
+        ]
+        return start, self._cache(layers)
+
+
+class Generate(Decoding):
+    """Gives the answer as `output`, and whether it ran out of tokens as `truncated`.
+
+    Args:
+        model: A language model, or an encoder-decoder such as T5.
+        prompt: A text in which `{column}` stands for a row's value. Without it, a row is a text or
+            a chat.
+        system: The system message.
+        max_new_tokens: The most tokens in an answer.
+        temperature: With 0, the likeliest token is taken. Otherwise tokens are sampled.
+        seed: A sampled answer depends on this and on its prompt.
+        options: Those of the library's `generate`, such as `top_p` or `stop_strings`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        prompt: str | None = None,
+        *,
+        system: str | None = None,
+        max_new_tokens: int = 256,
+        temperature: float = 0,
+        seed: int = 0,
+        **options: Any,
+    ) -> None:
+        if not temperature >= 0:
+            raise ValueError(f"temperature must be 0 or more, not {temperature!r}.")
+        arguments: dict[str, Any] = {
+            "prompt": prompt,
+            "system": system,
+            "max_new_tokens": max_new_tokens,
+        }
+        arguments |= {"temperature": temperature, "seed": check_integer("seed", seed, least=0)}
+        super().__init__(model, arguments, options)
+        if temperature:
+            self._options |= {"do_sample": True, "temperature": float(temperature)}
+
+    def _run(self, prompts: list[Tokens]) -> dict[str, Any]:
+        answers = self._generate(prompts)
+        truncated = np.array([is_cut for _, is_cut in answers], bool)
+        self.counts[TRUNCATED] += int(truncated.sum())
+        return {"output": [text for text, _ in answers], "truncated": truncated}
+
+
+def _decode(
+    randoms: list[np.random.Generator],
+    cached: int,
+    model: Any,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    **inputs: Any,
+) -> Tensor:
+    """Return the answers, padded with the end token.
+
+    The model sees only the rows that go on. Processors see all, since they may keep state by row.
+    """
+    active = torch.arange(len(input_ids), device=input_ids.device)
+    width = input_ids.shape[1]
+    while len(active):
+        step = model.prepare_inputs_for_generation(
+            input_ids[active],
+            next_sequence_length=input_ids.shape[1] - cached,
+            is_first_iteration=input_ids.shape[1] == width,
+            **inputs,
+        )
+        outputs = model(**step, return_dict=True)
+        inputs = model._update_model_kwargs_for_generation(
+            outputs, inputs, model.config.is_encoder_decoder
+        )
+        cached = input_ids.shape[1]
+        scores = torch.zeros(len(input_ids), outputs.logits.shape[-1], device=input_ids.device)
+        scores[active] = outputs.logits[:, -1].to(scores)
+        scores = logits_processor(input_ids, scores)[active]
+        tokens = torch.full_like(input_ids[:, 0], generation_config.eos_token_id[0])
+        if generation_config.do_sample:
+            sums = scores.softmax(1).cumsum(1)
+            drawn = sums.new_tensor([1 - randoms[row].random() for row in active.tolist()])
+            tokens[active] = (sums < drawn[:, None] * sums[:, -1:]).sum(1)
+        else:
+            tokens[active] = scores.argmax(1)
+        input_ids = torch.cat([input_ids, tokens[:, None]], 1)
+        going = (~stopping_criteria(input_ids, None)[active]).nonzero()[:, 0]
+        if 0 < len(going) < len(active):
+            inputs["cache"].reorder_cache(going)
+            inputs = tree.map(lambda x, rows=going: x[rows] if torch.is_tensor(x) else x, inputs)
+        active = active[going]
+    return input_ids[:, width:]

@@ -1,0 +1,153 @@
+"""What the public tasks share: their options, identity and pickle, and a pipeline's steps."""
+
+import copy
+import difflib
+import inspect
+import itertools
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from torchferry._base.extras import require
+from torchferry._base.files import FileContent
+from torchferry._base.pickling import public_call
+from torchferry._batch.fields import Marked
+from torchferry._batch.rows import Rows
+from torchferry.tasks import _rows as raw
+from torchferry.tasks._library import LibraryTask, Pipeline
+from torchferry.tasks._windows import window_size
+
+
+class _Prepared(NamedTuple):
+    value: Any
+
+
+class PretrainedTask(LibraryTask):
+    """A subclass turns rows into inputs in `_prepare`, and those into columns in `_run`.
+
+    `arguments` are its constructor's keywords. `_memo` holds what a batch leaves for the next.
+    """
+
+    generates = _takes_files = False
+
+    def __init__(self, owner: Any, arguments: dict[str, Any]) -> None:
+        super().__init__(owner, self, arguments)
+        self._memo: dict[str, Any] = {}
+        # An offloaded model's weights cannot be seen.
+        self.is_self_contained = not any(weight.is_meta for weight in self.module.parameters())
+
+    def identity(self) -> dict[str, object]:
+        return super().identity() | {"the task": type(self).__name__}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return public_call(f"tasks.{type(self).__name__}", self.owner, **self._keywords)
+
+    def open(self, data: Any, reading: Any) -> Any:
+        self._memo = {}  # The weights, or their device, may have changed since the last job.
+        return super().open(data, reading)
+
+    def content(self, batch: Any) -> Any:
+        if not self._takes_files or (rows := raw.rows_of(batch)) is None:
+            return batch
+        return Rows([FileContent(path) if (path := self._path(row)) else row for row in rows])
+
+    def _path(self, row: Any) -> Any:
+        """Return the path of the file that a row stands for, if any."""
+        if isinstance(row, Mapping) and not row.get("bytes"):
+            return row.get("path")
+        return row if isinstance(row, str | os.PathLike) else None
+
+    def prepare(self, batch: Any) -> Any:
+        if type(rows := super().prepare(batch)) is not Marked:
+            raise TypeError(f"A task takes a list or a column of rows, not {batch!r:.200}.")
+        return Marked(_Prepared(self._prepare(rows.value)), move=False)
+
+    def __call__(self, inputs: Any) -> Any:
+        """Return the columns for a list of rows, as one batch. A lone `output` is returned bare."""
+        if isinstance(inputs, _Prepared):
+            columns = self._run(inputs.value)
+            columns = {name: Rows(c) if type(c) is list else c for name, c in columns.items()}
+        else:
+            self._memo = {}
+            with torch.no_grad():
+                columns = self._run(self.prepare(inputs).value.value)
+        return columns["output"] if list(columns) == ["output"] else columns
+
+    def _prepare(self, rows: list[Any]) -> Any:
+        raise NotImplementedError
+
+    def _run(self, prepared: Any) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+class Call(NamedTuple):
+    """A pipeline's call on some inputs, after its preprocessing."""
+
+    batches: list[Any]
+    batch_size: int
+    items: list[int]  # How many rows of the batches each input has.
+    forward: dict[str, Any]
+    postprocess: dict[str, Any]
+
+
+class PipelineTask(PretrainedTask, Pipeline):
+    """Runs a pipeline's three steps itself, so that the first can run ahead of the model."""
+
+    def __init__(self, pipeline: Any, arguments: dict[str, Any], options: dict[str, Any]) -> None:
+        super().__init__(copy.copy(pipeline), arguments | options)  # It may be the caller's.
+        self._options = dict(options)
+        self._takes_files = (pipeline.image_processor or pipeline.feature_extractor) is not None
+        if not self._takes_files:
+            size = window_size(self.module, self.tokenizer, self._options.pop("max_length", None))
+            self.tokenizer = self.owner.tokenizer = copy.copy(self.tokenizer)
+            self.tokenizer.model_max_length = size
+
+    def _preprocess(self, inputs: list[Any], rows: int, **defaults: Any) -> Call:
+        """Start a call on the inputs that this many rows gave. The user's options come first."""
+        pipeline = self.owner
+        before, forward, after = pipeline._sanitize_parameters(**defaults | self._options)
+        found = [pipeline.preprocess(x, **pipeline._preprocess_params | before) for x in inputs]
+        found = [list(items) if inspect.isgenerator(items) else [items] for items in found]
+        batches = list(itertools.chain(*found))
+        shapes = {tuple(x.shape for x in item.values() if torch.is_tensor(x)) for item in batches}
+        size = rows if self._is_batched and len(shapes) == 1 else 1
+        if self._is_batched and shapes and not self._takes_files:
+            size = max(rows, self.batch_size(max(shapes)[0][-1]) or 1)
+        if size > 1:
+            extractor = pipeline.feature_extractor or pipeline.image_processor
+            base = require("transformers.pipelines.base", "tasks")
+            pad = base.pad_collate_fn(self.tokenizer, extractor)
+            batches = [pad(batches[n : n + size]) for n in range(0, len(batches), size)]
+        forward, after = pipeline._forward_params | forward, pipeline._postprocess_params | after
+        return Call(batches, size, list(map(len, found)), forward, after)
+
+    def _finish(self, call: Call) -> list[Any]:
+        """Return the pipeline's result for each input."""
+        unbatched = require("transformers.pipelines.pt_utils", "tasks").PipelineIterator
+        outputs = iter(unbatched(call.batches, self.owner.forward, call.forward, call.batch_size))
+        groups = [[next(outputs) for _ in range(number)] for number in call.items]
+        inputs = groups if "ChunkPipeline" in self._tasks else [group[0] for group in groups]
+        return [self.owner.postprocess(one, **call.postprocess) for one in inputs]
+
+
+def check_options(options: Iterable[str], *takers: Any) -> None:
+    """Refuse an option that none of these functions, or lists of names, has."""
+    known: set[str] = set()
+    for taker in takers:
+        known.update(inspect.signature(taker).parameters if callable(taker) else taker)
+    for name in options:
+        if name not in known:
+            near = [f" Did you mean {n}?" for n in difflib.get_close_matches(name, known, 1)]
+            raise TypeError(f"This task has no option {name!r}.{''.join(near)}")
+
+
+def check_pipeline_options(options: Iterable[str], pipeline: Any, *more: Any) -> None:
+    """Refuse an option that a pipeline would swallow, or hand to a tokenizer that does."""
+    takers = [pipeline._sanitize_parameters, pipeline.preprocess, pipeline.postprocess, *more]
+    if inspect.getfullargspec(pipeline.preprocess).varkw and pipeline.tokenizer is not None:
+        takers.append(pipeline.tokenizer.__call__)
+    if (model := pipeline.model).can_generate():
+        takers += [model.generate, vars(model.generation_config), ["generate_kwargs"]]
+    check_options(options, *takers)

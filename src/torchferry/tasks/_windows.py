@@ -1,0 +1,68 @@
+"""Text that is longer than a model's window, as overlapping texts that fit."""
+
+import itertools
+import math
+from typing import Any
+
+from torch import nn
+
+from torchferry._base.messages import option
+from torchferry.tasks._sizes import counting_tokenizer
+
+WINDOWED = "took several windows"
+OVERLAP = 1 / 8
+_FULLNESS = 0.8  # It leaves room for the overlap, and for a stretch that is denser than the rest.
+_MOST_WINDOWS_OF_SHORTER = 8
+
+Window = tuple[tuple[str, ...], int]
+"""A text or a pair of texts, and its number of tokens."""
+
+
+def parse_long(long: str, options: dict[str, Any]) -> str:
+    """Check `long`. The library's `truncation=True` is taken out of the options, and cuts too."""
+    if long not in ("windows", "cut"):
+        raise ValueError(f'long must be "windows" or "cut", not {long!r}.')
+    return "cut" if options.pop("truncation", None) else long
+
+
+def window_size(model: nn.Module, tokenizer: Any, max_length: int | None = None) -> int:
+    """Return the most tokens that a model takes. `max_length` replaces the tokenizer's limit."""
+    limits = [max_length or tokenizer.model_max_length]
+    for layer in model.modules():
+        limits.append(getattr(getattr(layer, "config", None), "max_position_embeddings", None))
+        table = getattr(layer, "position_embeddings", None)
+        if isinstance(table, nn.Embedding) and table.padding_idx is not None:  # As in RoBERTa.
+            limits.append(table.num_embeddings - table.padding_idx - 1)
+    return int(min(limit for limit in limits if limit and limit > 0))
+
+
+def split_into_windows(texts: tuple[str, ...], tokenizer: Any, room: int | None) -> list[Window]:
+    """Return near-equal windows that cover a text or a pair. What fits is its own only window.
+
+    `room` is the window's size, less the special tokens and whatever else is added to the texts.
+    With `None` there is one window, for the tokenizer to cut.
+    """
+    if room is None:
+        return [(texts, 1)]
+    tokens = counting_tokenizer(tokenizer)(list(texts), add_special_tokens=False, verbose=False)
+    counts = [len(ids) for ids in tokens["input_ids"]]
+    if sum(counts) <= room:
+        return [(texts, sum(counts))]
+    longer = counts.index(max(counts))
+    text, others = texts[longer], sum(counts) - counts[longer]
+    # Every window of one text meets every window of the other, so both may not be very long.
+    if others > _MOST_WINDOWS_OF_SHORTER * room or room < 2 or len(text) < 2:
+        raise ValueError(
+            f"Texts of {' and '.join(map(str, counts))} tokens do not go in windows of {room}. "
+            f"Shorten them, or pass {option('long', 'cut')}."
+        )
+    number = math.ceil(counts[longer] / (_FULLNESS * max(room - others, room // 2)))
+    margin, windows = int(len(text) / number * OVERLAP / 2), []
+    for start, stop in itertools.pairwise(len(text) * n // number for n in range(number + 1)):
+        # A window takes in the whole words within a margin, or all of a margin that has no space.
+        before = text.find(" ", max(start - margin, 0), start) + 1 or max(start - margin, 0)
+        after = text.rfind(" ", stop, stop + margin)
+        piece = text[before : stop + margin if after < 0 else after]
+        part = (*texts[:longer], piece, *texts[longer + 1 :])
+        windows += split_into_windows(part, tokenizer, room)
+    return windows
