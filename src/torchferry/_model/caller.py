@@ -117,9 +117,11 @@ class Caller:
         is_module = isinstance(model, nn.Module)
         self.model, self._call, self.autocast = model, call or spread, autocast
         self.modules = modules_of(model, call) if modules is None else modules
-        if device is not None:
-            for module in self.modules:
-                if any(tensor.device != device for tensor in all_tensors(module)):
+        for module in self.modules:
+            if device is not None and any(t.device != device for t in all_tensors(module)):
+                if any("hf_device_map" in vars(layer) for layer in all_modules(module)):
+                    device = None  # It was spread over devices, as it may fit on no one of them.
+                else:
                     move_module(module, device)
         home, self.floats = _home(self.modules)
         self.device = device or home

@@ -89,7 +89,7 @@ class Engine:
         device = as_device(options.device)
         self.caller = Caller(task, _call_whole, device, options.autocast, task.modules)
         self.caller.needs_watching = task.needs_watching
-        if device is not None:
+        if device is not None and self.caller.device == device:
             task.moved_to(device)
         if is_first_call:
             check_optimized_weights(task.modules)
