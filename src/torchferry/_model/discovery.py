@@ -4,11 +4,13 @@ import dis
 import functools
 import sys
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from torchferry._model.user_code import closure_of
+
+T = TypeVar("T")
 
 _MAX_DEPTH = 8
 _LIBRARIES = frozenset({"torch", "numpy", "torchferry", "transformers", *sys.stdlib_module_names})
@@ -17,11 +19,16 @@ _MAX_LIST_LENGTH = 256  # Anything longer is data, not an ensemble.
 
 def find_modules(*callables: object) -> list[nn.Module]:
     """The modules among these callables, or named in their closures, globals and attributes."""
-    found: dict[int, nn.Module] = {}
+    return find_instances(nn.Module, *callables)
+
+
+def find_instances(kind: type[T], *callables: object) -> list[T]:
+    """Like `find_modules`, for objects of another class."""
+    found: dict[int, T] = {}
     seen: dict[tuple[int, frozenset[str]], object] = {}
 
     def visit(value: object, names: frozenset[str], depth: int) -> None:
-        if isinstance(value, nn.Module):
+        if isinstance(value, kind):
             found[id(value)] = value
         elif depth < _MAX_DEPTH and (id(value), names) not in seen:
             seen[id(value), names] = value

@@ -17,7 +17,7 @@ import os
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, MappingView
+from collections.abc import Callable, Iterable, Mapping, MappingView
 from contextlib import suppress
 from enum import Enum
 from operator import attrgetter
@@ -36,6 +36,7 @@ from torchferry._model.optimized import Optimization
 
 Identity = dict[str, str]
 """Digests by readable names, which hold no folder and none of the user's values."""
+StandIn = Callable[[Any], object]
 
 _PYTHON = "the Python version"
 _CODE = "the code of "
@@ -81,16 +82,20 @@ _BOOKKEEPING = {
 _LIFECYCLE = re.compile(r"__(new|init|post_init|del|[gs]etstate|reduce|reduce_ex|repr)__")
 
 
-def identity_of(parts: Mapping[str, object], *, opaque: Iterable[object] = ()) -> Identity:
+def identity_of(
+    parts: Mapping[str, object], *, opaque: Iterable[object] = (), stand_in: StandIn | None = None
+) -> Identity:
     """Return the identity of a job with these parts. Objects in `opaque` count by type alone.
+
+    `stand_in(value)` gives what counts in place of each object and text that is met.
 
     >>> changes(identity_of({"top_k": 2, "call": len}), identity_of({"top_k": 1, "call": len}))
     ['top_k']
     """
     settled = {id(value): (value, type(value).__name__) for value in opaque}
-    walk = _Walk({"forward"}, set(), settled)
+    walk = _Walk({"forward"}, set(), settled, stand_in)
     while not walk.run(parts):
-        walk = _Walk(walk.named, walk.implied, walk.settled)
+        walk = _Walk(walk.named, walk.implied, walk.settled, stand_in)
     entries = {name: _hash(sorted(digests))[:16] for name, digests in walk.entries.items()}
     return {_PYTHON: _hash(sys.version_info[:2])[:16]} | entries
 
@@ -130,8 +135,14 @@ class _Walk:
     """
 
     def __init__(
-        self, named: set[str], implied: set[str], settled: dict[int, tuple[object, str]]
+        self,
+        named: set[str],
+        implied: set[str],
+        settled: dict[int, tuple[object, str]],
+        stand_in: StandIn | None,
     ) -> None:
+        self._stand_in = stand_in
+        self._plain = _PLAIN if stand_in is None else _PLAIN - {str}
         self.named = named  # The attributes that the user's code names.
         self.implied = implied  # Those that libraries may read.
         self.settled = settled  # The digests that another pass would not change, by id.
@@ -183,6 +194,8 @@ class _Walk:
 
     def visit(self, value: Any, place: _Place) -> object:
         """Return a digest of the value, or the value itself if it is plain."""
+        if self._stand_in is not None and type(value) not in self._plain:
+            value = self._stand_in(value)
         if type(value) in _PLAIN:
             return value
         if type(value) is torch.dtype:  # Saving a transformers model turns its dtype into this.
@@ -210,7 +223,7 @@ class _Walk:
     def items(self, values: Iterable[Any], place: _Place) -> list[Any]:
         """Visit each of the values in a container."""
         values = list(values)
-        if _PLAIN.issuperset(map(type, values)):
+        if self._plain.issuperset(map(type, values)):
             return values
         place = place.below(place.is_in_library)
         return [self.visit(value, place) for value in values]
