@@ -74,7 +74,7 @@ def train(folder, make_data=columns, *, every_steps=None, callbacks=(), width=8,
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     schedule = Schedule(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99), every="step")
     saving = [
-        Checkpoint(folder, every_steps=every_steps),
+        Checkpoint(folder, every_steps=every_steps, resume=options.pop("resume", True)),
         CSVLogger(Path(folder, "log.csv"), every_steps=1),
     ]
     state = ferry.fit(

@@ -214,15 +214,6 @@ def test_a_second_run_starts_from_the_first_rate_or_one_set_since(make, is_reuse
     assert rates() == pytest.approx([rate / 100 for rate in first])
 
 
-def test_a_peak_that_the_checkpoint_overrides_warns(tmp_path):
-    def peaking(rate):
-        return sized(lambda o, total: lr_scheduler.OneCycleLR(o, rate, total_steps=total))
-
-    rates_of(peaking(0.1), tmp_path, extra=[At(4, lambda state: state.stop())], steps=9)
-    with pytest.warns(RuntimeWarning, match="initial_lr is 0.004 and not 0.04"):
-        rates_of(peaking(1.0), tmp_path, steps=9)
-
-
 def test_a_plateau_like_timms_that_waits_for_a_loss_to_rise_is_refused():
     scheduler = ToldTheCount(sgd(), True)
     scheduler.lr_scheduler = lr_scheduler.ReduceLROnPlateau(scheduler.optimizer, mode="max")

@@ -184,7 +184,7 @@ def test_a_small_checkpoint_leaves_the_module_out_only_until_the_thaw(tmp_path):
     assert_same_weights(models[-1], run(tmp_path / "whole", 3)[0])
 
 
-def test_one_peak_for_groups_of_different_rates_warns_and_a_list_runs_twice():
+def test_one_peak_for_groups_of_different_rates_raises_and_a_list_runs_twice():
     def run(model, optimizer, peak):
         schedule = Schedule(lambda total: OneCycleLR(optimizer, peak, total_steps=total))
         callbacks = [Unfreeze(model[0], epoch=1, lr=0.01), schedule]
@@ -192,7 +192,7 @@ def test_one_peak_for_groups_of_different_rates_warns_and_a_list_runs_twice():
         return [group["max_lr"] for group in optimizer.param_groups]
 
     model = network()
-    with pytest.warns(RuntimeWarning, match="a rate for each"):
+    with pytest.raises(ValueError, match="a rate for each"):
         run(model, torch.optim.AdamW(model[1].parameters(), lr=0.1), 0.1)
     optimizer = torch.optim.AdamW(model[1].parameters(), lr=0.1)
     assert run(model, optimizer, [0.1, 0.01]) == run(model, optimizer, [0.1, 0.01]) == [0.1, 0.01]

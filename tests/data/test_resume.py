@@ -44,25 +44,28 @@ class LazyShuffle:
 @pytest.mark.parametrize(
     ("make", "stop", "reason"),
     [
-        (
-            lambda: DataLoader(Augmented(), 4, num_workers=1, persistent_workers=True),
-            5,
-            "persistent",
-        ),
+        (lambda: DataLoader(Augmented(), 4, num_workers=1, in_order=False), 2, "in_order"),
         (HiddenEpoch, 7, "another batch"),
         (HiddenEpoch, 10, "another batch"),
         (LazyShuffle, 3, "global generators"),
     ],
 )
-def test_a_loader_that_cannot_resume_exactly_says_so(tmp_path, make, stop, reason):
-    train(
-        tmp_path,
-        make,
-        epochs=stop // 5 if stop % 5 == 0 else None,
-        steps=None if stop % 5 == 0 else stop,
-    )
-    with pytest.warns(RuntimeWarning, match=reason):
+def test_a_loader_that_may_skip_rows_resumes_only_by_force(tmp_path, make, stop, reason):
+    train(tmp_path, make, **{"steps": stop} if stop % 5 else {"epochs": stop // 5})
+    with pytest.raises(ValueError, match=reason):
         train(tmp_path, make, epochs=3)
+    assert train(tmp_path, make, epochs=3, resume="force")[1].epoch == 3
+
+
+@pytest.mark.parametrize("limit", [{"steps": 2}, {"epochs": 1}, {"steps": 7}])
+def test_persistent_workers_resume_with_the_same_rows(tmp_path, limit):
+    def make():
+        return DataLoader([*zip(*columns(), strict=True)], 4, True, **workers)
+
+    workers = {"num_workers": 1, "persistent_workers": True}
+    train(tmp_path / "parts", make, **limit)
+    resumed, whole = (train(tmp_path / name, make, epochs=3)[1] for name in ("parts", "whole"))
+    assert resumed.history == whole.history
 
 
 @pytest.mark.parametrize("data", [name for name in DATA if name != "cycle"])

@@ -47,7 +47,7 @@ LOADERS = {
 def test_a_resume_is_exact_and_reads_no_finished_batch(tmp_path, name):
     for steps in (2, 3, 8):
         train(tmp_path / "parts", LOADERS[name], steps=steps)
-    reads.clear()
+    before = len(reads)
     model, _ = train(tmp_path / "parts", LOADERS[name], steps=12)
-    assert len(reads) <= 4 * 4 + 4  # The data's fingerprint may read a few rows.
+    assert len(reads) - before <= 4 * 4 + 4  # The data's fingerprint may read a few rows.
     assert_same_weights(model, train(tmp_path / "whole", LOADERS[name], steps=12)[0])

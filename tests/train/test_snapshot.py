@@ -9,7 +9,7 @@ from torch.nn.functional import softplus
 from torch.utils.data import DataLoader
 
 import torchferry as ferry
-from torchferry.callbacks import EMA, Checkpoint, Schedule
+from torchferry.callbacks import EMA, Checkpoint
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
@@ -117,17 +117,7 @@ def test_a_head_in_the_loss_thawing_and_a_plateau_all_resume(tmp_path):
     torch.testing.assert_close(resumed, run(tmp_path / "whole", 14), rtol=0, atol=0)
 
 
-def test_a_resume_says_so_and_warns_of_another_learning_rate(tmp_path, capsys):
-    def run(rate, **options):
-        model = nn.Linear(4, 3)
-        optimizer = torch.optim.SGD(model.parameters(), rate)
-        halving = Schedule(torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5), every="epoch")
-        options |= {"loss": nn.CrossEntropyLoss(), "callbacks": [halving, Checkpoint(tmp_path)]}
-        ferry.fit(model, columns(), optimizer=optimizer, epochs=2, **options)
-        return capsys.readouterr().err
-
-    assert "Resuming" not in run(0.1)
-    assert "step-000000002.pt, with 2 epoch(s) done" in run(0.1)
-    assert run(0.1, progress=False) == ""
-    with pytest.warns(RuntimeWarning, match=r"rates of \[0.2\].*began at \[0.1\]"):
-        run(0.2)
+def test_a_resume_says_so(tmp_path, capsys):
+    for progress, is_said in [(None, False), (None, True), (False, False)]:
+        train(tmp_path, epochs=2, progress=progress)
+        assert ("step-000000010.pt, with 2 epoch(s) done" in capsys.readouterr().err) == is_said

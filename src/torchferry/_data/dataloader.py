@@ -13,11 +13,12 @@ from torch import Tensor
 from torch.utils import data as torch_data
 from torch.utils.data import BatchSampler, DataLoader, SequentialSampler, default_collate
 
+from torchferry import rng
 from torchferry._batch.digest import dataset_fingerprint, sampled_rows
 from torchferry._batch.index import Index
 from torchferry._convert.values import is_values
 from torchferry._data.dataset import DatasetSource, holds_tensors, is_dataset
-from torchferry._data.generators import rank_zero_randomness
+from torchferry._data.generators import preserving_generators, rank_zero_randomness
 from torchferry._data.iterable import IterableSource, has_distributed_sampler
 from torchferry._data.shard import Sample, check_same, check_same_sample, load_sample
 from torchferry._data.source import Chunk, Shard, Share, Stateful
@@ -87,6 +88,15 @@ class DataLoaderSource(IterableSource):
 
     def _epoch_owners(self) -> list[object]:
         return [self.loader, self._sampler, self.loader.dataset]
+
+    def chunks(self, shard: Shard, epoch: int | None = None, skip: int = 0) -> Iterator[Chunk]:
+        loader = self.loader
+        if epoch and shard.is_whole and loader.persistent_workers and loader._iterator is None:
+            # Starting them draws a seed, which an unbroken run draws in its first epoch alone.
+            self._set_epoch(epoch)
+            with rng.fork(), preserving_generators(loader):
+                iter(loader)
+        return super().chunks(shard, epoch, skip)
 
     def _all_chunks(self) -> Iterator[Chunk]:
         if self._tensors is None:
@@ -187,11 +197,10 @@ class DataLoaderSource(IterableSource):
         return dataset_fingerprint(self.loader.dataset, self._sampler)
 
     def resume_hazards(self, epochs_done: int) -> list[str]:
-        loader = self.loader
         found = []
-        if loader.num_workers and loader.persistent_workers and epochs_done:
-            found += ["its persistent workers keep their random state; turn persistent_workers off"]
-        if loader.num_workers and not loader.in_order:
+        if self.loader._iterator is not None and self.loader.num_workers and not epochs_done:
+            found += ["its persistent workers have been started already; make the loader anew"]
+        if self.loader.num_workers and not self.loader.in_order:
             found += ["it yields batches as they come; set in_order=True"]
         return found
 

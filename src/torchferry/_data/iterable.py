@@ -12,7 +12,7 @@ from torchferry._batch.rows import as_fields, count_rows, is_leaf, rows_in, size
 from torchferry._convert.arrays import is_image
 from torchferry._convert.values import NUMBERS
 from torchferry._data.generators import Generators
-from torchferry._data.resume import warn_inexact
+from torchferry._data.resume import refuse_inexact
 from torchferry._data.shard import SharedStream, in_lockstep
 from torchferry._data.source import Chunk, IndexedSource, Reading, Shard, StreamSource, Traits
 from torchferry._progress import length_of
@@ -111,7 +111,7 @@ class IterableSource(StreamSource):
 
     def load_state_dict(self, state: Any, /) -> None:
         if not self._found_generators().restore(state):
-            warn_inexact("it is not built like the one that was saved")
+            refuse_inexact("it is not built like the one that was saved")
 
     def _found_generators(self) -> Generators:
         if self._generators is None:

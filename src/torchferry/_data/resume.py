@@ -3,11 +3,15 @@
 import itertools
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Protocol, runtime_checkable
 
 from torchferry import rng
 from torchferry._batch.digest import digest
 from torchferry._data.source import Chunk, Shard, StreamSource
+
+_may_be_inexact = ContextVar("may_be_inexact", default=False)
 
 
 @runtime_checkable
@@ -98,8 +102,6 @@ class ResumableIterator:
         self._is_unchecked = not self.is_open
         self._bookmark = state.get("bookmark") if self._shard.is_whole else None
         self._source.load_state_dict(state["own"])
-        for reason in self._source.resume_hazards(self.epochs_done):
-            warn_inexact(reason)
 
     def _open(self) -> Iterator[Chunk]:
         own = [] if self._resumes == "state" else self._source.state_dict()
@@ -114,6 +116,8 @@ class ResumableIterator:
         """Reopen an epoch from the state that it began with, and go past `position` batches."""
         if self._resumes == "state":
             return self._source.chunks(self._shard)
+        for reason in self._source.resume_hazards(epoch) if position and self.is_open else ():
+            refuse_inexact(reason)
         now = self._source.state_dict()
         with rng.fork():
             self._restore(start)
@@ -128,16 +132,24 @@ class ResumableIterator:
         return chunks
 
     def _drop(self, chunks: Iterator[Chunk], count: int, first: str | None) -> None:
-        """Read and discard `count` batches, and warn if they may differ from the first time."""
+        """Read and discard `count` batches, and raise if they may be other rows than before."""
         if not count:
             return
-        if _digest(next(chunks, Chunk(None))) != first:
-            warn_inexact("it began this epoch with another batch than it did before")
+        is_same = _digest(next(chunks, Chunk(None))) == first
+        if not is_same and self._resumes == "replay":
+            refuse_inexact("it began this epoch with another batch than before; seed its order")
+        elif not is_same:
+            warnings.warn(
+                "The loader goes on with the same rows, but with other random changes to them than "
+                "in an unbroken run: its workers are persistent, or use an unseeded generator.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         after_first = rng.state()
         for _ in itertools.islice(chunks, count - 1):
             pass
         if self._resumes == "replay" and digest(after_first) != digest(rng.state()):
-            warn_inexact("it draws from the global generators as it goes; give it its own")
+            refuse_inexact("it draws from the global generators as it goes; give it its own")
 
     def _check_last_epoch(self) -> None:
         """After a resume between epochs, replay one batch, to notice a loader's hidden state."""
@@ -156,9 +168,19 @@ def _digest(chunk: Chunk) -> str:
     return digest({"batch": chunk.read(), **counts})
 
 
-def warn_inexact(reason: str) -> None:
-    warnings.warn(
-        f"This loader may not resume exactly where it stopped: {reason}.",
-        RuntimeWarning,
-        stacklevel=2,
-    )
+@contextmanager
+def allowing_inexact() -> Iterator[None]:
+    """Let loaders go on from wherever they get to."""
+    token = _may_be_inexact.set(True)
+    try:
+        yield
+    finally:
+        _may_be_inexact.reset(token)
+
+
+def refuse_inexact(reason: str) -> None:
+    if not _may_be_inexact.get():
+        raise ValueError(
+            f"This loader cannot resume where it stopped, and may skip or repeat rows: {reason}. "
+            'To go on all the same, give Checkpoint resume="force".'
+        )

@@ -3,7 +3,6 @@
 import re
 import warnings
 import zipfile
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,12 +10,14 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from torchferry import rng
+from torchferry import rng, tree
 from torchferry._base.files import atomic_write
 from torchferry._convert.move import to_cpu
+from torchferry._train.experiment import Experiment
 from torchferry._train.frozen import left_out
+from torchferry._train.hooks import stateful
 from torchferry._train.means import Means, numbers, recordable
-from torchferry._train.settings import warn_unsaved
+from torchferry._train.optimizer import weights_of
 from torchferry._train.state import State, StepResult, run_of
 from torchferry._train.storable import encode
 
@@ -29,13 +30,13 @@ _TRAINABLE_ONLY_FORMAT = "torchferry trainable-only checkpoint"  # The first rel
 _STATE_KEYS = ("epoch", "epoch_batch", "steps_done", "metrics", "history", "evaluations")
 
 
-def capture(state: State, stepped: Iterable[Optimizer]) -> dict[str, Any]:
+def capture(state: State, experiment: Experiment, stepped: Iterable[Optimizer]) -> dict[str, Any]:
     """Return the encoded checkpoint on rank 0, and an empty dict on the others, which must call it.
 
     `stepped` are the optimizers that the run is seen to use, which it should hold.
     """
     run = run_of(state)
-    named = _stateful(run.callbacks)
+    named = stateful(run.callbacks)
     own = {
         "rng": rng.state(),
         "loader": run.epochs.state_dict(),
@@ -48,6 +49,7 @@ def capture(state: State, stepped: Iterable[Optimizer]) -> dict[str, Any]:
         "parts": run.parts.own_state(),
         "callbacks": {k: v._rank_state() for k, v in named.items() if hasattr(v, "_rank_state")},
     }
+    described = experiment.state_dict()
     ranks = run.strategy.gather_object(to_cpu({k: encode(v, k) for k, v in own.items()}))
     if run.strategy.rank:
         return {}
@@ -60,15 +62,36 @@ def capture(state: State, stepped: Iterable[Optimizer]) -> dict[str, Any]:
         "evaluated": run.evaluations.steps,
         "skipped": run.last_step.is_skipped,
         "owed": run.pending_event,
+        "experiment": described,
         **run.parts.common_state(left_out.get()),
         "callbacks": {name: callback.state_dict() for name, callback in named.items()},
     }
-    warn_unsaved(stepped, run.parts.optimized(), [own["parts"], common["callbacks"]])
+    _check_is_saved(stepped, run.parts.optimized(), [own["parts"], common["callbacks"]])
     return {key: encode(value, key) for key, value in common.items()} | {"ranks": ranks}
 
 
-def restore(state: State, saved: Mapping[str, Any], path: Path) -> None:
-    """Go on from a decoded checkpoint. One of another model raises before anything has changed."""
+def _check_is_saved(stepped: Iterable[Optimizer], weights: list[Any], saved: object) -> None:
+    """Raise for an optimizer that has other weights, and state that is nowhere in `saved`."""
+
+    def tensor_ids(state: object) -> set[int]:
+        return {id(leaf) for leaf in tree.leaves(state) if isinstance(leaf, torch.Tensor)}
+
+    for optimizer in stepped:
+        if set(map(id, weights)).issuperset(map(id, weights_of([optimizer]))):
+            continue
+        moments = tensor_ids(list(optimizer.state.values()))
+        is_scheduled = any("initial_lr" in group for group in optimizer.param_groups)
+        if moments.isdisjoint(tensor_ids(saved)) if moments else is_scheduled:
+            raise ValueError(
+                f"The run steps an optimizer, {type(optimizer).__name__}, that is not among its "
+                "parts, so a resume would start it afresh. Add it to parts=."
+            )
+
+
+def restore(
+    state: State, experiment: Experiment, saved: Mapping[str, Any], path: Path, is_forced: bool
+) -> None:
+    """Go on from a decoded checkpoint. One of another experiment raises before any change."""
     run = run_of(state)
     rank = run.strategy.rank
     ranks = saved["ranks"]
@@ -76,13 +99,16 @@ def restore(state: State, saved: Mapping[str, Any], path: Path) -> None:
     # If the number of ranks has changed, the old ones' sums are dealt out so that each counts once.
     inherited = ranks[rank :: run.strategy.world_size]
 
-    run.parts.load_state(saved, own["parts"], path)
-    for name, callback in _stateful(run.callbacks).items():
+    run.parts.check_state(saved, path)
+    changed = experiment.check(saved, path, is_forced)
+    run.parts.load_state(saved, own["parts"])
+    for name, callback in stateful(run.callbacks).items():
         if name in saved["callbacks"]:
             callback.load_state_dict(saved["callbacks"][name])
         if hasattr(callback, "_rank_state"):
             states = [old["callbacks"][name] for old in inherited if name in old["callbacks"]]
             callback._load_rank_states(states)
+    experiment.adopt(saved, changed)
     for key in _STATE_KEYS:
         setattr(state, key, saved[key])
     state.output = own["output"]
@@ -108,42 +134,51 @@ def restore(state: State, saved: Mapping[str, Any], path: Path) -> None:
         )
 
 
-def _stateful(callbacks: Iterable[Any]) -> dict[str, Any]:
-    """Name the callbacks that have state by class and number, so a new one displaces no other."""
-    seen: Counter[str] = Counter()
-    named = {}
-    for callback in callbacks:
-        if hasattr(callback, "state_dict"):
-            name = type(callback).__name__
-            named[f"{name}_{seen[name]}" if seen[name] else name] = callback
-            seen[name] += 1
-    return named
-
-
 def upgrade(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """Return a checkpoint of any release with every key that the format has now."""
     ranks = []
     for own in checkpoint["ranks"]:
         # The loss of an unfinished epoch stands in for the loss since the last evaluation.
         is_known = own["loader"]["is_open"] and "loss" in own["means"]
-        defaults = {
+        unknown = {
             "since_evaluation": {"loss": own["means"]["loss"]} if is_known else {},
             "weight": own["rows"],
             "optimizer_stats": ([], None),
             "callbacks": {},
         }
-        ranks.append(defaults | own | {"loader": {"data": None} | own["loader"]})
-    defaults = {
+        ranks.append(unknown | own)
+    defaults: dict[str, Any] = {
         "evaluations": [],
         "evaluations_undo": None,
-        "rates": None,
-        "settings": {},
         "groups": {},
         "modes": {"first": None, "now": [], "idle": []},
         "training_weights": [],
         "frozen": {},
     }
+    if "experiment" not in checkpoint:
+        defaults["experiment"] = _earlier_experiment(checkpoint)
     return {**defaults, **checkpoint, "ranks": ranks}
+
+
+def _earlier_experiment(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """Gather the settings and the sample of the data that earlier releases kept here and there."""
+    loader = checkpoint["ranks"][0]["loader"]
+    data = {"data": loader.get("data"), "the batches in an epoch": loader["length"]}
+    optimizers = dict(checkpoint.get("settings", {}))
+    schedulers = {name: optimizers.pop(name) for name in [*optimizers] if ".param_gr" not in name}
+    for name, state in checkpoint["callbacks"].items():
+        if isinstance(state, dict) and "scheduler" in state:
+            schedulers |= {f"{name}.{k}": v for k, v in (state.get("settings") or {}).items()}
+    rates = iter(checkpoint.get("rates") or ())
+    joined = checkpoint["callbacks"].get("Unfreeze", {}).get("lr")  # Of the first optimizer.
+    for name, part in checkpoint["parts"].items():
+        groups = checkpoint.get("groups", {}).get(name, {}).get("first", part.get("param_groups"))
+        if groups is not None:
+            for number, rate in enumerate([*(next(rates, None) for _ in groups), joined]):
+                optimizers[f"{name}.param_groups[{number}].lr"] = rate or None
+            joined = None
+    first = {"data": data, "optimizers": optimizers, "schedulers": schedulers}
+    return {"first": first, "latest": {}, "limits": None, "schedulers": []}
 
 
 def write(path: Path, checkpoint: dict[str, Any]) -> None:

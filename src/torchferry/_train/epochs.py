@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 import time
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -33,6 +32,9 @@ class Limits(NamedTuple):
         steps = optional_integer("steps", steps, least=0)
         return cls(math.inf if epochs is None else epochs, math.inf if steps is None else steps)
 
+    def are_reached(self, state: Any) -> bool:
+        return bool(state.steps_done >= self.steps or state.epoch >= self.epochs)
+
 
 class Epochs:
     """Shards a stream, loads its batches, and groups them into steps. It can be resumed.
@@ -53,7 +55,7 @@ class Epochs:
         self.pipeline = pipeline
         self.shard = shard
         self.cursor = ResumableIterator(source, shard)
-        self._source = source
+        self.source = source
         self._accumulate = accumulate
         self._splitter = splitter
         self._is_data_fixed = is_data_fixed
@@ -77,14 +79,14 @@ class Epochs:
         if not self._is_unchecked or (first := next(chunks, None)) is None:
             return chunks
         if first.rows is None:
-            check_is_batch(first.data, self._source.traits, self.shard.has_target)
+            check_is_batch(first.data, self.source.traits, self.shard.has_target)
         self._is_unchecked = False
         return itertools.chain([first], chunks)
 
     def _load(self, chunks: Iterator[Chunk]) -> Iterator[list[MicroBatch]]:
         if self._splitter is not None:
             return map(self._splitter.split, chunks)
-        traits = self._source.traits
+        traits = self.source.traits
         is_as_read = self.pipeline.prepare is None
         # Read early, a batch that draws random numbers would put a checkpoint's generators ahead
         # of its place in the data. An evaluation is never resumed.
@@ -109,7 +111,7 @@ class Epochs:
     @property
     def is_at_end(self) -> bool:
         """Whether an open epoch is known to have no more batches."""
-        is_known = self.cursor.is_open and self._source.traits.is_length_exact
+        is_known = self.cursor.is_open and self.source.traits.is_length_exact
         return is_known and self.cursor.position == self._length
 
     def end_epoch(self, epochs_before: int) -> None:
@@ -126,9 +128,9 @@ class Epochs:
 
     def check_limits(self, limits: Limits) -> None:
         """Raise if the data cannot give that many epochs."""
-        if limits.steps == math.inf and self._source.traits.is_endless:
+        if limits.steps == math.inf and self.source.traits.is_endless:
             raise ValueError("A cycle never ends an epoch, so give steps=.")
-        if limits.steps == math.inf and limits.epochs > 1 and self._source.traits.is_iterator:
+        if limits.steps == math.inf and limits.epochs > 1 and self.source.traits.is_iterator:
             raise ValueError(
                 f"The data is an iterator, which will be spent after 1 of {limits.epochs} epochs. "
                 "Pass something that can be opened again, such as a DataLoader, or give steps=."
@@ -136,7 +138,7 @@ class Epochs:
 
     def totals(self, limits: Limits, epoch: int, steps_done: int) -> Limits:
         """Return the epochs and steps that the run will end with. Infinity stands for unknown."""
-        if self._source.traits.is_endless:
+        if self.source.traits.is_endless:
             return Limits(epoch, limits.steps)
         if not self._length:
             return limits if math.inf in limits else Limits()
@@ -158,30 +160,15 @@ class Epochs:
         self.cursor.close()
 
     @functools.cached_property
-    def _fingerprint(self) -> str | None:
-        return self._source.fingerprint()
+    def fingerprint(self) -> str | None:
+        """A digest of a sample of the data, which also covers data that is too slow to hash."""
+        return self.source.fingerprint()
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"length": self._source.traits.length, "data": self._fingerprint}
         pieces = {} if self._splitter is None else {"pieces": self._splitter.state_dict()}
-        return self.cursor.state_dict() | state | pieces
+        return self.cursor.state_dict() | {"length": self.source.traits.length} | pieces
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        length = self._source.traits.length
-        if state["is_open"] and state["length"] != length:
-            warnings.warn(
-                f"An epoch had {state['length']} batches when this run was saved and now has "
-                f"{length}, so the rest of this one will skip or repeat rows.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        elif state["data"] not in (None, self._fingerprint) and self._fingerprint is not None:
-            warnings.warn(
-                "This run was saved with other data, and goes on from where it was. "
-                "To train afresh, give Checkpoint a new folder.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
         self._batches = None
         self.cursor.load_state_dict(state)
         if self._splitter is not None and "pieces" in state:

@@ -157,7 +157,10 @@ def fit(
         replica = Replica(strategy, parts.named_modules)
     else:
         replica = WrappedReplica(strategy, parts.modules, parts.loose_weights(), bool(splitter))
-    run = Run(stream, callbacks, progress, parts, replica, loss=loss)
+    options = {"model": model, "call": call, "loss": loss, "loss_weight": loss_weight}
+    options |= {"prepare": prepare, "augment": augment}
+    options |= {"accumulate": accumulate, "clip_norm": clip_norm}
+    run = Run(stream, callbacks, progress, parts, replica, loss=loss, options=options, valid=valid)
     weigh = LossWeight(supervised, loss_weight, None if prepare or augment else source, strategy)
     trainer = Trainer(run, supervised, weigh, splitter, scaler, clip_norm)
     with torch.enable_grad(), closing(stream):

@@ -1,6 +1,7 @@
 """What a callback is, and the stages in which the loop calls them."""
 
 import difflib
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
@@ -58,6 +59,18 @@ def runs_user_code(callback: Callback) -> bool:
     """Whether a callback is the user's own, a subclass of one of ours, or calls into user code."""
     is_ours = isinstance(callback, BuiltIn) and type(callback).__module__.startswith("torchferry.")
     return not is_ours or getattr(callback, "_runs_user_code", False)
+
+
+def stateful(callbacks: Iterable[Any]) -> dict[str, Any]:
+    """Name the callbacks that have state by class and number, so a new one displaces no other."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for callback in callbacks:
+        if hasattr(callback, "state_dict"):
+            name = type(callback).__name__
+            named[f"{name}_{seen[name]}" if seen[name] else name] = callback
+            seen[name] += 1
+    return named
 
 
 def check_callbacks(callbacks: Iterable[Callback]) -> list[Callback]:

@@ -193,14 +193,13 @@ class Loop:
         """Whether a limit or a stop has been reached. After a signal, it raises `Interrupted`."""
         state = self.state
         signals = self._run.signals
-        limits = self._run.limits
         signal = signals.received
         if self._vote:
             state._stopping, signal = self._vote(state._stopping, signal, now=vote_now)
         if signal:
             signals.received = signals.received or signal
             raise Interrupted
-        return state._stopping or state.steps_done >= limits.steps or state.epoch >= limits.epochs
+        return state._stopping or self._run.limits.are_reached(state)
 
     def _progress_bar(self) -> Progress:
         state = self.state

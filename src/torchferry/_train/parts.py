@@ -1,7 +1,6 @@
 """`Parts`: the models, optimizers and other objects that a run changes and a checkpoint saves."""
 
 import sys
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from torchferry._convert.move import current, move_module, move_weight
 from torchferry._data.source import Stateful
@@ -22,8 +20,7 @@ from torchferry._train.frozen import (
     split_state,
 )
 from torchferry._train.modes import Modes, OptimizerModes
-from torchferry._train.optimizer import initial_rates, weights_of
-from torchferry._train.settings import Settings, settings_of, warn_overridden
+from torchferry._train.optimizer import weights_of
 from torchferry.models import unwrap
 
 
@@ -40,17 +37,15 @@ class Parts:
             _check_part(name, part)
         self.named_modules = {k: v for k, v in parts.items() if isinstance(v, nn.Module)}
         self.modules = list(self.named_modules.values())
-        self.optimizers = [part for part in parts.values() if isinstance(part, Optimizer)]
+        self.named_optimizers = {k: v for k, v in parts.items() if isinstance(v, Optimizer)}
+        self.optimizers = list(self.named_optimizers.values())
         self.modes = Modes(self.modules, self.optimizers)
         self.optimizer_modes = OptimizerModes(parts.values())
         self.frozen = FrozenWeights(self.modules)
-        self._bare: dict[str, Any] = {**parts} | {
-            k: unwrap(v) for k, v in self.named_modules.items()
-        }
-        self._groups = {k: _Groups(v) for k, v in parts.items() if isinstance(v, Optimizer)}
-        self._first_settings = self._settings()
+        unwrapped = {name: unwrap(module) for name, module in self.named_modules.items()}
+        self.bare: dict[str, Any] = {**parts, **unwrapped}
+        self._groups = {name: _Groups(each) for name, each in self.named_optimizers.items()}
         self._first_trainable = self._trainable()
-        self._first_rates = initial_rates(self.optimizers)
         if device is not None:
             self._move(device)
 
@@ -100,29 +95,18 @@ class Parts:
     def _trainable(self) -> list[bool]:
         return [weight.requires_grad for weight in self.weights()]
 
-    def _settings(self) -> Settings:
-        found: Settings = {}
-        for name, part in self._bare.items():
-            if isinstance(part, Optimizer):
-                found |= settings_of(part.param_groups, f"{name}.param_groups")
-            elif isinstance(part, LRScheduler):
-                found |= settings_of(part.state_dict(), name)
-        return found
-
     def own_state(self) -> dict[str, Any]:
         """Return the state of the parts that differ between ranks."""
-        return {k: part.state_dict() for k, part in self._bare.items() if not _is_common(part)}
+        return {k: part.state_dict() for k, part in self.bare.items() if not _is_common(part)}
 
     def common_state(self, left_out: Mapping[int, str] | None) -> dict[str, Any]:
         """Return what all ranks have alike, without the weights whose `id` is in `left_out`."""
         weights = [*self.weights(), *self.loose_weights()]
         state: dict[str, Any] = {
-            "classes": {name: type(part).__name__ for name, part in self._bare.items()},
-            "parts": {k: part.state_dict() for k, part in self._bare.items() if _is_common(part)},
+            "classes": {name: type(part).__name__ for name, part in self.bare.items()},
+            "parts": {k: part.state_dict() for k, part in self.bare.items() if _is_common(part)},
             "loose": self.loose_weights(),
             "trainable": [self._first_trainable, self._trainable()],
-            "rates": self._first_rates,
-            "settings": self._first_settings,
             "groups": {name: groups.state_dict(weights) for name, groups in self._groups.items()},
             "modes": self.modes.state_dict(),
             "training_weights": list(self.optimizer_modes.training_weights),
@@ -130,24 +114,20 @@ class Parts:
         if left_out is not None:
             state["frozen"] = {}
             for name in self.named_modules:
-                state["parts"][name], state["frozen"][name] = split_state(
-                    self._bare[name], left_out
-                )
+                state["parts"][name], state["frozen"][name] = split_state(self.bare[name], left_out)
             pairs = zip(self.optimizer_modes.weights(), state["training_weights"], strict=False)
             for number, (weight, value) in enumerate(pairs):
                 if id(weight) in left_out and torch.equal(weight, value):
                     state["training_weights"][number] = None
         return state
 
-    def load_state(self, saved: Mapping[str, Any], own: Mapping[str, Any], source: object) -> None:
-        """Load both states. Those of another model raise before anything has changed."""
-        self._check_state(saved, source)
-        script = self._settings()
+    def load_state(self, saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+        """Load both states, which `check_state` has passed."""
         # Modes come first, since a layer may change its weights with its mode.
         self.modes.load_state_dict(saved["modes"])
         for name, groups in saved["groups"].items():
             self._groups[name].restore(groups, [*self.weights(), *self.loose_weights()])
-        for name, part in self._bare.items():
+        for name, part in self.bare.items():
             state = (saved["parts"] if _is_common(part) else own)[name]
             part.load_state_dict(fill_state(state, part) if saved["frozen"].get(name) else state)
         self.frozen.exclude(self._changed_in(saved))
@@ -160,44 +140,32 @@ class Parts:
         pairs = zip(self.optimizer_modes.weights(), saved["training_weights"], strict=False)
         self.optimizer_modes.train([w.detach() if value is None else value for w, value in pairs])
 
-        rates = saved["rates"] or self._first_rates
-        if self._first_rates not in (rates, initial_rates(self.optimizers)):
-            warnings.warn(
-                f"The optimizer has learning rates of {self._first_rates}, but they are replaced "
-                f"by those in {source}, which began at {rates}. Use a new folder, or build the "
-                "optimizer as before and change its rates in on_run_start.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        warn_overridden(script, saved["settings"], self._settings())
-        self._first_rates = rates
-        self._first_settings = saved["settings"] or self._first_settings
-
     def _changed_in(self, saved: Mapping[str, Any]) -> Iterator[Tensor]:
         """Yield what the saved run may have changed. The script may have its very model."""
         for name, frozen in saved["frozen"].items():
-            yield from (w for k, w in live_state(self._bare[name]).items() if k not in frozen)
+            yield from (w for k, w in live_state(self.bare[name]).items() if k not in frozen)
         if not saved["frozen"]:
             flags = zip(self.weights(), *saved["trainable"], strict=False)
             yield from (weight for weight, first, last in flags if first or last)
             yield from (weight for optimizer in self.optimizers for weight in optimizer.state)
 
-    def _check_state(self, saved: Mapping[str, Any], source: object) -> None:
+    def check_state(self, saved: Mapping[str, Any], source: object) -> None:
+        """Raise if the saved parts are those of another model or optimizer."""
         if problem := self._mismatch(saved):
             raise ValueError(
                 f"{source} is from another model or optimizer: {problem}. "
                 "Give Checkpoint a new folder, or build them as they were."
             )
         for name, fingerprints in saved["frozen"].items():
-            if changed := self.frozen.changed(live_state(self._bare[name]), fingerprints):
+            if changed := self.frozen.changed(live_state(self.bare[name]), fingerprints):
                 raise frozen_mismatch(source, changed, name)
 
     def _mismatch(self, saved: Mapping[str, Any]) -> str | None:
         """Describe the first difference between the saved parts and these, if there is one."""
         classes = saved["classes"]
-        if classes.keys() != self._bare.keys():
-            return f"it holds the parts {list(classes)} and this run has {list(self._bare)}"
-        for name, part in self._bare.items():
+        if classes.keys() != self.bare.keys():
+            return f"it holds the parts {list(classes)} and this run has {list(self.bare)}"
+        for name, part in self.bare.items():
             is_other_optimizer = name in self._groups and classes[name] != type(part).__name__
             if is_other_optimizer or _is_common(part) != (name in saved["parts"]):
                 return f"its {name} is a {classes[name]} and this one is a {type(part).__name__}"

@@ -58,7 +58,9 @@ class Recipe:
         place = Placer(device, for_model=False)
         pipeline = InputPipeline(parse_prepare(prepare), place, device, for_model=False)
         epochs = Epochs(open_loader(loader), pipeline, Shard(strategy, "lockstep"))
-        self._loop = Loop(user_step(step), Run(epochs, callbacks, progress, held, replica))
+        options = {"step": step, "prepare": prepare}
+        run = Run(epochs, callbacks, progress, held, replica, options=options)
+        self._loop = Loop(user_step(step), run)
         self.state = self._loop.state
         weakref.finalize(self, epochs.close)
 

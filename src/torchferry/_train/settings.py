@@ -1,26 +1,27 @@
-"""Warnings for what a resume would get wrong: settings it overrides, optimizers it lacks."""
+"""The settings of optimizers and schedulers, and how to go on under new ones."""
 
+import copy
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from torchferry import tree
-from torchferry._train.optimizer import weights_of
+from torchferry._train.optimizer import update_group
 
 Settings = dict[str, Any]
 
-# Learning rates have a check of their own, since nearly every run changes them.
-_LEFT_OUT = ("params", "param_names", "lr", "initial_lr", "base_lrs", "_last_lr")
+_LEFT_OUT = ("params", "param_names", "initial_lr", "train_mode", "base_lrs", "_last_lr")
 
 
 def settings_of(state: object, name: str) -> Settings:
     """Return the numbers, flags and text in `state`, and lists of them, each under its path."""
     if isinstance(state, Mapping) and all(isinstance(key, str) for key in state):
         inner = {f"{name}.{key}": item for key, item in state.items() if key not in _LEFT_OUT}
+        if "initial_lr" in state:  # The rate before a scheduler changed it.
+            inner[f"{name}.lr"] = state["initial_lr"]
     elif isinstance(state, list | tuple) and any(isinstance(item, Mapping) for item in state):
         inner = {f"{name}[{number}]": item for number, item in enumerate(state)}
     else:
@@ -38,41 +39,56 @@ def _plain(value: object) -> object:
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else None
 
 
-def warn_overridden(script: Settings, first: Settings, loaded: Settings) -> None:
-    """Warn of each setting of the script that the `loaded` ones have replaced.
+def changed_settings(now: Settings, first: Settings, latest: Settings) -> list[str]:
+    """Return the names of the settings that are neither as a run began nor as it was saved.
 
-    `first` is how the saved run began. What that run changed is its state, and no setting.
+    What the run itself changed is its state and no setting, except for a learning rate.
     """
-    changes = [
-        f"{name} is {loaded[name]!r} and not {value!r}"
-        for name, value in script.items()
-        if name in first and name in loaded and first[name] == loaded[name] != value
-    ]
-    if changes:
-        warnings.warn(
-            f"The checkpoint overrides this script's settings: {', '.join(changes)}. Use a new "
-            "folder, or build them as before and change them in on_run_start.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+    changed = []
+    for name, value in now.items():
+        old = first.get(name), latest.get(name, first.get(name))
+        if old[0] is not None and value not in old and (old[0] == old[1] or name.endswith(".lr")):
+            changed.append(name)
+    return changed
 
 
-def warn_unsaved(stepped: Iterable[Optimizer], saved_weights: list[Tensor], saved: object) -> None:
-    """Warn of an optimizer that has other weights, and state that is nowhere in `saved`."""
-    listed = set(map(id, saved_weights))
-    for optimizer in stepped:
-        if listed.issuperset(map(id, weights_of([optimizer]))):
-            continue
-        moments = _tensor_ids(list(optimizer.state.values()))
-        is_scheduled = any("initial_lr" in group for group in optimizer.param_groups)
-        if moments.isdisjoint(_tensor_ids(saved)) if moments else is_scheduled:
-            warnings.warn(
-                f"The run steps an optimizer, {type(optimizer).__name__}, that is not among its "
-                "parts, so a resume would start it afresh. Add it to parts=.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+def copy_group(group: Mapping[str, Any]) -> Settings:
+    """Return the settings of a parameter group."""
+    return copy.deepcopy({key: value for key, value in group.items() if key != "params"})
 
 
-def _tensor_ids(state: object) -> set[int]:
-    return {id(leaf) for leaf in tree.leaves(state) if isinstance(leaf, Tensor)}
+def step_again(step: Callable[[int], object], count: int) -> None:
+    """Call `step(1)` to `step(count)`, without torch's warning that the optimizer made no step."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+        for number in range(1, count + 1):
+            step(number)
+
+
+class ScriptScheduler:
+    """A scheduler with the state and the rates that the script gave it, before a resume."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self._state = copy.deepcopy(scheduler.state_dict())
+        is_torch = isinstance(scheduler, LRScheduler)
+        self._counts_steps = is_torch and not isinstance(scheduler, ReduceLROnPlateau)
+        groups = scheduler.optimizer.param_groups if self._counts_steps else ()
+        self._groups = list(map(copy_group, groups))
+
+    def catch_up(self) -> None:
+        """Replace the loaded state by the script's, stepped as often as the loaded one was."""
+        scheduler = self._scheduler
+        loaded = scheduler.state_dict()
+        scheduler.load_state_dict(self._state)
+        if self._counts_steps:
+            for group, script in zip(scheduler.optimizer.param_groups, self._groups, strict=False):
+                update_group(group, script)
+            step_again(lambda _: scheduler.step(), _steps_in(loaded) - _steps_in(self._state))
+
+
+def _steps_in(state: Mapping[str, Any]) -> int:
+    steps: int = (
+        state["last_epoch"] if "last_epoch" in state else _steps_in(state["_schedulers"][0])
+    )
+    return steps

@@ -78,6 +78,8 @@ class Run:
     replica: Replica = field(default_factory=Replica)
     signals: Signals = field(default_factory=Signals)
     loss: Any = None  # That of `fit`. Without one, the step is the user's.
+    options: dict[str, Any] = field(default_factory=dict)  # The user's, that shape the weights.
+    valid: Any = None  # The loader of `fit`'s `valid`.
 
     # The loop keeps these.
     limits: Limits = field(default_factory=Limits)

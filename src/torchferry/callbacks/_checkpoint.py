@@ -2,11 +2,11 @@
 
 import re
 import tempfile
-import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+from weakref import WeakSet
 
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
@@ -16,9 +16,11 @@ from torchferry import rng
 from torchferry._base.files import PathLike
 from torchferry._base.lock import exclusive_lock
 from torchferry._base.options import optional_integer
+from torchferry._data.resume import allowing_inexact
 from torchferry._progress import announce
 from torchferry._train import checkpoint
 from torchferry._train.checkpoint import BEST, STEP_FILE
+from torchferry._train.experiment import Experiment
 from torchferry._train.frozen import left_out
 from torchferry._train.hooks import BuiltIn
 from torchferry._train.optimizer import on_this_thread
@@ -39,10 +41,14 @@ class Checkpoint(BuiltIn):
 
     `trainable_only` leaves out the weights that have been frozen and unchanged for the whole run.
     Whatever loads such a file must build them as they were, which is checked.
+
+    A folder of another experiment is refused. `resume="force"` goes on under the new settings.
     """
 
     _stage = "checkpoints"
     _trainable_only = False
+    _is_forced = False
+    _experiment: Experiment | None = None  # During a run.
 
     def __init__(
         self,
@@ -53,7 +59,10 @@ class Checkpoint(BuiltIn):
         best: str | None = None,
         mode: str | None = None,
         trainable_only: bool = False,
+        resume: Literal[True, "force"] = True,
     ) -> None:
+        if resume is not True and resume != "force":
+            raise ValueError(f'resume must be True or "force", not {resume!r}.')
         if not isinstance(trainable_only, bool):
             raise TypeError(f"trainable_only must be True or False, not {trainable_only!r}.")
         if best is None and mode is not None:
@@ -65,16 +74,19 @@ class Checkpoint(BuiltIn):
         self._keep = optional_integer("keep", keep)
         self._watch = None if best is None else (Monitor(best), Best(best, mode))
         self._trainable_only = trainable_only
+        self._is_forced = resume == "force"
         self._written: list[str] = []
 
     def _before_resume(self, state: State) -> None:
         run = run_of(state)
         self._written = []
         self._saved_at: object = None
-        self._stepped: set[Optimizer] = set()  # Those that a step of the user's is seen to use.
+        self._stepped: WeakSet[Optimizer] = WeakSet()  # Those that the user's step has used.
         self._write_error = run.strategy.on_rank_zero(
             self._claim_folder, run.callbacks, run.cleanup
         )
+        if self._is_forced:
+            run.cleanup.enter_context(allowing_inexact())
         if run.loss is None:
             note = on_this_thread(self._stepped.add)
             run.cleanup.enter_context(register_optimizer_step_post_hook(note))
@@ -108,27 +120,26 @@ class Checkpoint(BuiltIn):
         run = run_of(state)
         if self._watch:
             self._watch[0].check(state)
+        first = next(each for each in run.callbacks if isinstance(each, Checkpoint))
+        experiment = self._experiment = first._experiment or Experiment(state)
+        run.cleanup.callback(delattr, self, "_experiment")
         found = run.strategy.on_rank_zero(checkpoint.read_newest, self.folder)
         if self._trainable_only or found is not None:  # Other callbacks may need it too.
             run.parts.frozen.watch()
         # Of two Checkpoints, the one that is further on decides.
         if found is not None and found[1]["steps_done"] >= state.steps_done:
             path, saved = found
-            checkpoint.restore(state, decode(saved), path)
+            checkpoint.restore(state, experiment, decode(saved), path, self._is_forced)
             self._saved_at = _moment(state)
             # A run that has reached its limit would otherwise seem to have trained in no time.
             announce(f"Resuming from {path}, with {state.epoch} epoch(s) done.", run.progress)
-        if self._watch:
-            monitor, best = self._watch
-            monitor.last_step = None
-            best.value = run.strategy.on_rank_zero(self._best_on_disk, monitor.name)
-            if found is None and best.value is not None:
-                warnings.warn(
-                    f"{self.folder / BEST} is from an earlier run, and will be replaced only by a "
-                    f"state that beats its {best.value}.",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
+
+    def _set_earlier_best_aside(self) -> None:
+        """Rename a `best.pt` that is there before the first step, so that nothing loads it."""
+        path = self.folder / BEST
+        with suppress(FileNotFoundError, ValueError):  # There is none, or it is not ours.
+            if self._write_error is None and checkpoint.read(path) is not None:
+                path.rename(path.with_stem(f"earlier-best-{path.stat().st_mtime_ns}"))
 
     def _best_on_disk(self, name: str) -> float | None:
         """Return the value in `best.pt`, which may be newer than the step file that was loaded."""
@@ -140,8 +151,15 @@ class Checkpoint(BuiltIn):
         return saved["best"][1] if saved["epoch"] or name in saved["evaluated"] else None
 
     def on_run_start(self, state: State) -> None:
+        strategy = run_of(state).strategy
         if self._saved_at is None:  # State that cannot be saved should fail now, not in an hour.
             self._capture(state)
+        if not state.steps_done:
+            strategy.on_rank_zero(self._set_earlier_best_aside)
+        if self._watch:
+            monitor, best = self._watch
+            monitor.last_step = None
+            best.value = strategy.on_rank_zero(self._best_on_disk, monitor.name)
 
     def on_batch_start(self, state: State) -> None:
         # Not sooner, since a finished run may be loaded from a read-only folder.
@@ -197,11 +215,12 @@ class Checkpoint(BuiltIn):
             run.strategy.on_rank_zero(checkpoint.write, self.folder / name, content)
 
     def _capture(self, state: State) -> dict[str, Any]:
+        assert self._experiment is not None
         frozen = run_of(state).parts.frozen
         token = left_out.set(frozen.fingerprints() if self._trainable_only else None)
         try:
             with rng.fork():  # Somebody's state_dict may draw random numbers.
-                return checkpoint.capture(state, self._stepped)
+                return checkpoint.capture(state, self._experiment, self._stepped)
         finally:
             left_out.reset(token)
             self._stepped.clear()

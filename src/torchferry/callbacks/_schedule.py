@@ -11,12 +11,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from torchferry._train.hooks import BuiltIn
-from torchferry._train.optimizer import groups_of, learning_rates, update_group
-from torchferry._train.settings import Settings, settings_of, warn_overridden
+from torchferry._train.optimizer import groups_of, initial_rates, learning_rates, update_group
+from torchferry._train.settings import changed_settings, copy_group, settings_of, step_again
 from torchferry._train.state import Run, State, run_of
 from torchferry.callbacks._monitor import Monitor
 
-_RATES = ("lr", "initial_lr")
 # For each optimizer, the rates from which a built scheduler started, and those that it set last.
 _found: WeakKeyDictionary[Optimizer, list[dict[str, float]]] = WeakKeyDictionary()
 _left: WeakKeyDictionary[Optimizer, list[float]] = WeakKeyDictionary()
@@ -33,12 +32,11 @@ class Schedule(BuiltIn):
     stepped whenever that metric has a new value.
     """
 
-    _script: Settings | None = None  # The scheduler's settings as it was given,
-    _first: Settings | None = None  # and as the saved run began.
     _builder: "Builder | None" = None
     _count = 0  # How often the scheduler has been stepped.
     _span: tuple[int, int] | None = None  # The steps or epochs between which a built one runs.
     _loaded: Mapping[str, Any] | None = None  # A checkpoint's state, until there is a scheduler.
+    _is_changed = False  # Whether that state is of another function, or of other rates.
 
     def __init__(
         self, scheduler: Any, *, every: str | None = None, monitor: str | None = None
@@ -69,10 +67,12 @@ class Schedule(BuiltIn):
         monitor = None if self._monitor is None else self._monitor.name
         _check_scheduler(scheduler, self._every, monitor)
         self.scheduler = scheduler
-        self._script = self._first = self._settings()
 
-    def _settings(self) -> Settings:
-        return settings_of(self.scheduler.state_dict(), type(self.scheduler).__name__)
+    def _build_anew(self, has_new_rates: bool) -> None:
+        """Have the function's scheduler stepped to where the run is, in place of the loaded one."""
+        self._is_changed = self._builder is not None
+        if self._builder is not None and has_new_rates:
+            self._builder.forget_rates()
 
     def _before_resume(self, state: State) -> None:
         if self._builder is None:
@@ -111,30 +111,39 @@ class Schedule(BuiltIn):
         end = int(total) if total > now else old_end  # With no step to come, nothing changes.
         if self._loaded is None:
             self._adopt(self._builder.build(end - start, optimizers))
-        elif end == old_end or self._monitor is not None:
+        elif (end == old_end and not self._is_changed) or self._monitor is not None:
             with _keeping_groups(optimizers):
                 self._adopt(self._builder.build(end - start, optimizers))
-            self._load_scheduler(self._loaded)
+            if not self._is_changed:
+                self._check_earlier_settings(self._loaded.get("settings") or {})
+                self._load_scheduler(self._loaded)
         else:
             self._replay(self._builder, end - start, run)
         self._builder.note_rates()
         self._span = start, end
         self._loaded = None
+        self._is_changed = False
+
+    def _check_earlier_settings(self, first: dict[str, Any]) -> None:
+        """Checkpoints of earlier releases know a function only by its scheduler's settings."""
+        now = settings_of(self.scheduler.state_dict(), type(self.scheduler).__name__)
+        if self._monitor is None and (names := changed_settings(now, first, {})):
+            raise ValueError(
+                f"The checkpoint is from another experiment, with a change in: {', '.join(names)}. "
+                "Give Checkpoint a new folder, or build the scheduler as before."
+            )
 
     def _replay(self, builder: "Builder", total: int, run: Run) -> None:
         """Build a scheduler of another length, and step it as often as the old one was."""
         optimizers = run.parts.optimizers
         if builder.number is not None and len(schedules_of(optimizers[builder.number], run)) > 1:
             raise ValueError(
-                "This run has another length than before, but its schedule cannot be rebuilt, "
-                "since another Schedule changes the same optimizer. Keep the length, or use one "
+                "This run has another length or schedule than before, which cannot be rebuilt, "
+                "since another Schedule changes the same optimizer. Keep them, or use one "
                 "Schedule with a SequentialLR or ChainedScheduler."
             )
         self._adopt(builder.build(total, optimizers))
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-            for count in range(1, self._count + 1):
-                self._step_scheduler(count)
+        step_again(self._step_scheduler, self._count)
 
     def on_batch_end(self, state: State) -> None:
         if not self._each_step:
@@ -179,7 +188,7 @@ class Schedule(BuiltIn):
     def state_dict(self) -> dict[str, Any]:
         if self._loaded is not None:
             return dict(self._loaded)
-        state: dict[str, Any] = {"settings": self._first, "count": self._count}
+        state: dict[str, Any] = {"count": self._count}
         state["last_step"] = self._monitor and self._monitor.last_step
         if self._builder is not None:
             state |= {"span": self._span, **self._builder.state_dict()}
@@ -209,8 +218,6 @@ class Schedule(BuiltIn):
         self.scheduler.load_state_dict(state["scheduler"])
         if (inner := _inner_plateau(self.scheduler)) is not None and "plateau" in state:
             inner.load_state_dict(state["plateau"])
-        warn_overridden(self._script or {}, state.get("settings") or {}, self._settings())
-        self._first = state.get("settings") or self._first
 
     def _optimizer_number(self, run: Run) -> int | None:
         if self._builder is not None:
@@ -296,6 +303,9 @@ class Builder:
         _check_ratios(self._rates, self._optimizer, scheduler)
         return scheduler
 
+    def forget_rates(self) -> None:
+        self._rates = []
+
     def note_rates(self) -> None:
         """Remember the rates that the scheduler has just set."""
         _left[self._optimizer] = learning_rates([self._optimizer])
@@ -319,12 +329,10 @@ def _rewind(optimizer: Optimizer) -> None:
 
 def _check_ratios(before: list[dict[str, float]], optimizer: Optimizer, scheduler: object) -> None:
     rates = [group.get("initial_lr", group.get("lr")) for group in before]
-    if len(set(rates)) > 1 and len(set(_initial_rates(optimizer.param_groups).values())) == 1:
-        warnings.warn(
+    if len(set(rates)) > 1 and len(set(initial_rates([optimizer]))) == 1:
+        raise ValueError(
             f"The optimizer's groups have the rates {rates}, but {type(scheduler).__name__} gives "
-            "them all the same one. Give it a list with a rate for each, as in max_lr=[...].",
-            RuntimeWarning,
-            stacklevel=2,
+            "them all the same one. Give it a list with a rate for each, as in max_lr=[...]."
         )
 
 
@@ -338,23 +346,13 @@ def _number_of(scheduler: object, optimizers: Sequence[Optimizer]) -> int | None
 def _keeping_groups(optimizers: Sequence[Optimizer]) -> Iterator[None]:
     """Put back the rates, momenta and other settings of all groups."""
     groups = groups_of(optimizers)
-    saved = [group | _rates_of(group, ["lr"]) for group in groups]
-    loaded = _initial_rates(groups)
+    saved = list(map(copy_group, groups))
     try:
         yield
-        warn_overridden(_initial_rates(groups), loaded, loaded)
     finally:
         for group, settings in zip(groups, saved, strict=True):
             update_group(group, settings)
 
 
-def _initial_rates(groups: Sequence[Mapping[str, Any]]) -> Settings:
-    return {
-        f"param_groups[{number}].initial_lr": float(group["initial_lr"])
-        for number, group in enumerate(groups)
-        if "initial_lr" in group
-    }
-
-
-def _rates_of(group: Mapping[str, Any], keys: Sequence[str] = _RATES) -> dict[str, float]:
-    return {key: float(group[key]) for key in keys if group.get(key) is not None}
+def _rates_of(group: Mapping[str, Any]) -> dict[str, float]:
+    return {key: float(group[key]) for key in ("lr", "initial_lr") if group.get(key) is not None}

@@ -14,7 +14,6 @@ from torchferry._strategy.ddp import wrappers_in
 from torchferry._train.hooks import BuiltIn
 from torchferry._train.modes import eval_frozen
 from torchferry._train.optimizer import groups_of
-from torchferry._train.settings import warn_overridden
 from torchferry._train.state import Run, State, run_of
 from torchferry.callbacks._schedule import schedules_of
 from torchferry.models import unwrap
@@ -143,7 +142,6 @@ class Unfreeze(BuiltIn):
         # The run itself restores flags and modes only if the script starts from the same ones.
         return {
             "frozen": self._is_frozen,
-            "lr": None if self._lr is None else float(self._lr),
             "trainable": [weight.requires_grad for weight in self._module.parameters()],
             "training": [layer.training for layer in self._module.modules()],
         }
@@ -161,8 +159,6 @@ class Unfreeze(BuiltIn):
         pairs = zip(layers, state["training"], strict=True)
         restore_modes(self._module, [layer for layer, flag in pairs if flag])
         self._is_frozen = state["frozen"]
-        saved = {"Unfreeze.lr": state["lr"]}
-        warn_overridden({"Unfreeze.lr": self._lr}, saved, saved)
 
 
 def _trainable_weights(module: nn.Module) -> list[Tensor]:
