@@ -613,9 +613,9 @@ def everything(folder):
     warnings.filterwarnings("error", category=RuntimeWarning)
     check_gather()
     check_evaluation()
-    check_prediction(folder)
     check_training(folder)
     check_own_wrapper(folder)
+    check_prediction(folder)
 
 
 def fault(folder, kind):
