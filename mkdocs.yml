@@ -42,6 +42,7 @@ nav:
       - Examples: examples.md
       - Migrating: migrating.md
       - Architecture: architecture.md
+      - Stored formats: formats.md
 
 exclude_docs: "*.py"
 
