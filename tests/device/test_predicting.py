@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+import threading
 from dataclasses import dataclass
 
 import numpy as np
@@ -128,6 +129,23 @@ def test_the_batch_size_fits_a_gpu(device):
 
     ferry.predict(model, np.ones((40, 1), np.float32), device=device)
     assert max(sizes) >= 32
+
+
+@pytest.mark.parametrize("run", [ferry.predict, ferry.predict_table])
+def test_the_next_batch_is_prepared_while_the_model_runs(device, run):
+    prepared, overlaps = [threading.Event() for _ in range(20)], []
+
+    def prepare(rows):
+        prepared[int(rows[0])].set()
+        return rows
+
+    def model(rows):
+        if 5 <= (row := int(rows[0])) < 19:
+            overlaps.append(prepared[row + 1].wait(10))
+        return rows
+
+    run(model, np.arange(20), prepare=prepare, batch_size=1, device=device)
+    assert overlaps == [True] * 14
 
 
 def test_a_predictor(device):

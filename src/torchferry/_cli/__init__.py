@@ -1,6 +1,7 @@
 """The `torchferry` command. It imports torch only once its arguments have been read."""
 
 import warnings
+from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import nullcontext
 
@@ -15,13 +16,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     args = parse(argv)
     try:
-        with warnings.catch_warnings(), spelling_options(messages.as_flag):
-            warnings.showwarning = messages.show_warning
-            from torchferry._cli.predict import predict
-            from torchferry.tasks._loading import quietly
+        if getattr(args, "processes", 1) == 1:
+            _run(args)
+        else:
+            from torchferry._cli.processes import run_in_processes
 
-            with nullcontext() if args.is_code else quietly():
-                predict(args)
+            run_in_processes(_run, args)
     except KeyboardInterrupt:
         how = " without --overwrite" if args.overwrite else ""
         messages.say(f"Interrupted. Run it again{how} to resume.")
@@ -32,3 +32,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         messages.show_error(error)
         return 1
     return 0
+
+
+def _run(args: Namespace) -> None:
+    with warnings.catch_warnings(), spelling_options(messages.as_flag):
+        warnings.showwarning = messages.show_warning
+        from torchferry._cli.predict import predict
+        from torchferry.tasks._loading import quietly
+
+        with nullcontext() if args.is_code else quietly():
+            predict(args)

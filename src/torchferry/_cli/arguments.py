@@ -43,7 +43,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add = command.add_argument
     add("model", metavar="MODEL", help="a Hugging Face name or folder, file.py:name or module:name")
     add("input", metavar="INPUT", help="a file, folder or quoted glob of tables, images or sound")
-    add("output", metavar="OUTPUT", help="a .parquet, .jsonl, .csv or .tsv file")
+    add("output", metavar="OUTPUT", help="a .parquet, .xlsx, .csv, .tsv or .jsonl file, or folder/")
     add("--limit", metavar="N", type=_positive, help="try the first N rows, and print them")
     add(
         "--keep",
@@ -68,6 +68,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help="first make the model faster; a tolerance such as 0.03 allows lower precision",
     )
     add("--device", help="auto, cpu, cuda:1 and so on")
+    add("--processes", metavar="N", type=_processes, default=1, help="or auto: one for each GPU")
     add("--prefix", metavar="TEXT", help="for the names of the model's columns")
     add("--batch-size", metavar="N", type=_positive, help="rows in a batch (default: automatic)")
     add("--traceback", action="store_true", help="show an error's traceback")
@@ -128,6 +129,10 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def _processes(text: str) -> int | str:
+    return text if text == "auto" else _positive(text)
 
 
 def _count_or_fraction(text: str) -> float:

@@ -64,6 +64,12 @@ def show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 def show_error(error: Exception) -> None:
     """Any rank prints its error: it may be the only one to have it, or the first to exit."""
+    rank = os.environ.get("RANK", "0")
+    where = "" if rank == "0" else f" on rank {rank}"
+    print(f"torchferry: error{where}: {described(error)}", file=sys.stderr)
+
+
+def described(error: Exception) -> str:
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     notes = [f"{note.rstrip('.')}." for note in getattr(error, "__notes__", ())]
     if notes and notes[-1].startswith("This came from loading row"):
@@ -73,9 +79,7 @@ def show_error(error: Exception) -> None:
     else:
         text = f"{type(error).__name__}: {error}".rstrip(": .\n")
         parts = [f"{text}.", *notes, "--traceback shows where."]
-    rank = os.environ.get("RANK", "0")
-    where = "" if rank == "0" else f" on rank {rank}"
-    print(f"torchferry: error{where}: {printable(_one_line(' '.join(parts)))}", file=sys.stderr)
+    return printable(_one_line(" ".join(parts)))
 
 
 def _one_line(text: str) -> str:
