@@ -14,6 +14,7 @@ from multiprocessing import parent_process
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.multiprocessing.spawn import start_processes
@@ -102,10 +103,10 @@ def _interrupt_once() -> None:
 
 def _until_one_fails(ranks: list[BaseProcess]) -> list[int]:
     """Each rank's exit status at that moment, with 0 for those that still run."""
-    running = {rank.sentinel: rank for rank in ranks}
+    running: dict[Any, BaseProcess] = {rank.sentinel: rank for rank in ranks}
     while running and not any(rank.exitcode for rank in ranks):
         for sentinel in wait(list(running)):
-            running.pop(sentinel).join()  # type: ignore[call-overload]
+            running.pop(sentinel).join()
     return [rank.exitcode or 0 for rank in ranks]
 
 
