@@ -96,7 +96,8 @@ def open_array(path: PathLike) -> "StoredArray":
 class StoredArray:
     """A read-only array on disk. Indexing reads the part that is asked for, as a NumPy array.
 
-    It can be pickled, and so sent to workers, each of which opens the file again.
+    It can be pickled, and so sent to workers, each of which opens the file again, and raises if it
+    has changed. It takes integers and forward slices on any axes, or a list or mask of rows.
     """
 
     def __init__(self, path: PathLike) -> None:

@@ -34,6 +34,7 @@ class Field:
 
     Each step of the path is an index, a key or an attribute, and an empty path is the whole
     batch. A slice at its end is spliced into the result. A missing field gives `default`.
+    `predict` and `fit` keep `dtype`, whatever that of the weights.
     """
 
     def __init__(

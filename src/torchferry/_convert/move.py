@@ -44,6 +44,7 @@ def to_device(
     An unknown object with a `.to` method is moved by it, on a shallow copy; modules are left
     alone. Other leaves pass, but with `strict` only strings and bytes do. `device` and `dtype`
     may be trees that are prefixes of `data`. One floating dtype casts floating leaves only.
+    `non_blocking` is ignored for copies to the CPU and to MPS.
 
     >>> to_device({"x": torch.ones(2), "id": "a"}, "meta")
     {'x': tensor(..., device='meta', size=(2,)), 'id': 'a'}

@@ -71,6 +71,8 @@ def to_tensor(data: Any, *, dtype: Any = None, device: Any = None, copy: bool = 
     Each keeps its dtype and, unless `copy` is set, shares its memory where that is safe. Python
     floats have no dtype and take torch's default. Text, `None` and lone Python numbers inside a
     container are unchanged. `dtype` and `device` may be trees that are prefixes of `data`.
+    Masked entries become NaN, a sparse matrix a COO tensor, and an image its unscaled pixels with
+    the channels last. An array on disk is read whole. Dates and mixed objects raise.
 
     >>> to_tensor((np.ones(2), [0, 1], "id"), dtype="float32")
     (tensor([1., 1.]), tensor([0, 1]), 'id')

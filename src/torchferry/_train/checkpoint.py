@@ -1,4 +1,4 @@
-"""A run as one checkpoint, and its file. The format is in docs/reference/checkpoints.md."""
+"""A run as one checkpoint, and its file. The format is in docs/formats.md."""
 
 import re
 import warnings

@@ -27,7 +27,8 @@ class State:
         metrics: The latest value of each metric. Callbacks may add their own.
         history: The numbers in `metrics` at the end of each finished epoch.
         evaluations: For each evaluation, its `step`, `epoch` and metrics, and as `loss` the mean
-            training loss since the one before.
+            training loss since the one before. There `epoch` counts from 1, and a metric with one
+            of those three names becomes `metric_<name>`.
     """
 
     def __init__(self) -> None:

@@ -20,6 +20,8 @@ class Metrics(BuiltIn):
 
     They get the outputs that the steps have made anyway. In a `Recipe` those are the "output" and
     "target" that the step returns. Objects are copied, so validation may use the same ones.
+    A function keeps the epoch's outputs in memory and in checkpoints, so prefer an object for large
+    ones. After a resume on fewer ranks, objects lack the lost ranks' rows for that epoch.
     """
 
     _stage = "first"
