@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS ?= importing moving predicting training fine_tuning checkpoints embedding sentiment photos parquet_tables reruns memory processes ranks optimized typed_tensors pools array_files
+BENCHMARKS ?= importing moving predicting training fine_tuning checkpoints embedding sentiment photos parquet_tables reading reruns memory processes ranks optimized typed_tensors pools array_files
 PYTEST := -m pytest -n 2 --dist loadfile
 # Two test processes share the cores, and idle OpenMP threads would otherwise spin on them.
 TEST_ENV := OMP_WAIT_POLICY=PASSIVE
@@ -60,6 +60,6 @@ test-python3.13: PYTHON = python3.13
 
 $(OTHERS): test-%:
 	test -x .venv-$*/bin/python || $(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/python -m pip install --quiet $(PINS) -r requirements/test.in -e '.[plot,hdf5,tensorboard,tables,images,audio,openvino,tasks]'
+	.venv-$*/bin/python -m pip install --quiet $(PINS) -r requirements/test.in -e '.[all]'
 	$(TEST_ENV) .venv-$*/bin/python $(PYTEST) $(ARGS)
 	$(TEST_ENV) $(call simulated,.venv-$*/bin/python)

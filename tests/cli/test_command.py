@@ -10,6 +10,8 @@ import pytest
 import soundfile
 from PIL import Image
 
+import torchferry as ferry
+
 
 def rows(path="out.jsonl"):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
@@ -24,7 +26,7 @@ def photos():
     Path("photos/more").mkdir(parents=True)
     for name in ("a.png", "more/b.JPG"):
         Image.new("RGB", (16, 8)).save(f"photos/{name}")
-    Path("photos/labels.csv").write_text("x\n4\n")
+    Path("photos/boxes.json").write_text("{}")
 
 
 def test_help_imports_no_torch(python):
@@ -84,20 +86,60 @@ def test_a_predictor_keeps_its_options_unless_a_flag_is_given(predict, flag, siz
 @pytest.mark.parametrize(
     ("flag", "size"), [("", (8, 16)), ("--size 4", (4, 8)), ("--size 6 2", (6, 2))]
 )
-def test_images_win_over_a_stray_table(predict, photos, flag, size):
-    predict(f"models.py:shape photos out.jsonl {flag}")
+def test_images_are_read_and_the_other_files_counted(predict, photos, flag, size):
+    Path("photos/README").touch()
+    said = predict(f"models.py:shape photos out.jsonl {flag}")
+    assert said.endswith(" Other files, not read: 1 .json, 1 other.\n")
     assert column("path") == ["photos/a.png", "photos/more/b.JPG"]
     assert set(zip(column("height"), column("width"), strict=True)) == {size}
 
 
-def test_a_table_option_picks_the_table(predict, photos):
-    predict("models.py:twice photos out.jsonl --inputs x")
-    assert rows() == [{"twice": 8}]
+@pytest.mark.parametrize("flag", ["--inputs x", "--read table"])
+def test_a_table_beside_images_needs_a_choice(predict, photos, flag):
+    Path("photos/labels.csv").write_text("x\n4\n")
+    assert "table and images. Pick one with --read" in predict("models.py:shape photos o.csv", 1)
+    assert "1 .jpg, 1 .json, 1 .png" in predict(f"models.py:twice photos out.jsonl {flag}")
+    assert column("twice") in ([8], [[8]])
+
+
+def test_an_output_inside_the_input_is_no_input(predict):
+    Path("in").mkdir()
+    Path("in/a.csv").write_text("x\n4\n")
+    for out in ("in/out.jsonl", "in/out.jsonl"):
+        assert "Other files" not in predict(f"models.py:twice in {out} --inputs x")
+        assert rows(out) == [{"twice": 8}]
+
+
+def test_only_the_columns_in_use_need_agree(predict):
+    Path("in").mkdir()
+    Path("in/a.csv").write_text("id,x,note,note\n1,4,a,b\n")
+    Path("in/b.csv").write_text("x,id\n5,2\n")
+    predict("models.py:twice in out.jsonl --inputs x --keep id --types id=int")
+    assert rows() == [{"id": 1, "twice": 8}, {"id": 2, "twice": 10}]
+
+
+def test_lines_of_text_and_documents(predict):
+    Path("notes").mkdir()
+    Path("notes/a.txt").write_text('"One" fish.\nTwo, too.\n')
+    predict("models.py:slow_length notes/a.txt out.jsonl --names text --inputs text")
+    assert column("output") == [11, 9]
+    predict("models.py:slow_length notes out.jsonl --overwrite")
+    assert column("output") == [22]
+    predict("models.py:slow_length notes out.jsonl --overwrite --chunk 12")
+    row = {"path": "notes/a.txt", "page": None, "start": 12, "text": "Two, too.", "output": 9}
+    assert rows()[1:] == [row]
+
+
+@pytest.mark.parametrize("name", ["long.csv", "long.jsonl"])
+def test_progress_has_a_total_for_text_files(capsys, name):
+    Path("long.jsonl").write_text('{"x": 1}\n' * 40)
+    ferry.predict_table(lambda x: x, ferry.read.table(name), inputs="x", progress=True)
+    assert "/40" in capsys.readouterr().err
 
 
 def test_images_beside_sound_need_a_choice(predict, photos):
     soundfile.write("photos/c.wav", np.zeros(800), 8000)
-    assert "both images and sound" in predict("models.py:samples photos out.jsonl", 1)
+    assert "images and audio" in predict("models.py:samples photos out.jsonl", 1)
     predict("models.py:samples photos out.jsonl --sample-rate 4000 --workers 1")
     assert rows() == [{"path": "photos/c.wav", "output": 400}]
     predict("models.py:samples photos/*.wav out.jsonl --overwrite")

@@ -34,8 +34,8 @@ def test_bad_usage(predict, arguments, message):
     ("arguments", "message"),
     [
         ("models.py:twice absent.csv out.csv", "No file or folder matches 'absent.csv'"),
-        ("models.py:twice absent out.csv --size 8", "no file or folder 'absent'"),
-        ("models.py:twice empty out.csv", "'empty' has no files"),
+        ("models.py:twice absent out.csv --size 8", "No file or folder matches 'absent'"),
+        ("models.py:twice empty out.csv", "Found no table in 'empty'"),
         ("models.py:twice in.csv out.txt", "OUTPUT out.txt must end in"),
         ("models.py:twice in.csv ./in.csv --overwrite", "would be read as INPUT"),
         ("models.py:twice . in.csv --overwrite --inputs x", "would be read as INPUT"),
@@ -43,6 +43,7 @@ def test_bad_usage(predict, arguments, message):
         (f"{TWICE} --inputs x --keep z", "no column 'z'"),
         ("models.py:net in.csv out.csv --inputs id x", "because one holds text"),
         (f"{TWICE} --inputs x --size 8", "--size does not apply"),
+        (f"{TWICE} --read table --chunk 9", "--chunk does not apply"),
         (f"{TWICE} --inputs x --device gpu", "--device gpu is not a device"),
         (f"{TWICE} --task embed", "with --inputs"),
         ("./absent in.csv out.csv --task embed --inputs text", "no folder './absent'"),
@@ -68,7 +69,8 @@ def test_a_mistake_writes_no_output(predict, arguments, message):
         (b"x\n1\n2\nthree\n", "pass --types x=str"),
         (b"x\n\xe9\n", "--encoding cp1252"),
         (b"x,twice,predicted_twice\n1,2,3\n", "out of --keep,"),
-        (b"x,y\n1,2\n3,4\n5,6,7\n", "--separator or --skip-rows."),
+        (b"x,y\n1,2\n3,4\n5,6,7\n", "--separator, --skip-rows or --names."),
+        (b'x,y\n1,"Good" film\n', "pass --no-quoted"),
     ],
 )
 def test_the_fix_is_a_flag(predict, content, fix):

@@ -296,3 +296,13 @@ def test_transcripts_equal_the_pipelines(run_on_files):
     waves = [soundfile.read(path, dtype="float32")[0] for path in good["path"]]
     assert good["text"].tolist() == [transcribe(wave)["text"] for wave in waves]
     assert good["text"].nunique() == 3
+
+
+@pytest.mark.slow
+def test_search_documents(run):
+    Path("runs/docs").mkdir(parents=True)
+    Path("runs/docs/bread.md").write_text("Knead the dough, and let it rise for an hour.")
+    Path("runs/docs/ferry.html").write_text("<p>The boat leaves the harbour at noon.")
+    for question, name in [("How do I bake?", "bread.md"), ("When do we sail?", "ferry.html")]:
+        found = run("search_documents.py", "runs/docs", question)
+        assert found["best"][0]["path"] == f"runs/docs/{name}"

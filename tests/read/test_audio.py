@@ -1,11 +1,14 @@
+import io
 import wave
 
+import av
 import numpy as np
 import pytest
 import soundfile
 from torch import nn
 
 import torchferry as ferry
+from torchferry._formats import sound
 from torchferry.read import audio
 
 
@@ -14,7 +17,7 @@ def tone(rate, seconds=0.5, pitch=440):
 
 
 def write_wav(path, channels, rate=16000, width=2):
-    """With the standard library, which shares no code with libsndfile."""
+    """With the standard library, which shares no code with FFmpeg."""
     values = np.rint(np.stack(channels, 1) * 2 ** (8 * width - 1)).astype("<i4") + 128 * (
         width == 1
     )
@@ -53,13 +56,132 @@ def test_a_header_alone_is_an_empty_row(rate, tmp_path):
     assert row.shape == (0,) and row.dtype == np.float32
 
 
-def test_truncated_sound(tmp_path):
-    soundfile.write(tmp_path / "a.flac", tone(16000, 2), 16000)
-    for path in (tmp_path / "a.flac", write_wav(tmp_path / "b.wav", [tone(16000)])):
-        path.write_bytes(path.read_bytes()[:-2000])
-    with pytest.raises(OSError, match=r"a\.flac' cannot be read"):
-        audio(tmp_path)[0]
-    np.testing.assert_allclose(audio(tmp_path)[1], tone(16000)[:-1000], atol=1e-4)
+class Pipe(io.BytesIO):
+    """An encoder cannot go back in it to fill in a header."""
+
+    def seekable(self):
+        return False
+
+
+def encoded(kind, codec, rate=48000, seconds=3, file=None, **options):
+    """What FFmpeg writes for a tone."""
+    file = file or io.BytesIO()
+    with av.open(file, "w", kind, options=options) as container:
+        stream = container.add_stream(codec, rate, layout="mono", bit_rate=64000)
+        samples = np.float32(tone(rate, seconds))[None]
+        frame = av.AudioFrame.from_ndarray(samples, "flt", "mono")
+        frame.sample_rate, frame.pts = rate, 0
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return file.getvalue()
+
+
+def by_libsndfile(kind, rate=16000, subtype=None):
+    soundfile.write(file := io.BytesIO(), tone(rate, 3), rate, subtype, format=kind)
+    return file.getvalue()
+
+
+def with_sizes(wav, riff, data):
+    return wav[:4] + riff.to_bytes(4, "little") + wav[8:40] + data.to_bytes(4, "little") + wav[44:]
+
+
+WHOLE = {
+    "a.wav": lambda: by_libsndfile("WAV"),
+    "a.aiff": lambda: by_libsndfile("AIFF"),
+    "a.flac": lambda: by_libsndfile("FLAC"),
+    "a.ogg": lambda: by_libsndfile("OGG"),
+    "a.mp3": lambda: by_libsndfile("MP3"),
+    "tagged.mp3": lambda: encoded("mp3", "libmp3lame"),
+    "gsm.wav": lambda: by_libsndfile("WAV", 8000, "GSM610"),
+    "a.opus": lambda: encoded("ogg", "libopus"),
+    "a.m4a": lambda: encoded("ipod", "aac"),
+    "m4a.mp3": lambda: encoded("ipod", "aac"),
+    "a.mp4": lambda: encoded("mp4", "aac"),
+    "a.mkv": lambda: encoded("matroska", "flac"),
+    "a.webm": lambda: encoded("webm", "libopus"),
+    "a.wma": lambda: encoded("asf", "wmav2"),
+}
+WITHOUT_LENGTH = {
+    "a.aac": lambda: encoded("adts", "aac"),
+    "piped.wav": lambda: encoded("wav", "pcm_s16le", file=Pipe()),
+    "piped.flac": lambda: encoded("flac", "flac", file=Pipe()),
+    "piped.webm": lambda: encoded("webm", "libopus", file=Pipe()),
+    "unfinished.wav": lambda: with_sizes(by_libsndfile("WAV"), 36, 0),
+    "stale.wav": lambda: with_sizes(by_libsndfile("WAV"), 8036, 8000),
+}
+
+
+@pytest.mark.parametrize("name", WHOLE | WITHOUT_LENGTH)
+def test_a_recording_is_found_and_read_to_its_end(name, tmp_path):
+    (tmp_path / name).write_bytes((WHOLE | WITHOUT_LENGTH)[name]())
+    (row,) = audio(tmp_path)
+    assert len(row) / 16000 == pytest.approx(3, abs=0.1)
+    assert abs(np.fft.rfft(row[-17600:-1600])).argmax() == 440
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_a_recording_that_is_cut_short_fails(name):
+    data = WHOLE[name]()
+    with pytest.raises(OSError, match="cannot be read as sound"):
+        audio([data[: len(data) * 4 // 5]])[0]
+
+
+@pytest.mark.parametrize(
+    "names", [("a.mp3", "tagged.mp3"), ("tagged.mp3",) * 2, ("a.ogg", "a.opus")]
+)
+def test_recordings_that_were_joined_are_all_read(names):
+    (row,) = audio([b"".join(WHOLE[name]() for name in names)])
+    assert len(row) / 16000 == pytest.approx(6, abs=0.2)
+
+
+def test_amr_is_read():
+    frame = b"\x3c" + bytes(31)  # 20 ms at the highest bit rate.
+    assert len(audio([b"#!AMR\n" + frame * 150])[0]) == 3 * 16000
+
+
+@pytest.mark.parametrize("kind", ["FLAC", "OGG", "WAV"])
+def test_many_channels_are_averaged(kind):
+    gains = np.linspace(0.5, 1.5, 8 if kind == "FLAC" else 10)
+    soundfile.write(file := io.BytesIO(), tone(16000)[:, None] * gains, 16000, format=kind)
+    np.testing.assert_allclose(
+        audio([file.getvalue()])[0][800:7200], tone(16000)[800:7200], atol=0.05
+    )
+
+
+def test_a_variable_rate_mp3_with_no_index_is_read_to_its_end():
+    samples = np.concatenate([np.random.default_rng(0).uniform(-0.5, 0.5, 22050), np.zeros(242550)])
+    soundfile.write(
+        file := io.BytesIO(),
+        samples,
+        44100,
+        format="MP3",
+        bitrate_mode="VARIABLE",
+        compression_level=0.1,
+    )
+    assert b"Xing" in file.getvalue()
+    (row,) = audio([file.getvalue().replace(b"Xing", bytes(4))])
+    assert len(row) / 16000 == pytest.approx(6, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "ffconcat version 1.0\nfile a.wav\n",
+        "#EXTM3U\n#EXT-X-TARGETDURATION:3\n#EXTINF:3,\na.wav\n#EXT-X-ENDLIST\n",
+    ],
+)
+def test_a_playlist_opens_no_other_file(text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_wav("a.wav", [tone(16000)])
+    (tmp_path / "list.mp3").write_text(text)
+    with pytest.raises(OSError, match="cannot be read as sound"):
+        audio("list.mp3")[0]
+
+
+@pytest.mark.parametrize("name", ["a.flac", "piped.flac"])
+def test_a_recording_over_the_limit_is_refused(name, monkeypatch):
+    monkeypatch.setattr(sound, "_MAX_HOURS", 2 / 3600)
+    with pytest.raises(OSError, match="longer than the limit"):
+        audio([(WHOLE | WITHOUT_LENGTH)[name]()])[0]
 
 
 def test_a_header_that_claims_too_much_is_no_lack_of_memory(tmp_path):
@@ -92,8 +214,8 @@ def test_without_prepare_the_error_says_what_to_do(tmp_path):
 def test_a_bad_header_neither_stops_the_others_nor_spoils_the_batch_size(tmp_path, monkeypatch):
     paths = [write_wav(tmp_path / f"{n}.wav", [tone(16000, 1 + n / 100)]) for n in range(20)]
     (tmp_path / "bad.wav").write_bytes(b"RIFF")
-    model, sizes, reads, read = nn.Conv1d(1, 64, 3), [], [], soundfile.SoundFile.read
-    monkeypatch.setattr(soundfile.SoundFile, "read", lambda f, **k: reads.append(1) or read(f, **k))
+    model, sizes, reads, read = nn.Conv1d(1, 64, 3), [], [], sound.read_sound
+    monkeypatch.setattr(sound, "read_sound", lambda *given: reads.append(1) or read(*given))
 
     def call(model, x):
         sizes.append(len(x))

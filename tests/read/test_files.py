@@ -56,7 +56,7 @@ def test_a_folder_as_people_keep_it(kind, workers):
     stems = ["B", "a/deep/x", "a b/1", f"folder.{end}/1", "z[1]", "é", "снимок", "写真/猫"]
     wanted = write(*(f"in [2]/{stem}.{end.upper() if 'a' in stem else end}" for stem in stems))
     write(f"in [2]/.hidden.{end}", f"in [2]/.git/x.{end}", f"in [2]/__MACOSX/._B.{end}")
-    write("in [2]/notes.txt", "in [2]/Thumbs.db", f"in [2]/{end}")
+    write("in [2]/notes.txt", f"in [2]/@eaDir/B/1.{end}", f"in [2]/{end}")
     rows = read(Path("in [2]"), workers=workers)
     assert rows.paths == wanted and isinstance(rows, ferry.Rows)
     assert ferry.predict(first_value, rows, batch_size=3).tolist() == list(range(8))
@@ -118,7 +118,7 @@ def test_no_files_is_an_error_that_names_the_path(kind, place):
 
 
 @pytest.mark.parametrize(
-    ("read", "module"), [(images, "PIL.Image"), (audio, "soundfile"), (audio, "soxr")]
+    ("read", "module"), [(images, "PIL.Image"), (audio, "av"), (audio, "soxr")]
 )
 def test_a_missing_extra_is_named(read, module, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
@@ -127,14 +127,14 @@ def test_a_missing_extra_is_named(read, module, monkeypatch):
 
 
 def test_importing_loads_no_decoder():
-    code = "import sys, torchferry.read; assert not {'PIL', 'soundfile', 'soxr'} & set(sys.modules)"
+    code = "import sys, torchferry.read; assert not {'PIL', 'av', 'pyarrow'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
 BAD = [{"paths": paths} for paths in (3, None, [3], {"a"}, pl.DataFrame({"path": ["a"]}))]
 BAD += [{"labels": labels} for labels in ("ab", ["a", "a"], [0, 1], {"a"}, None)]
 BAD += [{"size": size} for size in (0, 2.5, (1, 2, 3), (4, 0))]
-BAD += [{"workers": -1}, {"transform": "crop"}]
+BAD += [{"range": (1, 1)}, {"workers": -1}, {"transform": "crop"}]
 
 
 @pytest.mark.parametrize("options", BAD)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageCms, ImageFile, ImageOps
 from sklearn.datasets import load_sample_image
 
 import torchferry as ferry
@@ -54,7 +54,6 @@ MODES = {
     "16-big-endian.tif": (DEEP.astype(">u2"), {}, THREE),
     "16-hole.png": (DEEP, {"transparency": 17 * 257}, over_white(THREE, HOLE)),
     "float.tif": (GREY / np.float32(255), {}, THREE),
-    "wide.tif": (GREY.astype(np.int32) * 1000 - 50_000, {}, THREE),
     "cmyk.tif": (Image.fromarray(RGB).convert("CMYK"), {}, RGB),
     "cmyk.jpg": (Image.new("CMYK", (8, 2), (0, 255, 255, 0)), {}, np.full((2, 8, 3), (255, 0, 0))),
     "palette.png": (palette(), {}, RGB),
@@ -63,7 +62,6 @@ MODES = {
     "alpha.png": (np.dstack([RGB, GREY]), {}, over_white(RGB, GREY)),
     "grey-alpha.png": (np.dstack([GREY, GREY]), {}, over_white(THREE, GREY)),
     "colour.webp": (RGB, {"lossless": True}, RGB),
-    "pages.tif": (RGB, {"save_all": True, "append_images": [Image.fromarray(GREY)]}, RGB),
 }
 
 
@@ -185,3 +183,45 @@ def test_an_error_in_the_transform_is_its_own(saved):
     with pytest.raises(ZeroDivisionError) as caught:
         images(saved(RGB), transform=lambda image: 1 / 0)[0]
     assert "a.png" in caught.value.__notes__[0]
+
+
+@pytest.mark.parametrize("values", [GREY.astype(np.int32) * 4 - 20, GREY * np.float32(4) - 20])
+def test_deep_values_need_a_range(values, saved):
+    with pytest.raises(OSError, match=r"from -20 to 1000.*range="):
+        pixels(path := saved(values, "a.tif"))
+    np.testing.assert_array_equal(pixels(path, range=(-20, 1000)), THREE)
+    np.testing.assert_array_equal(pixels(path, range=(-20, 490)), (THREE * 2.0).clip(0, 255))
+
+
+def test_a_tiff_of_several_pages_fails(saved):
+    with pytest.raises(OSError, match="several pages"):
+        pixels(saved(RGB, "a.tif", save_all=True, append_images=[Image.fromarray(GREY)]))
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.jpg"])
+def test_a_colour_profile_is_applied(name, saved):
+    """Its primaries are those of sRGB with red and blue swapped, and its name is another."""
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"....").replace(b"bXYZ", b"rXYZ").replace(b"....", b"bXYZ")
+    colour = Image.new("RGB", (8, 8), (200, 100, 30))
+    for profile, wanted in [(swapped, (30, 100, 200)), (b"damaged", (200, 100, 30))]:
+        np.testing.assert_allclose(
+            pixels(saved(colour, name, icc_profile=profile))[0, 0], wanted, atol=3
+        )
+
+
+def test_a_photo_of_200_megapixels_is_read(saved):
+    path = saved(np.full((16, 16), 128, np.uint8), "a.jpg")
+    data = path.read_bytes()
+    # A flat grey block takes six bits: no change of brightness, and no detail.
+    scan = data.index(b"\xff\xda") + 10
+    blocks = b"\x28\xa2\x8a" * (16_320 * 12_240 // 256)
+    head = data[:scan].replace(b"\x08\0\x10\0\x10", b"\x08" + struct.pack(">HH", 12_240, 16_320))
+    path.write_bytes(head + blocks + b"\xff\xd9")
+    assert (pixels(path, size=(24, 24)) == 128).all()
+
+
+def test_heic_names_its_plugin(tmp_path):
+    (tmp_path / "a.HEIC").write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic")
+    with pytest.raises(OSError, match="pillow-heif"):
+        pixels(tmp_path)

@@ -1,18 +1,26 @@
 """Files as people save them."""
 
+import bz2
 import csv
+import datetime
+import decimal
 import gzip
 import json
+import lzma
 import shutil
 import subprocess
 import sys
+import zipfile
 
+import datasets
+import duckdb
 import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import torchferry as ferry
 from torchferry.read import table
 
 CLEAN = 'id,price,text\n1,2.5,"Zoë, ""hi"""\n2,-3,NA\n3,,"two\nlines"\n'
@@ -23,7 +31,7 @@ ROWS = {"id": [1, 2, 3], "price": [2.5, -3.0, None], "text": ['Zoë, "hi"', "NA"
 def write(tmp_path):
     def write(content, name="data.csv"):
         path = tmp_path / name
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         return path
 
@@ -54,6 +62,10 @@ SAME = {
     "trailing separators": separated(",", lineterminator="#\n").replace("#", ","),
     "spaces after commas": 'id, price, text\n1, 2.5, "Zoë, ""hi"""\n2, -3, NA\n3, , "two\nlines"',
     "gzip": gzip.compress(CLEAN.encode()),
+    "bzip2": bz2.compress(CLEAN.encode()),
+    "xz": lzma.compress(CLEAN.encode()),
+    "zstd": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
+    "UTF-16 with its mark": separated("\t").encode("utf-16"),
 }
 
 
@@ -73,17 +85,26 @@ def test_a_header_takes_the_callers_spelling(write):
 @pytest.mark.parametrize(
     ("content", "message", "fix", "values"),
     [
-        ("a;b\n1,5;x\n", r"line 2 has '1,5'.*'a'.*decimal=','", {"decimal": ","}, [1.5]),
+        ("a;b\n1,5;x\n", r"row 1 has '1,5'.*'a'.*decimal=','", {"decimal": ","}, [1.5]),
         ("a\nx\né\n".encode("cp1252"), "line 3.*encoding=", {"encoding": "cp1252"}, ["x", "é"]),
-        ("a\nx\n".encode("utf-16"), "line 1.*encoding=", {"encoding": "utf-16"}, ["x"]),
+        (
+            'a\tb\n1\t"x\n2\ty"\n',
+            "rows between two quotes.*quoted=False",
+            {"quoted": False},
+            [1, 2],
+        ),
+        ('a\tb\n1\t"x\n2\ty"\n', "rows between two quotes.*quoted=True", {"quoted": True}, [1]),
+        ('a,b\n1,"Good" film\n', "line 2 does not end.*quoted=False", {"quoted": False}, [1]),
+        ("1,2\n3,4\n", "no header in line 1.*names=", {"names": ["a", "b"]}, [1, 3]),
+        ("Title\na,b\nx,y\n", "no header in line 2.*skip_rows=1", {"skip_rows": 1}, ["x"]),
         ("a\nx\n".encode("utf-16-le"), "line 1.*encoding=", {"encoding": "utf-16-le"}, ["x"]),
         (
             "a\n1\n\nsix\n",
-            "line 4 has 'six'.*types={'a': str}",
+            "row 2 has 'six'.*types={'a': str}",
             {"types": {"a": str}},
             ["1", "six"],
         ),
-        ("By,Bob\na,b\n1,2\n", "no column 'a'.*'By', 'Bob'.*skip_rows=1", {"skip_rows": 1}, [1]),
+        ("By,Bob\na,b\n1,2\n", "no column 'a'.*'By', 'Bob'.*skip_rows=", {"skip_rows": 1}, [1]),
         ("a:b\n1:2\n", "no column 'a'.*separator=", {"separator": ":"}, [1]),
     ],
 )
@@ -99,19 +120,21 @@ def test_an_error_names_the_place_and_the_option_that_fixes_it(
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('a,b\n1,"open\n2,x\n', "line 2 cannot be read"),
-        ('a,b\n1,"open\n2,"x"\n', "line 2 cannot be read"),
-        ('a,b\n1,"Good" film\n', "line 2 cannot be read"),
+        ('a,b\n1,"open\n2,x\n', "line 2 does not end"),
+        ('a,b\n1,"open\n2,"x"\n', "line 2 does not end"),
+        ('a,b\n1,"Good" film\n', "line 2 does not end"),
         ("a,b\n1,2\n3\n", "line 3 has 1 cells"),
         ("a,b\n1,2\n3,4,5\n6,7\n", "line 3 has 3 cells"),
         ("a,b\n1,2,3\n4,5,6\n", "line 2 has 3 cells"),
         ("text\nyes, fine\nno, bad\n", "line 2 has 2 cells"),
         ("1.5,2\n3,4\n", "no header.*skip_rows=0"),
         ("a,a\n1,2\n", "several columns named 'a'"),
-        ('a\n"1,234.5"\n', "line 2 has '1,234.5'"),
-        ("a\n$5\n$6\n", r"line 2 has '\$5'"),
-        pytest.param("a\n" + "x" * 200_000, "line 2.*131,072 characters", id="long cell"),
-        pytest.param("a\n" + "x" * 2**25, "line 2 is longer than the limit", id="long line"),
+        ('a\n"1,234.5"\n', "row 1 has '1,234.5'"),
+        ("a\n$5\n$6\n", r"row 1 has '\$5'"),
+        ("tags\nred|blue\nsun|rain\nup|down\n", "may have no header"),
+        ("# of rooms,town\nthree,Bonn\nfour,Ulm\nfive,Jena\n", "may have no header"),
+        ("a,b\n1,2,\n3,4,5\n6,7,\n", "a row of 3 cells"),
+        ('"a,b\n1,2\n', "header is misquoted"),
         pytest.param(gzip.compress(CLEAN.encode())[:-12], "is damaged", id="cut gzip"),
     ],
 )
@@ -121,7 +144,7 @@ def test_a_csv_that_could_be_misread_is_refused(content, message, write):
 
 
 def test_a_point_is_not_a_decimal_mark_beside_a_decimal_comma(write):
-    with pytest.raises(ValueError, match=r"line 3 has '1\.234'"):
+    with pytest.raises(ValueError, match=r"row 2 has '1\.234'"):
         read(write("a;b\n1,5;x\n1.234;y\n"), decimal=",")
 
 
@@ -142,13 +165,166 @@ def test_types_lose_nothing(write):
     assert found["day"].type == pa.date32()
 
 
-@pytest.mark.parametrize(("odd", "kind"), [("word", str), ("1.5", float), ("007", str)])
-def test_an_odd_value_far_down_is_refused(odd, kind, write):
-    rows = 1_000_000 if odd == "word" else 70_000
-    path = write("a\n" + "1\n" * rows + odd)
-    with pytest.raises(ValueError, match=f"line {rows + 2} has '{odd}'.*'a': {kind.__name__}"):
-        read(path)
-    assert table(path, types={"a": kind}).to_arrow()["a"][-1].as_py() == kind(odd)
+@pytest.mark.parametrize(
+    ("usual", "odd", "kind"),
+    [
+        ("1", "1.5", float),
+        ("1", "007", str),
+        ("1", "0x1F", str),
+        ("1", "+4915112345", str),
+        ("1", "9007199254740993", int),
+        ("1", "1" * 20, str),
+        ("1.0", "9007199254740993", str),
+        ("9007199254740993", "1.0", str),
+        ("0.30000000000000004", "1e20", float),
+    ],
+)
+def test_a_type_fits_an_odd_value_far_down(usual, odd, kind, write):
+    found = table(write("a\n" + f"{usual}\n" * 70_000 + odd)).to_arrow()["a"]
+    assert [repr(found[n].as_py()) for n in (0, -1)] == [repr(kind(usual)), repr(kind(odd))]
+
+
+def test_a_word_far_down_among_numbers_is_refused(write):
+    with pytest.raises(ValueError, match=r"row 1200001 has 'word'.*'a': str"):
+        read(write("a\n" + "1\n" * 1_200_000 + "word"))
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "wanted"),
+    [
+        ('a,b\n,""\nx,\ny,""\nz,z', {}, {"a": ["x", "y", "z"], "b": [None, "", "z"]}),
+        ('a\tb\n1\t"Good" film\n2\t"x"\n', {}, {"a": [1, 2], "b": ['"Good" film', '"x"']}),
+        ('a,b\n15" wide,"x\ny"\n', {}, {"a": ['15" wide'], "b": ["x\ny"]}),
+        ("a,\nann,x\nbob,y\n", {"skip_rows": 0}, {"a": ["ann", "bob"], "Unnamed: 1": ["x", "y"]}),
+        ("a,b\n1,2,\n3,4,\n", {}, {"a": [1, 3], "b": [2, 4]}),
+        ('a§b\n"x§y"§°\n', {"separator": "§"}, {"a": ["x§y"], "b": ["°"]}),
+        ("\ufeffa\né\n", {"encoding": "cp1252"}, {"a": ["é"]}),
+        ('"Yes", she said\n\nNo;\n', {"names": ["a"]}, {"a": ['"Yes", she said', "No;"]}),
+    ],
+)
+def test_awkward_cells(content, options, wanted, write):
+    assert read(write(content), **options) == wanted
+
+
+def test_a_text_file_does_not_lose_its_first_line(write):
+    for text in ("The food was cold.\nNever again!\n", "Well, fine.\nNo, never.\n"):
+        with pytest.raises(ValueError, match=r"no header in line 1.*names="):
+            read(write(text, "a.txt"))
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_a_cell_may_hold_16_megabytes(name, write):
+    text = 'A "word",\n' * (2**24 // 10)
+    frame = pl.DataFrame({"n": [1, 2], "text": [text, "x"]})
+    path = write(frame.write_csv() if name == "a.csv" else frame.write_ndjson(), name)
+    assert read(path) == frame.to_dict(as_series=False)
+
+
+def by_duckdb(frame, path):
+    with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
+        options = "(array true)" if path.suffix == ".json" else ""
+        connection.sql(f"copy (select * from frame) to '{path}' {options}")
+
+
+def by_pandas(frame, path):
+    if "json" in path.suffix:
+        return frame.to_json(path, orient="records", lines=path.suffix == ".jsonl")
+    return getattr(frame, f"to_{path.suffix[1:]}")(path, index=False)
+
+
+def by_datasets(frame, path):
+    options = {"lines": False} if path.suffix == ".json" else {}
+    getattr(datasets.Dataset.from_pandas(frame), f"to_{path.suffix[1:]}".removesuffix("l"))(
+        path, **options
+    )
+
+
+def by_polars(frame, path):
+    getattr(pl.from_pandas(frame), f"write_{path.suffix[1:]}".replace("jsonl", "ndjson"))(path)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "json", "parquet"])
+@pytest.mark.parametrize("writer", [by_pandas, by_polars, by_duckdb, by_datasets])
+def test_what_other_libraries_write(writer, suffix, tmp_path):
+    writer(pd.DataFrame(ROWS), tmp_path / f"a.{suffix}")
+    assert read(tmp_path) == ROWS
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_the_index_that_pandas_stores_is_kept_and_is_no_feature(suffix, tmp_path):
+    frame = pd.DataFrame({"a": [1.0, 2.0, 4.0], "b": 1.0}, index=[7, 9, 8])
+    getattr(frame, f"to_{suffix}")(tmp_path / f"a.{suffix}")
+    assert ferry.predict(lambda x: x.sum(1), table(tmp_path)).tolist() == [2, 3, 5]
+    index, sums = ferry.predict_table(lambda x: x.sum(1), table(tmp_path)).to_pydict().values()
+    assert [*map(int, index)] == [7, 9, 8] and sums == [2, 3, 5]
+
+
+def test_partitions_are_columns(tmp_path):
+    rows = {"n": [1, 2, 3], "shop": ["a b/c", "north", None], "year": [2024, 2024, 2025]}
+    pq.write_to_dataset(pa.table(rows), folder := tmp_path / "by=me", ["shop", "year"])
+    for path in (folder, folder / "*/*/*.parquet"):
+        assert table(path).to_arrow().sort_by("n").to_pydict() == rows
+
+
+@pytest.mark.parametrize("log", ["_delta_log/0.json", "metadata/v1.metadata.json"])
+@pytest.mark.parametrize("place", ["", "data", "data/*.parquet"])
+def test_a_table_with_a_log_of_deleted_rows_is_refused(log, place, write, tmp_path):
+    write("{}", log)
+    pq.write_table(pa.table({"a": [1]}), write("", "data/part-0.parquet"))
+    with pytest.raises(ValueError, match=r"table of (Delta|Iceberg)"):
+        table(tmp_path / place)
+
+
+def test_shards_of_json_are_not_left_out(write, tmp_path):
+    write('{"a": 1}', "0.jsonl"), write('{"a": 2, "b": {"x": 1}}', "part-0-c000.json")
+    write(pa.compress(b'{"b": {"y": "z"}}', "zstd", asbytes=True), "z.jsonl.zst")
+    write('{"about": 1}', "dataset_info.json")
+    pairs = [None, {"x": 1, "y": None}, {"x": None, "y": "z"}]
+    assert read(tmp_path) == {"a": [1, 2, None], "b": pairs}
+    assert len(table(tmp_path / "*")) == 4
+
+
+def test_a_zip_of_tables(write, tmp_path):
+    with zipfile.ZipFile(tmp_path / "all.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in ("n=2/b.csv", "n=1/a.csv", "__MACOSX/a.csv", "README.md", "about.json"):
+            archive.writestr(name, "a\nx\n")
+    assert read(tmp_path) == {"a": ["x", "x"], "n": [1, 2]}
+    write("a\nx\n")
+    with pytest.raises(ValueError, match="several formats"):  # It may have been unpacked there.
+        table(tmp_path)
+
+
+def test_one_json_object_is_not_taken_for_a_row(write):
+    with pytest.raises(ValueError, match=r"one object.*orient='records'"):
+        read(write(pd.DataFrame(ROWS).to_json(), "a.json"))
+
+
+def test_json_text_and_long_ids_stay_as_they_are(write):
+    usual = '{"day": "2024-01-02 03:04:05", "id": 0.5}\n'
+    found = table(write(usual * 9000 + '{"id": 9007199254740993}', "a.jsonl")).to_arrow()
+    assert found["day"][0].as_py() == "2024-01-02 03:04:05"
+    assert found["id"][-1].as_py() == "9007199254740993"
+
+
+def test_far_dates_of_spark(tmp_path):
+    rows = {"until": [datetime.datetime(9999, 12, 31)]}
+    old = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+    pq.write_table(pa.table(rows), tmp_path / "a.parquet", **old)
+    assert read(tmp_path) == rows
+
+
+@pytest.mark.parametrize("kind", [pa.string_view(), pa.dictionary(pa.int8(), pa.string())])
+def test_text_stored_in_two_ways_is_one_column(kind, tmp_path):
+    pq.write_table(pa.table({"a": ["x"]}), tmp_path / "1.parquet")
+    pq.write_table(pa.table({"a": pa.array(["y"], kind)}), tmp_path / "2.parquet")
+    assert read(tmp_path) == {"a": ["x", "y"]}
+
+
+def test_decimals_are_not_rounded_to_another_files_floats(tmp_path):
+    pq.write_table(pa.table({"a": [decimal.Decimal("1234567.89")]}), tmp_path / "1.parquet")
+    pq.write_table(pa.table({"a": pa.array([1.5], pa.float32())}), tmp_path / "2.parquet")
+    with pytest.raises(ValueError, match="types="):
+        read(tmp_path)
 
 
 def test_a_column_that_starts_empty_is_typed_by_its_first_values(write):
@@ -187,19 +363,17 @@ def test_json_keys_and_types_that_come_late_are_kept(write):
     ]
 
 
-@pytest.mark.parametrize(
-    "pair", [(1, "x"), (1, True), (1.5, True), (["a"], "bc"), ({"k": 1}, 2), (1, 2**70), ("a", [1])]
-)
+@pytest.mark.parametrize("pair", [(1, "x"), (1.5, True), (["a"], "bc"), ({"k": 1}, 2), ("a", [1])])
 def test_mixed_json_values_are_refused_only_if_used(pair, write):
     path = write("".join(json.dumps({"a": value, "b": 1}) + "\n" for value in pair), "a.jsonl")
-    with pytest.raises(ValueError, match=r"a.jsonl, line 2 has .* 'a'.*types="):
+    with pytest.raises(ValueError, match=r"column 'a'.*types={'a': str}"):
         read(path)
     assert read(path, columns=["b"]) == {"b": [1, 1]}
     as_text = [value if isinstance(value, str) else json.dumps(value) for value in pair]
     assert read(path, types={"a": str})["a"] == as_text
 
 
-@pytest.mark.parametrize("line", ['{"a": ', "[1]", '{"a": 1} {"a": 2}'])
+@pytest.mark.parametrize("line", ['{"a": ', "[1]", "null"])
 def test_a_bad_json_line_is_named(line, write):
     with pytest.raises(ValueError, match=r"a\.jsonl, line 3 is not a JSON object"):
         read(write('{"a": 1}\n\n' + line, "a.jsonl"))
@@ -243,7 +417,7 @@ def test_parquet_files_whose_types_differ(tmp_path):
     pq.write_table(pa.table({"a": ["x"]}), tmp_path / "3.parquet")
     with pytest.raises(ValueError, match=r"3\.parquet has string in the column 'a'.*types="):
         read(tmp_path)
-    with pytest.raises(ValueError, match=r"3\.parquet, row 1 has 'x'"):
+    with pytest.raises(ValueError, match=r"3\.parquet, data row 1 has 'x'"):
         read(tmp_path, types={"a": int})
     assert read(tmp_path, types={"a": str}) == {"a": ["1", "1000", "x"]}
 
@@ -253,8 +427,8 @@ def test_paths_that_are_not_tables(write, tmp_path):
         table(tmp_path / "missing.csv")
     with pytest.raises(FileNotFoundError, match=f"no table in.*{tmp_path.name}"):
         table(tmp_path)
-    with pytest.raises(ValueError, match=r"a\.xlsx.*\.parquet"):
-        table(write("", "a.xlsx"))
+    with pytest.raises(ValueError, match=r"a\.sav.*\.parquet"):
+        table(write("", "a.sav"))
     with pytest.raises(ValueError, match=r"a\.parquet is damaged"):
         read(write(CLEAN, "a.parquet"))
 

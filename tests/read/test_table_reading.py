@@ -8,9 +8,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from jobs import At
+from resuming import crash
 
 import torchferry as ferry
-from torchferry.read import _parquet, _table_file, _table_windows, table
+from torchferry._formats import parquet, table_file
+from torchferry.read import _table, table
 
 FRAME = pd.DataFrame({"id": range(300), "x": np.arange(300) / 4, "text": ["a", "bcd", "ef"] * 100})
 
@@ -18,9 +21,9 @@ FRAME = pd.DataFrame({"id": range(300), "x": np.arange(300) / 4, "text": ["a", "
 @pytest.fixture(params=["parquet", "csv", "jsonl"])
 def folder(request, tmp_path, monkeypatch):
     """Three files, read in small pieces and windows."""
-    for module in (_table_file, _parquet):
+    for module in (table_file, parquet):
         monkeypatch.setattr(module, "PIECE_ROWS", 30)
-    monkeypatch.setattr(_table_windows, "_WINDOW_ROWS", 50)
+    monkeypatch.setattr(_table, "_WINDOW_ROWS", 50)
     (tmp_path / "data").mkdir()
     for start in range(0, 300, 100):
         part, path = FRAME[start : start + 100], tmp_path / "data" / f"{start}.{request.param}"
@@ -39,7 +42,7 @@ def pair(frame):
 
 def test_iterating_gives_record_batches_each_time(folder):
     data = table(folder)
-    assert data.columns == list(FRAME) and data._rows() in (None, 300)
+    assert data.columns == list(FRAME) and data._rows([]) == 300
     for again in (data, data, pickle.loads(pickle.dumps(data))):
         assert pa.Table.from_batches(again).to_pydict() == FRAME.to_dict("list")
 
@@ -64,7 +67,7 @@ def test_others_are_the_columns_not_named(folder):
     with pytest.raises(ValueError, match=r"no column 'y'.*\['id', 'x', 'text'\]"):
         table(folder)._others(["y"])
     with pytest.raises(ValueError, match="no column 'id'"):
-        table(folder, columns=["x"])._pieces([], ["id"])
+        table(folder, columns=["x"])._others(["id"])
 
 
 def test_kept_csv_columns_stay_as_written(tmp_path):
@@ -98,7 +101,7 @@ def test_unread_parquet_groups_and_columns_are_not_decoded(tmp_path):
 
 
 def test_a_huge_row_group_is_read_in_bounded_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(_parquet, "PIECE_BYTES", 2**20)
+    monkeypatch.setattr(parquet, "PIECE_BYTES", 2**20)
     vectors = pa.FixedSizeListArray.from_arrays(np.random.default_rng(0).random(2**23), 256)
     pq.write_table(pa.table({"v": vectors}), tmp_path / "a.parquet")
     before = pa.total_allocated_bytes()
@@ -127,7 +130,7 @@ def test_batches_are_whole_across_pieces_and_files(folder):
 
 @pytest.mark.parametrize("window", [40, 1000])
 def test_shuffling_is_seeded_and_loses_no_row(folder, window, monkeypatch):
-    monkeypatch.setattr(_table_windows, "_SHUFFLE_ROWS", window)
+    monkeypatch.setattr(_table, "_SHUFFLE_ROWS", window)
 
     def epochs():
         loader = ferry.Batches(table(folder, columns=["id"]), 16, shuffle=True, seed=0)
@@ -159,18 +162,11 @@ def test_fit_and_evaluate_agree_with_a_frame(folder):
 
 
 def test_a_shuffled_fit_resumes_exactly(folder, tmp_path):
-    calls = iter(range(25))
-
-    def interrupted(frame):
-        if next(calls, None) is None:
-            raise ConnectionError
-        return pair(frame)
-
     def saving():
         return [ferry.callbacks.Checkpoint(tmp_path / "run", every_steps=4)]
 
-    with pytest.raises(ConnectionError):
-        train(table(folder), prepare=interrupted, callbacks=saving())
+    with pytest.raises(KeyError):
+        train(table(folder), callbacks=[*saving(), At(25, crash)])
     resumed = train(table(folder), callbacks=saving())
     assert torch.equal(resumed.weight, train(table(folder)).weight)
 
@@ -186,3 +182,30 @@ def test_other_libraries_take_it(folder):
     assert len(data) == 300
     pd.testing.assert_frame_equal(data.to_pandas(), FRAME)
     assert pa.table(data).to_pydict() == FRAME.to_dict("list")
+
+
+def test_it_prints_its_first_rows_as_text(tmp_path):
+    (tmp_path / "a.csv").write_text(
+        'id,text\n007,"\x1b[2Jtwo\nlines"\n' + f"8,{'long ' * 20}\n" * 9
+    )
+    lines = repr(table(tmp_path)).splitlines()
+    assert lines[1:4] == [
+        "id   text",
+        r"007  \x1b[2Jtwo\nlines",
+        "8    long long long long long long...",
+    ]
+    assert len(lines) == 7
+
+
+def test_a_file_that_changes_while_it_is_read_is_refused(folder):
+    batches, path = iter(table(folder)), min(folder.iterdir())
+    next(batches)
+    path.write_bytes(max(folder.iterdir()).read_bytes() + b"\n")
+    with pytest.raises(ValueError, match="has changed"):
+        list(batches)
+
+
+def test_a_piece_of_repeated_text_is_small(tmp_path):
+    texts = pa.DictionaryArray.from_arrays(np.zeros(2**16, np.int32), ["p" * 4000])
+    pq.write_table(pa.table({"text": texts}), tmp_path / "a.parquet", store_schema=False)
+    assert next(iter(table(tmp_path))).nbytes < 2**25

@@ -25,7 +25,7 @@ from stored_results import PROBED, Tally
 from torch.utils.data import DataLoader
 
 import torchferry as ferry
-from torchferry._table.writers import WRITERS
+from torchferry._formats.tables import WRITERS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*rows failed:RuntimeWarning")
 

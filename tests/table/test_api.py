@@ -160,7 +160,7 @@ def test_no_rows_give_the_columns(make):
         ({"keep": pa.table({"a": [1] * 3, "predicted_a": [1] * 3})}, ValueError, "'predicted_a'"),
         ({"resume": "yes", "out": "a.csv"}, ValueError, "resume must be"),
         ({"resume": True}, ValueError, "needs out="),
-        ({"out": "result.xlsx"}, ValueError, "must end in one of .parquet"),
+        ({"out": "result.xls"}, ValueError, "must end in one of .parquet"),
         ({"max_errors": 1.5}, ValueError, "a count of rows, or a fraction"),
         ({"max_errors": True}, ValueError, "a count of rows, or a fraction"),
         ({"max_errors": float("nan")}, ValueError, "a count of rows, or a fraction"),

@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import torchferry as ferry
+from torchferry._formats.tables import WRITERS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*rows failed:RuntimeWarning")
 
@@ -116,7 +117,7 @@ def test_a_csv_of_any_types_is_read_back(tmp_path):
 
 
 def test_text_stays_text_in_a_spreadsheet(tmp_path):
-    formulas, plain = ["=1+1", "+x", "-x", "@a", "\tq", "\rq", "-1+1"], ["-1.5", "+3e2", "a=b"]
+    formulas, plain = ["=1+1", "+x", "-x", "@a", "\tq", "\rq", "-1+1"], ["-2,5", "+3e2", "a=b"]
     written(tmp_path / "out.csv", pa.table({"=name": formulas + plain}), rows=10)
     with (tmp_path / "out.csv").open(newline="") as file:
         cells = [row[0] for row in csv.reader(file)]
@@ -165,3 +166,30 @@ def test_what_parquet_cannot_hold_is_refused_before_the_work(tmp_path):
             batch_size=5,
         )
     assert not seen
+
+
+@pytest.mark.parametrize("suffix", WRITERS)
+def test_odd_types_do_not_lose_a_finished_job(tmp_path, suffix):
+    never = pa.array([253402300799 * 10**6] * 2, pa.timestamp("us", "Europe/Berlin"))
+    odd = {
+        "until": never,
+        "periods": pa.StructArray.from_arrays([never], ["end"]),
+        "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((2, 2, 2), np.float32)),
+        "tags": pa.array([["x"]] * 2, pa.large_list(pa.string_view())),
+        "counts": pa.array([[("likes", 3)]] * 2, pa.map_(pa.string(), pa.int64())),
+    }
+    path = tmp_path / f"out{suffix}"
+    assert written(path, pa.table(odd)).columns == [*odd, "output"]
+    found = ferry.read.table(path, columns=["tags", "output"]).to_arrow()
+    assert found["output"].to_pylist() == [0, 1] and found["tags"][0].as_py() in (["x"], '["x"]')
+
+
+def test_kept_json_values_come_through_whatever_their_types(tmp_path):
+    deep = json.loads("[" * 70 + "]" * 70)
+    kept = [{"id": 1, "v": [[0, 3, "PER"]]}, {"id": "1", "v": deep}, {"id": None, "v": {"a": 1}}]
+    (tmp_path / "in.jsonl").write_text("\n".join(json.dumps(row | {"n": 1}) for row in kept))
+    data, out = ferry.read.table(tmp_path / "in.jsonl"), tmp_path / "out.jsonl"
+    assert len(ferry.predict_table(lambda n: n, data, inputs="n", out=out).to_arrow()) == 3
+    assert [*map(json.loads, out.read_text().splitlines())] == [r | {"output": 1} for r in kept]
+    found = ferry.predict_table(lambda n: n, data, inputs="n")
+    assert found["v"].to_pylist() == [json.dumps(row["v"]) for row in kept]

@@ -1,49 +1,45 @@
-"""INPUT as a table, images or sound, and the columns that the model gets."""
+"""INPUT as a table, images, sound or documents, and the columns that the model gets."""
 
-import glob
-import os
+import re
 from argparse import Namespace
+from collections import Counter
+from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from torchferry import read
-from torchferry.read._audio import Audio
-from torchferry.read._files import walk
-from torchferry.read._images import Images
+from torchferry._base.messages import option, printable
+from torchferry._cli.reader_flags import FLAGS
+from torchferry._formats import suffix_of
+from torchferry._formats.search import Found
+from torchferry._store.workspace import Workspace
+from torchferry.read._files import Audio
 
-_FLAGS = {
-    "a table": ("inputs", "types", "separator", "decimal", "skip_rows", "encoding"),
-    "images": ("size", "workers"),
-    "sound": ("sample_rate", "workers"),
-}
-_EXTENSIONS = {"images": Images._extensions, "sound": Audio._extensions}
-_TEXT = (pa.string(), pa.large_string(), pa.string_view())
+_TEXT = "^text|token|ner|rerank|fill-mask|sentiment|zero-shot-class"  # In the names of tasks.
+_TASKS = {"table": _TEXT, "images": "image|object", "audio": "audio|speech", "documents": _TEXT}
 
 
-def open_input(args: Namespace) -> tuple[Any, Any]:
-    """The data, and the `inputs` of `predict_table`."""
-    given = {
-        name: value
-        for names in _FLAGS.values()
-        for name in names
-        if (value := getattr(args, name)) is not None
-    }
+def open_input(args: Namespace) -> tuple[Any, Any, str]:
+    """Return the data, the `inputs` of `predict_table`, and a sentence on the other files."""
+    found, space = Found(args.input), Workspace(args.output)
+    if space.sidecar.exists() and not found.is_file:  # Only then is it known to be no input.
+        found.paths = [path for path in found.paths if not _is_in(path, space.out)]
+    values = {name: getattr(args, name) for names in FLAGS.values() for name in names}
+    given = {name: value for name, value in values.items() if value is not None}
+    kind = args.read or _kind_of(found, given, args.task or "")
+    for name in given.keys() - FLAGS[kind]:
+        raise ValueError(f"{args.input!r} is read as {kind}, so {option(name)} does not apply.")
+    if any(_is_in(path, space.out) for path in found.of_kind(kind)):
+        raise ValueError(f"OUTPUT, {args.output!r}, would be read as INPUT too. Give another path.")
+    others = Counter(suffix_of(path) or "other" for path in {*found.paths} - {*found.of_kind(kind)})
+    counts = ", ".join(f"{count:,} {printable(suffix)}" for suffix, count in sorted(others.items()))
+    given.pop("inputs", None)
     if args.types:
         given["types"] = dict(args.types)
     if args.size and len(args.size) == 1:
         given["size"] = args.size[0]
-    kind = _kind_of(args.input, given)
-    for name in given:
-        if name not in _FLAGS[kind]:
-            flag = f"--{name.replace('_', '-')}"
-            raise ValueError(f"{args.input!r} is read as {kind}, so {flag} does not apply.")
-    if kind != "a table":
-        return (read.images if kind == "images" else read.audio)(args.input, **given), None
-    given.pop("inputs", None)
-    table = read.table(args.input, **given)
-    table._check([*(args.inputs or ()), *(args.keep if isinstance(args.keep, list) else ())])
-    return table, _inputs_of(table, args)
+    data = getattr(read, kind)(found, **given)
+    inputs = _inputs_of(data, args) if kind == "table" else None
+    return data, inputs, counts and f" Other files, not read: {counts}."
 
 
 def at_sample_rate(data: Any, rate: int | None, args: Namespace) -> Any:
@@ -53,37 +49,33 @@ def at_sample_rate(data: Any, rate: int | None, args: Namespace) -> Any:
     return data
 
 
-def _kind_of(path: str, given: dict[str, Any]) -> str:
-    """A flag for one kind of input decides. Otherwise images or sound win over tables."""
-    for kind, flags in _FLAGS.items():
-        if given.keys() & set(flags) - {"workers"}:
-            return kind
-    if os.path.isdir(path):
-        files = walk(path)
-    else:
-        files = iter([path]) if os.path.exists(path) else glob.iglob(path, recursive=True)
-    found = {os.path.splitext(file)[1].lower() for file in files}
-    kinds = [kind for kind, extensions in _EXTENSIONS.items() if found.intersection(extensions)]
-    if len(kinds) > 1:
-        raise ValueError(
-            f"{path!r} holds both images and sound. Pick the images with --size, the sound with "
-            "--sample-rate, or either with a quoted glob such as 'folder/**/*.jpg'."
-        )
-    if not found and os.path.isdir(path):
-        raise FileNotFoundError(f"The folder {path!r} has no files.")
-    return kinds[0] if kinds else "a table"
+def _is_in(path: str, out: Path) -> bool:
+    return Path(path).resolve().is_relative_to(out)
+
+
+def _kind_of(found: Found, given: dict[str, Any], task: str) -> str:
+    """A reader's flag decides, and then the task. Documents count only on their own."""
+    for kind in (kind for kind in FLAGS if given.keys() & {*FLAGS[kind]} - {"workers"}):
+        return kind
+    present = [kind for kind in FLAGS if found.of_kind(kind)]
+    for kind in (kind for kind in present if re.search(_TASKS[kind], task)):
+        return kind
+    if {"images", "audio"} & {*present} and {*map(suffix_of, found.of_kind("table"))} == {".json"}:
+        present.remove("table")  # They are annotations or settings.
+    if len(kinds := [kind for kind in present if kind != "documents"]) > 1:
+        raise ValueError(f"{found.place!r} holds {' and '.join(kinds)}. Pick one with --read.")
+    return present[0] if present else "table"
 
 
 def _inputs_of(table: Any, args: Namespace) -> Any:
     """One name is that column. Several are a matrix, or a tuple if any holds text."""
+    table._check([*(args.inputs or ()), *(args.keep if isinstance(args.keep, list) else ())])
     names = args.inputs
     if names is None:
         if args.task is None:
             return None
-        if len(names := table.columns) != 1:
+        if len(names := table._default_inputs()) != 1:
             raise ValueError(f"Name the model's column with --inputs. There are {names!r:.2000}.")
     if len(names) == 1:
         return names[0]
-    kinds = [column.type for column in table._typed(names)]
-    kinds = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in kinds]
-    return tuple(names) if any(kind in _TEXT for kind in kinds) else names
+    return tuple(names) if "string" in str([*table._input_types(names).values()]) else names

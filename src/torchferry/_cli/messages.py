@@ -31,7 +31,9 @@ def as_flag(name: str, value: object) -> str:
     if name == "resume":
         return "--force-resume" if value == "force" else "--overwrite"
     flag = _SPELLINGS.get(name, f"--{name.replace('_', '-')}")
-    if value is ...:
+    if value is False:
+        return flag.replace("--", "--no-")
+    if value is ... or value is True:
         return flag
     if isinstance(value, dict):
         words = [f"{shlex.quote(key)}={kind.__name__}" for key, kind in value.items()]

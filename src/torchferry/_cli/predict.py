@@ -33,15 +33,13 @@ def predict(args: Namespace) -> None:
 
     out, strategy = args.output, choose_strategy(is_patient=True)
     check_out(out)
-    _check_is_no_input(out, [args.input])
     if not args.is_code:
         args.task = task_name(args)
     if is_prompted := args.task == "text-generation" and "prompt" in args.option:
         args.inputs = args.inputs or columns_in(args.option["prompt"])
-    data, inputs = open_input(args)
+    data, inputs, left_out = open_input(args)
     if is_prompted:
         inputs = {name: name for name in args.inputs}
-    _check_is_no_input(out, [file.path for file in getattr(data, "_files", ())])
 
     resume: Resume = "force" if args.force_resume else not args.overwrite
     earlier = strategy.on_rank_zero(lambda: _earlier_notes(out)) if resume else {}
@@ -71,7 +69,7 @@ def predict(args: Namespace) -> None:
         raise
     if args.limit and strategy.rank == 0:
         show_rows(outcome.table.to_arrow() if outcome.is_saved else outcome.table)
-    say(_last_line(outcome, out, time.monotonic() - start))
+    say(_last_line(outcome, out, time.monotonic() - start) + left_out)
 
 
 def _last_line(outcome: Any, out: str, seconds: float) -> str:
@@ -82,11 +80,6 @@ def _last_line(outcome: Any, out: str, seconds: float) -> str:
         done = f"Left {out} as it is"
     events = "".join(f" {counted(rows, 'row')} {what}." for what, rows in outcome.counts.items())
     return f"{done}: {counted(outcome.rows, 'row')} ({counts}) in {seconds:.1f} s.{events}"
-
-
-def _check_is_no_input(out: str, paths: list[str]) -> None:
-    if os.path.realpath(out) in map(os.path.realpath, paths):
-        raise ValueError(f"OUTPUT, {out!r}, would be read as INPUT too. Give it another path.")
 
 
 def _earlier_notes(out: str) -> dict[str, Any]:

@@ -93,7 +93,7 @@ class Export:
 
     def to_arrow(self) -> pa.Table:
         tables = (self.table(*span)[0] for span in self.chunks(0, len(self._entries)))
-        return pa.concat_tables([self.schema.empty_table(), *tables])
+        return pa.concat_tables([pa.Table.from_batches([], self.schema), *tables])
 
     def chunks(self, first: int, end: int) -> list[Span]:
         """These rows in runs that fit in memory."""

@@ -16,6 +16,7 @@ from torchferry._convert.values import is_missing
 from torchferry._data.blocks import Block
 from torchferry._data.dataset import arrow_table_of
 from torchferry._data.source import StreamSource
+from torchferry._formats.table_file import PIECE_ROWS
 from torchferry._predict.engine import Engine
 from torchferry._table.columns import (
     Inputs,
@@ -32,7 +33,6 @@ from torchferry._table.columns import (
 from torchferry._table.failures import storable
 from torchferry.read._files import Files
 from torchferry.read._table import Table
-from torchferry.read._table_file import PIECE_ROWS
 
 _PIECES_A_RANK = 4  # With fewer, dealing out whole pieces would leave ranks idle.
 
@@ -72,12 +72,10 @@ class TableInput:
         self._missing = Missing()
         if isinstance(data, Table):
             self.files = data
-            self.inputs = data.columns if inputs is None else inputs
+            self.inputs = data._default_inputs() if inputs is None else inputs
             used = names_in(self.inputs)
-            self.kept_names = self._kept(
-                keep, data.columns if _is_all(keep) else data._others(used)
-            )
-            self.rows = self.expected = data._rows()
+            self.kept_names = self._kept(keep, data._others([] if _is_all(keep) else used))
+            self.rows = self.expected = data._rows(used)
             self.about_data: dict[str, object] = {"inputs": self.inputs}
         else:
             self._blocks = engine.open(self._model_data(data, keep))
@@ -158,7 +156,7 @@ class TableInput:
             owner = number % strategy.world_size if is_dealt else None
             if owner in (None, strategy.rank):
                 columns, kept = piece.read()
-                missing = Missing()
+                missing = Missing(piece.failures)
                 selected = select(frames.wrap(columns), self.inputs, missing, self._gaps)
                 source = engine.task.open(selected, engine.reading)
                 assert not isinstance(source, StreamSource)

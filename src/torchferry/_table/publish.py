@@ -12,9 +12,9 @@ import pyarrow as pa
 
 from torchferry._base.files import file_digest, sync
 from torchferry._base.messages import option
+from torchferry._formats.tables import WRITERS
 from torchferry._predict.job import Job
 from torchferry._table.export import Export, Span
-from torchferry._table.writers import WRITERS
 
 FOLDER = "/"
 

@@ -13,6 +13,7 @@ from torchferry._base.files import PathLike
 from torchferry._base.messages import option
 from torchferry._batch.index import count, positions
 from torchferry._data.blocks import Block
+from torchferry._formats.tables import WRITERS, check_writable
 from torchferry._predict.engine import Engine, Result
 from torchferry._predict.job import Job
 from torchferry._predict.options import Options
@@ -34,8 +35,7 @@ from torchferry._table.outputs import (
     widened,
 )
 from torchferry._table.publish import FOLDER, check_folder, publish
-from torchferry._table.writers import WRITERS, check_writable, reopened
-from torchferry.read._table import Table
+from torchferry.read._table import Table, reopened
 
 
 class TableOptions(NamedTuple):
@@ -72,6 +72,7 @@ def run_table(options: Options, data: Any, table_options: TableOptions) -> Outco
         saving = None
     suffix = _suffix(saving and table_options.out)
     file_format = ".parquet" if suffix == FOLDER else suffix
+    data = data._written_as(file_format) if isinstance(data, Table) else data
     engine = Engine(options, strategy, allows_failures=failures.are_allowed, names_columns=True)
     counts_before = engine.task.counts.copy()
     inputs, keep, limit = table_options.inputs, table_options.keep, table_options.limit
@@ -85,9 +86,10 @@ def run_table(options: Options, data: Any, table_options: TableOptions) -> Outco
         job.check_input_name(table.blocks())
 
         def blocks() -> Iterator[Block]:
+            check_writable(file_format, table.kept_table if saving else None, table.rows)
             for block in table.blocks():
                 kept.add(block)
-                check_writable(file_format, kept.schema)
+                check_writable(file_format, block.kept)
                 yield block._replace(kept=None)
 
         keeper = _Keeper(job, failures, layout, file_format)
@@ -139,7 +141,7 @@ def _saving(options: TableOptions, data: Any, progress: bool | None) -> Saving |
 
 
 def _holds_input(out: PathLike, table: Table) -> bool:
-    folders = {file.path.resolve().parent for file in table._files}
+    folders = {path.resolve().parent for path in table._paths()}
     return table._reads(out) or Path(out).resolve() in folders
 
 
@@ -186,7 +188,7 @@ class _Keeper:
     def _check_form(self, outputs: Outputs) -> None:
         schema, saving = outputs.values.schema, self._job.saving
         self._layout.names(schema.names)
-        check_writable(self._suffix, schema)
+        check_writable(self._suffix, outputs.values)
         if not self._failures.are_allowed:
             self._schema = widened(self._schema, outputs.form)
         fits = [_are_alike(stored, outputs.form) for stored in self._stored_schemas]

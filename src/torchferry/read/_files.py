@@ -1,19 +1,23 @@
 """`Files`: rows that are one file each, found in a folder, by a glob or in a column."""
 
 import functools
-import glob
 import io
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
+from contextlib import suppress
 from typing import IO, Any
+
+import numpy as np
+import torch
 
 from torchferry._base.files import FileContent
 from torchferry._base.options import check_callable
 from torchferry._batch.rows import Rows
 from torchferry._convert import frames
 from torchferry._convert.values import is_missing
+from torchferry._formats.search import Found, search
 
-Paths = str | os.PathLike[str] | Iterable[Any]
+Paths = str | os.PathLike[str] | Found | Iterable[Any]
 Item = str | bytes | None  # A file's path, or its content.
 Labels = bool | Iterable[str]
 
@@ -21,31 +25,19 @@ _MOST_WORKERS = 16  # More would mostly wait for the GIL.
 
 
 class Files(Rows):
-    """A subclass names its extensions and reads one file. With labels, a row is a pair."""
+    """A subclass names its kind and reads one file. With labels, a row is a pair."""
 
     paths: list[str | None]
     classes: list[str]
-
     _kind: str
-    _extensions: tuple[str, ...]
+    _length_of: Any = None
 
     def __init__(
-        self,
-        paths: Paths,
-        labels: Labels,
-        workers: int | None,
-        transform: Callable[[Any], Any] | None = None,
-        length: Callable[[Any], int] | None = None,
+        self, paths: Paths, labels: Labels, workers: int | None, transform: Any = None, **how: Any
     ) -> None:
         check_callable(transform=transform)
-        self._root = None
-        if isinstance(paths, str | os.PathLike):
-            place = os.path.expanduser(paths)
-            self._root = os.path.join(place, "") if os.path.isdir(place) else None
-            self.paths = [*self._find(place)]
-            items: list[Item] = [*self.paths]
-        else:
-            items, self.paths = _column(paths)
+        self._how = how
+        items, self.paths, self._root = listed(paths, self._kind)
         if labels is not False:
             if any(isinstance(item, bytes) for item in items):
                 raise ValueError("labels= needs paths. Pass the pair (files, labels) as data.")
@@ -53,19 +45,19 @@ class Files(Rows):
             self._classes = {name: number for number, name in enumerate(self.classes)}
             transform = None if transform is None else functools.partial(_on_first, transform)
         workers = _cores() if workers is None else workers
-        super().__init__(items, load=transform, length=length, workers=workers)
-
-    def __repr__(self) -> str:
-        return f"Rows({len(self)} {self._kind} files)"
+        super().__init__(items, load=transform, length=self._length_of, workers=workers)
 
     def _read(self, file: IO[bytes], name: str) -> Any:
         """Decode one file. `name` is what an error calls it."""
         raise NotImplementedError
 
+    def _options(self) -> dict[str, object]:
+        return self._how | {"transform": self._load}
+
     def _decode(self, item: Item) -> Any:
         if item is None:
-            raise ValueError(f"This row has no path to its {self._kind} file, and no bytes.")
-        with opened(item) as file:
+            raise ValueError("This row has no path to its file, and no bytes.")
+        with _opened(item) as file:
             value = self._read(file, repr(item) if isinstance(item, str) else "The row's content")
         return value if self._classes is None else (value, self._label(item))
 
@@ -76,21 +68,6 @@ class Files(Rows):
         if self._classes is None or not isinstance(item, str):
             return None
         return self._classes[self._class_of(item)]
-
-    def _find(self, place: str) -> list[str]:
-        if self._root is not None:
-            found: Iterable[str] = walk(place)
-        elif os.path.exists(place):
-            return [place]
-        elif glob.escape(place) != place:
-            found = (p for p in glob.iglob(place, recursive=True) if not os.path.isdir(p))
-        else:
-            raise FileNotFoundError(f"There is no file or folder {place!r}.")
-        if paths := {path for path in found if path.lower().endswith(self._extensions)}:
-            return sorted(paths, key=lambda path: path.split(os.sep))
-        raise FileNotFoundError(
-            f"{place!r} has no {self._kind} files: no name ends in {' '.join(self._extensions)}."
-        )
 
     def _class_of(self, path: str) -> str:
         if self._root is None:
@@ -120,33 +97,70 @@ class Files(Rows):
         return classes
 
 
-def walk(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
-    """Every file that is not hidden. Links are followed, unless they lead in a circle."""
-    if (real := os.path.realpath(folder)) not in above:
-        for entry in list(os.scandir(folder)):
-            if not entry.name.startswith("."):
-                yield from walk(entry.path, (*above, real)) if entry.is_dir() else [entry.path]
+class Images(Files):
+    _kind = "images"
+    _stacking_fix = (
+        "Images must have one shape. Pass size=(height, width) or a transform that crops them, "
+        "or take the list of rows with prepare=."
+    )
+
+    def _read(self, file: IO[bytes], name: str) -> Any:
+        from torchferry._formats.image import read_image
+
+        image = read_image(file, name, **self._how)
+        if self._load is not None:
+            return image
+        # NumPy copies on this thread alone, where torch would start threads of its own.
+        return torch.from_numpy(np.asarray(image).transpose(2, 0, 1).copy())
 
 
-def opened(item: str | bytes) -> IO[bytes]:
+class Audio(Files):
+    _kind = "audio"
+    _stacking_fix = (
+        "Sounds differ in length. Pass prepare=ferry.Ragged to pad them with zeros, or your "
+        "model's feature extractor. With labels, prepare gets a list of (sound, label) pairs."
+    )
+
+    @property
+    def sample_rate(self) -> int:
+        return int(self._how["sample_rate"])
+
+    def _length_of(self, item: Item) -> int:
+        from torchferry._formats.sound import stated_seconds
+
+        with suppress(Exception), _opened(item or "") as file:
+            return round(stated_seconds(file) * self.sample_rate)
+        return 0  # The error comes when that row is loaded.
+
+    def _read(self, file: IO[bytes], name: str) -> Any:
+        from torchferry._formats.sound import read_sound
+
+        return read_sound(file, name, self.sample_rate)
+
+
+def listed(paths: Paths, kind: str) -> tuple[list[Item], list[str | None], str | None]:
+    """Return what each row reads, its path if it has one, and the folder if that was given."""
+    if not isinstance(paths, str | os.PathLike | Found):
+        return *_column(paths), None
+    found = search(paths)
+    names = found.require(kind)
+    return [*names], [*names], os.path.join(found.place, "") if found.is_folder else None
+
+
+def _opened(item: str | bytes) -> IO[bytes]:
     return io.BytesIO(item) if isinstance(item, bytes) else open(item, "rb")
 
 
 def _column(paths: Any) -> tuple[list[Item], list[str | None]]:
-    """Return what each row reads, and its path if it has one."""
     if frames.is_tabular(paths) and not frames.is_frame(series := frames.wrap(paths)):
         pairs = zip(series.to_list(), series.is_null().to_list(), strict=True)
         paths = [None if is_null else path for path, is_null in pairs]
-    if (
-        frames.is_tabular(paths)
-        or isinstance(paths, Set | Mapping | bytes)
-        or not hasattr(paths, "__iter__")
-    ):
+    is_unordered = frames.is_tabular(paths) or isinstance(paths, Set | Mapping | bytes)
+    if is_unordered or not hasattr(paths, "__iter__"):
         raise TypeError(
             f"paths must be a folder, a glob or one column of paths, not a {type(paths).__name__}."
         )
-    items: list[Item] = []
-    names: list[str | None] = []
+    items, names = [], []
     for row, value in enumerate(paths):
         path, content = value, None
         if isinstance(value, bytes | bytearray | memoryview):

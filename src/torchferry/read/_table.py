@@ -1,142 +1,48 @@
-"""`table`, a lazy table over files. The modules that need pyarrow are imported on first use."""
+"""`Table`, a lazy table over files: which columns it has, their types, and its rows in pieces."""
 
-import codecs
+import copy
 import functools
-import glob
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-from torchferry._base.extras import require
+import numpy as np
+import pyarrow as pa
+
+from torchferry._base.files import PathLike
 from torchferry._base.messages import option, printable
-from torchferry._base.options import optional_integer
-from torchferry.read._table_file import (
-    PIECE_BYTES,
-    PIECE_ROWS,
-    Column,
-    Options,
-    Run,
-    TableFile,
-    plain,
-)
+from torchferry._batch.encoding import Encoding
+from torchferry._data.columns import Columns
+from torchferry._data.iterable import Windows
+from torchferry._data.source import IndexedSource, Reading
+from torchferry._formats import format_of
+from torchferry._formats.cells import convert, traits_of, type_with
+from torchferry._formats.csv import flattened
+from torchferry._formats.excel import Sheet
+from torchferry._formats.json import JsonFile
+from torchferry._formats.parquet import ParquetFile
+from torchferry._formats.table_file import Options, Run, TableFile, plain
+from torchferry._formats.tables import READERS, SEPARATORS
+from torchferry._formats.values import TAGGED, Mixed, common_type, from_python, rows_of
 
-if TYPE_CHECKING:
-    import numpy as np
+_WINDOW_ROWS, _WINDOW_BYTES = 2**16, 2**26
+_SHUFFLE_ROWS, _SHUFFLE_BYTES = 2**22, 2**28
+_SHOWN_ROWS, _SHOWN_COLUMNS, _SHOWN_WIDTH = 5, 10, 32
 
-    from torchferry._data.iterable import Windows
-    from torchferry._data.source import Reading
-
-_FORMATS = {
-    ".parquet": "Parquet",
-    ".pq": "Parquet",
-    ".csv": "CSV",
-    ".tsv": "CSV",
-    ".jsonl": "JSON Lines",
-    ".ndjson": "JSON Lines",
-}
-_LOOSE_FORMATS = {".txt": "CSV", ".json": "JSON Lines"}  # In a folder these are notes and settings.
-
-
-def table(
-    path: str | os.PathLike[str],
-    *,
-    columns: Sequence[str] | None = None,
-    types: Mapping[str, Any] | None = None,
-    separator: str | None = None,
-    decimal: str = ".",
-    skip_rows: int | None = None,
-    encoding: str = "utf-8",
-) -> "Table":
-    """A lazy table over a file, a folder or a glob of Parquet, CSV, TSV or JSON Lines.
-
-    `predict`, `fit`, `evaluate` and `Batches` read it as they would a frame, in bounded memory. It
-    has `.columns` and `.to_arrow()`, and iterating gives Arrow record batches. It needs the
-    `tables` extra.
-
-    `columns` picks and orders the columns, whatever their case and spaces in the file. `types` maps
-    names to `str`, `int`, `float`, `bool` or an Arrow type. `skip_rows` is the number of lines
-    above the header; it and `separator` are found from the first lines if they are not given.
-    """
-    require("pyarrow", "tables")
-    from torchferry.read import _cells, _csv, _jsonl, _parquet
-
-    if columns is not None and (
-        isinstance(columns, str) or not all(isinstance(name, str) for name in columns)
-    ):
-        raise TypeError(f"columns must be a list of names, not {columns!r}.")
-    if columns is not None and not 0 < len(set(columns)) == len(columns):
-        raise ValueError(f"columns must name at least one column, and each once, not {columns!r}.")
-    if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
-        raise ValueError(f"separator must be one character, such as ';', not {separator!r}.")
-    if decimal not in (".", ","):
-        raise ValueError(f"decimal must be '.' or ',', not {decimal!r}.")
-    try:
-        encoding = codecs.lookup(encoding).name
-    except LookupError:
-        raise ValueError(f"encoding must be a name such as 'cp1252', not {encoding!r}.") from None
-    skip_rows = optional_integer("skip_rows", skip_rows, least=0)
-    options = Options(separator, decimal, skip_rows, encoding)
-    declared = {name: _cells.arrow_type(name, kind) for name, kind in (types or {}).items()}
-    kind, paths = _find(os.path.expanduser(path))
-    file = {"Parquet": _parquet.ParquetFile, "CSV": _csv.CsvFile}.get(kind, _jsonl.JsonLinesFile)
-    files = [file(found.absolute(), options) for found in paths]
-    return Table(files, None if columns is None else list(columns), declared, kind == "CSV")
-
-
-def _find(path: str) -> tuple[str, list[Path]]:
-    """The files that a path stands for, sorted, and their one format."""
-    roots = [path] if os.path.exists(path) else glob.glob(path, recursive=True)
-    if not roots:
-        raise FileNotFoundError(f"No file or folder matches {path!r}.")
-    found: dict[Path, str] = {}
-    for root in map(Path, roots):
-        is_folder = root.is_dir()
-        is_named = not is_folder and not path.endswith("*")
-        formats = _FORMATS | _LOOSE_FORMATS if is_named else _FORMATS
-        for file in _walk(root) if is_folder else [root]:
-            if kind := formats.get(Path(file.name.lower().removesuffix(".gz")).suffix):
-                found[file] = kind
-    if not found:
-        error = ValueError if os.path.isfile(path) else FileNotFoundError
-        raise error(f"Found no table in {path!r}. A table's name ends in {', '.join(_FORMATS)}.")
-    examples = {kind: str(file) for file, kind in sorted(found.items())}
-    if len(examples) > 1:
-        raise ValueError(
-            f"{path!r} holds several formats: {examples}. Pick one with a glob such as '*.csv'."
-        )
-    return next(iter(examples)), sorted(found)
-
-
-def _walk(folder: Path) -> Iterator[Path]:
-    """All files, less hidden ones and the folders in which writers keep unfinished work."""
-    for path in folder.iterdir():
-        if not path.name.startswith((".", "~$")):
-            if not path.is_dir():
-                yield path
-            elif not path.name.startswith("_"):
-                yield from _walk(path)
-
-
-class Piece(NamedTuple):
-    """Some rows. `read` gives their inputs and their kept columns, until the next is asked for."""
-
-    rows: int
-    read: Callable[[], tuple[Any, Any]]
+Random = np.random.RandomState | None
 
 
 class Table:
     """What `table` returns."""
 
-    def __init__(
-        self,
-        files: list[TableFile],
-        columns: list[str] | None,
-        types: dict[str, Any],
-        is_text: bool,
-    ) -> None:
-        self._files, self._chosen, self._types, self._is_text = files, columns, types, is_text
+    _is_result = False  # We wrote it, so a mixed column is as good as any.
+    _mixed_kept = pa.string()  # The type of a kept column whose cells have no one type.
+
+    def __init__(self, files: list[TableFile], columns: Any = None, types: Any = None) -> None:
+        self._files, self._chosen, self._types = files, columns, types or {}
         self._inferred: dict[str, Any] = {}
 
     @property
@@ -146,201 +52,242 @@ class Table:
 
     def to_arrow(self) -> Any:
         """All rows, as a `pyarrow.Table`."""
-        return require("pyarrow", "tables").concat_tables(self._tables())
+        return pa.concat_tables(self._tables())
 
     def to_pandas(self) -> Any:
         """All rows, as a `pandas.DataFrame`."""
         return self.to_arrow().to_pandas()
 
     def __len__(self) -> int:
-        rows = self._rows()
-        return sum(piece.rows for piece in self._pieces([], [])) if rows is None else rows
-
-    def __arrow_c_stream__(self, requested_schema: object = None) -> Any:
-        import pyarrow as pa
-
-        reader = pa.RecordBatchReader.from_batches(next(self._tables()).schema, iter(self))
-        return reader.__arrow_c_stream__(requested_schema)
+        for file in (file for file in self._files if file.columns and file.count is None):
+            file.count = sum(run.rows for run in file.runs([], 0))
+        return sum(file.count or 0 for file in self._files)
 
     def __iter__(self) -> Iterator[Any]:
         return (batch for piece in self._tables() for batch in piece.to_batches())
 
+    def __arrow_c_stream__(self, requested_schema: object = None) -> Any:
+        reader = pa.RecordBatchReader.from_batches(next(self._tables()).schema, iter(self))
+        return reader.__arrow_c_stream__(requested_schema)
+
     def __repr__(self) -> str:
-        head = next(self._pieces([], self.columns)).read()[1][:5].to_pydict()
-        columns = [[printable(str(v))[:30] for v in (n, *cells)] for n, cells in head.items()]
-        padded = [[cell.ljust(max(map(len, cells))) for cell in cells] for cells in columns]
-        return "\n".join([self._name(), *("  ".join(row) for row in zip(*padded, strict=True))])
+        more = f" and {len(self._files) - 1} more" if len(self._files) > 1 else ""
+        rows = []
+        with suppress(ValueError, OSError):  # Reading it will tell why.
+            head = next(self._pieces([], self.columns[:_SHOWN_COLUMNS])).read()[1][:_SHOWN_ROWS]
+            rows = [[*map(_shown, row)] for row in [head.column_names, *rows_of(head)]]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return "\n".join([printable(f"<table of {self._files[0]}{more}>"), *lines])
 
-    def _name(self) -> str:
-        more = f" and {len(self._files) - 1} more" * (len(self._files) > 1)
-        return f"<table of {self._files[0].path}{more}>"
+    def _ferry_windows(self, reading: Reading) -> Windows:
+        return _TableWindows(self, reading)
 
-    def _ferry_windows(self, reading: "Reading") -> "Windows":
-        from torchferry.read._table_windows import TableWindows
+    def _tables(self) -> Iterator[Any]:
+        if self._is_result:
+            return (piece.read()[1] for piece in self._pieces([], self.columns))
+        return (piece.read()[0] for piece in self._pieces(self.columns, []))
 
-        return TableWindows(self._tables, reading, self._rows(), self._fingerprint())
-
-    def _tables(self, random: "np.random.RandomState | None" = None) -> Iterator[Any]:
-        return (piece.read()[0] for piece in self._pieces(self.columns, [], random))
-
-    def _pieces(
-        self, inputs: list[str], keep: list[str], random: "np.random.RandomState | None" = None
-    ) -> Iterator[Piece]:
-        """All rows, in at least one piece. With `random`, groups of rows come in a drawn order."""
-        import pyarrow as pa
-
-        self._check([*inputs, *keep])
-        wanted = self._typed(inputs), self._typed(keep, is_kept=True)
-
-        def read(run: Run, spelling: dict[str, str]) -> tuple[Any, Any]:
-            # A table remembers its number of rows only if it once had a column.
-            first, second = (
-                pa.table(
-                    [*(run.read(spelling[c.name], c) for c in columns), pa.nulls(run.rows)],
-                    names=[*(column.name for column in columns), ""],
-                ).select(range(len(columns)))
-                for columns in wanted
-            )
-            return first, second
-
-        def pieces() -> Iterator[Piece]:
-            names, run = [*inputs, *keep], None
-            for run, spelling in self._runs(names, random):
-                yield Piece(run.rows, functools.partial(read, run, spelling))
-            if run is None:
-                empty = Run(0, lambda _, column: pa.nulls(0, column.type))
-                yield Piece(0, functools.partial(read, empty, {name: name for name in names}))
-
-        return pieces()
+    def _default_inputs(self) -> Any:
+        """Return the `inputs` of a job that names none."""
+        index = {name for file in self._files for name in file.index() if not self._chosen}
+        return self._files[0].text_column or [name for name in self.columns if name not in index]
 
     def _others(self, inputs: list[str]) -> list[str]:
-        """The columns that these names do not match."""
+        """Return the columns that are kept beside these inputs by default."""
         self._check(inputs)
-        first = next((file for file in self._files if file.columns()), self._files[0])
-        if self._chosen is None:
-            for file in self._files:
-                self._check_alike(first, file)
-                self._check_alike(file, first)
-        used = set(first.match(inputs))
-        names = self._chosen or first.columns()
-        pairs = zip(names, first.match(names), strict=True)
-        spelled = {plain(name): name for name in self._types if name not in names}
-        return [spelled.get(plain(name), name) for name, own in pairs if own not in used]
+        spelled = {plain(name): name for name in self._types}
+        others: list[str] = []
+        for file in self._files:
+            seen = {*map(plain, others)}
+            used = {*map(file.find, inputs)} - {None, file.text_column}
+            own = [*file.columns, *filter(file.is_partition, file.partition)]
+            pairs = [(n, file.find(n)) for n in self._chosen or ()] or zip(own, own, strict=True)
+            others += [name for name, own in pairs if plain(name) not in seen and own not in used]
+        return [name if name in self._types else spelled.get(plain(name), name) for name in others]
 
-    def _rows(self) -> int | None:
-        """The number of rows, if that is known without reading them."""
-        counts = [file.rows() for file in self._files]
-        return None if None in counts else sum(filter(None, counts))
+    def _pieces(self, inputs: list[str], keep: list[str], random: Random = None) -> Iterator[Run]:
+        """Yield all rows, in one run or more, whose `read()` gives the inputs and the kept columns.
+
+        With `random`, row groups come in a drawn order.
+        """
+        self._check(keep)
+        stored = {name: self._stored_type(name) for name in keep}
+        kept = {n: self._mixed_kept if isinstance(t, Mixed) else t for n, t in stored.items()}
+        types, run = self._input_types(inputs), None
+
+        def read(file: TableFile, run: Run) -> tuple[Any, Any]:
+            return _read(file, run, types), _read(file, run, kept)
+
+        for file, run in self._runs([*inputs, *keep], random):
+            yield run._replace(read=functools.partial(read, file, run))
+        if run is None:
+            empty = [pa.Table.from_batches([], pa.schema(each)) for each in (types, kept)]
+            yield Run(0, 0, lambda: empty)
+
+    def _runs(self, names: list[str], random: Random = None) -> Iterator[tuple[TableFile, Run]]:
+        groups = [(file, group) for file in self._files for group in range(file.groups())]
+        if random is not None:
+            groups = [groups[n] for n in random.permutation(len(groups))]
+        for file, group in groups:
+            own = {file.find(name) for name in names}
+            for run in file.runs([name for name in file.columns if name in own], group):
+                yield file, run
+
+    def _rows(self, inputs: list[str]) -> int | None:
+        """Count the rows, in the pass that settles the types of `inputs`. Documents take long."""
+        self._input_types(inputs)
+        return None if self._files[0].text_column else len(self)
+
+    def _check(self, names: list[str]) -> None:
+        chosen = set(map(plain, self._chosen or names))
+        if unknown := [name for name in names if plain(name) not in chosen]:
+            raise ValueError(f"There is no column {unknown[0]!r}, as columns={self._chosen}.")
+        files = [file for file in self._files if file.columns]
+        for name in [*names, *(self._chosen or []), *self._types]:
+            lacking = [file for file in files if file.find(name) is None]
+            if lacking and (len(lacking) == len(files) or not lacking[0].may_lack_columns):
+                raise ValueError(
+                    f"{lacking[0]} has no column {name!r}. Its columns are "
+                    f"{lacking[0].columns!r:.2000}. Name those that you need, as with "
+                    f"{option('columns')}. For another header, pass {option('skip_rows')}, "
+                    f"{option('separator')} or {option('names')}."
+                )
+
+    def _stored_type(self, name: str) -> Any:
+        """Return the type that is declared, or else the one that holds those of all files."""
+        for declared in sorted(self._types, key=name.__ne__):
+            if plain(declared) == plain(name):
+                return self._types[declared]
+        kind = pa.null()
+        for file in self._files:
+            if (own := file.find(name)) is not None:
+                found = Mixed.CELLS if file.is_partition(own) else file.types[own]
+                before, kind = kind, common_type(kind, found)
+                if isinstance(kind, Mixed) and isinstance(file, ParquetFile) and found != kind:
+                    raise ValueError(
+                        f"{file} has {found} in the column {name!r}, but the files before it have "
+                        f"{before}. Settle it, as with {option('types', {name: str})}."
+                    )
+        return kind
+
+    def _input_types(self, names: list[str]) -> dict[str, Any]:
+        self._check(names)
+        types = {name: self._stored_type(name) for name in names if name not in self._inferred}
+        for name in (name for name, kind in types.items() if kind is Mixed.NESTED):
+            raise ValueError(
+                f"The column {name!r} of {self._files[0]} has lists or mappings that fit no one "
+                f"type. Correct them, or pass {option('types', {name: str})} for their JSON."
+            )
+        traits = {name: set[str]() for name, kind in types.items() if kind is Mixed.CELLS}
+        for file, run in self._runs(list(traits)) if traits else ():
+            texts = _read(file, run, dict.fromkeys(traits, pa.string()))
+            traits = {name: traits_of(texts[name], known) for name, known in traits.items()}
+            if all("text" in known for known in traits.values()):
+                break
+        self._inferred |= types | {name: type_with(known) for name, known in traits.items()}
+        return {name: self._inferred[name] for name in names}
+
+    def _written_as(self, suffix: str) -> "Table":
+        """Return this table for a result with this suffix. In its own format, no cell changes."""
+        table = copy.copy(self)
+        if type(self._files[0]) is {".jsonl": JsonFile, ".xlsx": Sheet}.get(suffix):
+            table._mixed_kept = TAGGED
+        return table
+
+    def _paths(self) -> list[Path]:
+        return [path for file in self._files for path in file.paths()]
+
+    def _reads(self, path: PathLike) -> bool:
+        return os.path.exists(path) and any(own.samefile(path) for own in self._paths())
 
     def _fingerprint(self, whole_text: bool = False) -> str:
-        """A digest of the options, and of each file's name, size, start and end.
+        """Digest the options, and each file's name, size, start and end. Checkpoints hold this.
 
         `whole_text` reads all of a text file, in which an edit leaves no other trace.
         """
         types = sorted((name, str(kind)) for name, kind in self._types.items())
-        digest = hashlib.sha256(repr((self._chosen, types, *self._files[0].options)).encode())
-        for file in self._files:
-            size = file.path.stat().st_size
-            with file.path.open("rb") as raw:
-                digest.update(os.fsencode(f"{file.path.name}/{size}/") + raw.read(2**15))
-                if not whole_text or file.rows() is not None:
+        options: Any = self._files[0].options
+        options = options if options[5:] != (None,) * 3 else options[:5]  # As before they existed.
+        digest = hashlib.sha256(repr((self._chosen, types, *options)).encode())
+        for path in self._paths():
+            size = path.stat().st_size
+            with path.open("rb") as raw:
+                digest.update(os.fsencode(f"{path.name}/{size}/") + raw.read(2**15))
+                if not whole_text or isinstance(self._files[0], ParquetFile):
                     raw.seek(max(size - 2**15, 0))
                 while data := raw.read(2**20):
                     digest.update(data)
         return digest.hexdigest()
 
-    def _reads(self, path: str | os.PathLike[str]) -> bool:
-        return os.path.exists(path) and any(file.path.samefile(path) for file in self._files)
 
-    def _check(self, names: list[str]) -> None:
-        chosen = set(map(plain, self._chosen or names))
-        for name in names:
-            if plain(name) not in chosen:
-                raise ValueError(f"There is no column {name!r}, as columns={self._chosen}.")
-        for file in self._files:
-            file.match([*names, *(self._chosen or []), *self._types])
+def _read(file: TableFile, run: Run, types: dict[str, Any]) -> Any:
+    columns = []
+    for name, kind in types.items():
+        if (own := file.find(name)) is None or file.is_partition(own):
+            cell = from_python([file.partition.get(own or "")], Mixed.CELLS, kind)[0]
+            values = pa.repeat(cell, run.rows) if cell.is_valid else pa.nulls(run.rows, kind)
+        else:
+            values = run.read(own, kind)
+        columns.append(convert(values, name, kind, file, run.first))
+    file.check_unchanged()
+    # A table remembers its number of rows only if it once had a column.
+    return pa.table([*columns, pa.nulls(run.rows)], [*types, ""]).select(range(len(types)))
 
-    @staticmethod
-    def _check_alike(file: TableFile, other: TableFile) -> None:
-        present = set(map(plain, other.columns()))
-        if present and (extra := [name for name in file.columns() if plain(name) not in present]):
-            raise ValueError(
-                f"{other.path} has no column {extra[0]!r}, but {file.path} has. "
-                f"Pick those that all files have with {option('columns')}."
-            )
 
-    def _runs(
-        self, names: list[str], random: "np.random.RandomState | None" = None
-    ) -> Iterator[tuple[Run, dict[str, str]]]:
-        """Each run of rows, with its file's spelling of the names."""
-        groups = [(file, group) for file in self._files for group in range(file.groups())]
+def _shown(cell: object) -> str:
+    text = printable(str(cell)[: _SHOWN_WIDTH + 1])
+    return text if len(text) <= _SHOWN_WIDTH else text[: _SHOWN_WIDTH - 3] + "..."
+
+
+def reopened(path: Path, suffix: str, schema: pa.Schema) -> Table:
+    """Return a table that we wrote. Nothing is inferred of its layout, and text stays text."""
+    options, types = Options(), {}
+    if suffix in (*SEPARATORS, ".xlsx"):
+        options = Options(SEPARATORS.get(suffix), skip_rows=0, has_empty_rows=True)
+    if suffix in SEPARATORS:
+        fields = flattened(pa.Table.from_batches([], schema), fills=False).schema
+        types = {f.name: pa.string() if f.type == pa.large_string() else f.type for f in fields}
+    paths = sorted(path.iterdir()) if path.is_dir() else [path]
+    table = Table([READERS[format_of(f"_{suffix}")](one, options) for one in paths], None, types)
+    table._is_result = True
+    return table
+
+
+class _TableWindows(Windows):
+    """The source for `predict`, `fit`, `evaluate` and `Batches`. Each window is one frame."""
+
+    def __init__(self, table: Table, reading: Reading) -> None:
+        self._table, self._inputs = table, table._default_inputs()
+        self._names = [self._inputs] if isinstance(self._inputs, str) else self._inputs
+        rows = table._rows(self._names)
+        super().__init__((), reading, is_length_exact=False, resumes="replay", expected_rows=rows)
+
+    def windows(self, multiple: int | None, random: Random = None) -> Iterator[IndexedSource]:
+        most_rows, most_bytes = _WINDOW_ROWS, _WINDOW_BYTES
         if random is not None:
-            groups = [groups[n] for n in random.permutation(len(groups))]
-        for file, group in groups:
-            spelling = dict(zip(names, file.match(names), strict=True))
-            for run in file.runs(list(dict.fromkeys(spelling.values())), group):
-                yield run, spelling
+            most_rows, most_bytes = _SHUFFLE_ROWS, _SHUFFLE_BYTES
+        held: list[Any] = []
+        rows = size = 0
+        for piece in self._table._pieces(self._names, [], random):
+            if piece.failures:
+                raise ValueError(next(iter(piece.failures)))
+            held.append(piece.read()[0])
+            rows, size = rows + piece.rows, size + held[-1].nbytes
+            whole = rows - rows % (multiple or 1)
+            if whole and (rows >= most_rows or size >= most_bytes):
+                joined = pa.concat_tables(held)
+                held, rows, size = [joined[whole:]] if whole < rows else [], rows - whole, 0
+                yield self._window(joined[:whole])
+        if held:
+            yield self._window(pa.concat_tables(held))
 
-    def _typed(self, names: list[str], is_kept: bool = False) -> list[Column]:
-        import pyarrow as pa
+    def _window(self, table: Any) -> Columns:
+        data = table[self._inputs] if isinstance(self._inputs, str) else table.combine_chunks()
+        return Columns(data, self.reading)
 
-        if self._is_text and is_kept:
-            return [Column(name, pa.string()) for name in names]
-        declared = {plain(name): kind for name, kind in self._types.items()}
-        unknown = [n for n in names if plain(n) not in declared and n not in self._inferred]
-        if unknown:
-            types_of = self._sampled_types if self._is_text else self._stored_types
-            self._inferred |= types_of(unknown)
-        return [
-            Column(name, self._types.get(name, declared[plain(name)]), True)
-            if plain(name) in declared
-            else Column(name, self._inferred[name])
-            for name in names
-        ]
+    def encoding(self) -> Encoding:
+        return self._window(next(self._table._pieces(self._names, [])).read()[0][:1]).encoding()
 
-    def _stored_types(self, names: list[str]) -> dict[str, Any]:
-        import pyarrow as pa
-
-        from torchferry.read._cells import REFUSALS, common_type
-
-        types = dict.fromkeys(names, pa.null())
-        for file in (file for file in self._files if file.columns()):
-            for name, own in zip(names, file.match(names), strict=True):
-                try:
-                    types[name] = common_type(types[name], file.type_of(own))
-                except REFUSALS:
-                    raise ValueError(
-                        f"{file.path} has {file.type_of(own)} in the column {name!r}, but the "
-                        f"files before it have {types[name]}. Settle it, as with "
-                        f"{option('types', {name: str})}."
-                    ) from None
-        return types
-
-    def _sampled_types(self, names: list[str]) -> dict[str, Any]:
-        """The types of text columns, each from about a piece's worth of its first values."""
-        import pyarrow as pa
-
-        from torchferry.read._cells import infer
-
-        samples: dict[str, list[Any]] = {name: [] for name in names}
-        types, rows, size = {}, 0, 0
-
-        def settle() -> None:
-            for name, sample in list(samples.items()):
-                if (kind := infer(pa.chunked_array(sample, pa.string()))) is not None:
-                    types[name] = kind
-                    del samples[name]
-                sample.clear()
-
-        for run, spelling in self._runs(names):
-            for name, sample in samples.items():
-                sample.append(run.read(spelling[name], Column(name, pa.string())))
-            rows, size = rows + run.rows, size + run.rows * len(spelling) * 16
-            size += sum(sample[-1].nbytes for sample in samples.values())
-            if rows >= PIECE_ROWS or size >= PIECE_BYTES:
-                settle()
-                rows = size = 0
-            if not samples:
-                break
-        settle()
-        return types | dict.fromkeys(samples, pa.float64())
+    def fingerprint(self) -> str:
+        return self._table._fingerprint()

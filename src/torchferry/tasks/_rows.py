@@ -22,8 +22,7 @@ from torchferry._data.iterable import IterableSource, Windows
 from torchferry._data.open import open_source
 from torchferry._data.samples import RowsSource
 from torchferry._data.source import Chunk, IndexedSource, Reading, Shard, StreamSource
-from torchferry.read._audio import Audio
-from torchferry.read._files import Files
+from torchferry.read._files import Audio, Files
 from torchferry.tree import _spec
 
 _FILE = (str, os.PathLike, bytes, Mapping)  # A path, content, or Hugging Face's pair of both.

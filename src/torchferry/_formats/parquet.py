@@ -1,0 +1,121 @@
+"""Parquet. A row group is decoded piece by piece, and only once one of them is read."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from torchferry._base.messages import option
+from torchferry._formats.table_file import PIECE_ROWS, Run, TableFile
+
+PIECE_BYTES = 2**24
+_READS_NULL_VECTORS = int(pa.__version__.partition(".")[0]) >= 26  # Of a fixed size.
+
+
+class ParquetFile(TableFile):
+    @functools.cached_property
+    def fields(self) -> list[tuple[str, Any]]:
+        return [(field.name, field.type) for field in self._footer[1]]
+
+    def index(self) -> list[str]:
+        stored = (self._footer[1].pandas_metadata or {}).get("index_columns", [])
+        return [name for name in stored if isinstance(name, str)] + ["__index_level_0__"]
+
+    def groups(self) -> int:
+        return int(self._footer[0].num_row_groups)
+
+    def runs(self, names: list[str], group: int) -> Iterator[Run]:
+        about = self._footer[0].row_group(group)
+        row_bytes = max(about.total_byte_size / max(about.num_rows, 1), self._row_bytes, 1)
+        size = min(max(int(PIECE_BYTES / row_bytes), 1), PIECE_ROWS)
+        batches = self._batches(names, group, size)
+        held: list[tuple[int, Any]] = []  # The decoded batches that are not yet behind us.
+
+        def read(start: int, stop: int, name: str, wanted: Any) -> Any:
+            while not held or held[-1][0] + len(held[-1][1]) < stop:
+                held.append(next(batches))
+                held[:] = [(first, batch) for first, batch in held if first + len(batch) > start]
+            values = pa.chunked_array([batch.column(name) for _, batch in held])
+            return values.slice(start - held[0][0], stop - start)
+
+        above = self._footer[2][group]
+        for start in range(0, about.num_rows, size):
+            stop = min(start + size, about.num_rows)
+            yield Run(above + start, stop - start, functools.partial(read, start, stop))
+
+    @functools.cached_property
+    def _row_bytes(self) -> float:
+        """The size of the first rows' text and lists. In the file, a repeated value takes a bit."""
+        names = [field.name for field in self._footer[1] if not pa.types.is_primitive(field.type)]
+        with self._open(metadata=self._footer[0]) as file:
+            first = next(file.iter_batches(16, [0], names, use_threads=False), pa.table({}))
+        columns = [c for c in first.columns if not pa.types.is_dictionary(c.type)]
+        return float(sum(column.nbytes for column in columns) / max(len(first), 1))
+
+    def _batches(self, names: list[str], group: int, size: int) -> Iterator[tuple[int, Any]]:
+        with self._open(metadata=self._footer[0]) as file:
+            first = 0
+            for batch in file.iter_batches(size, [group], names, use_threads=False):
+                yield first, batch
+                first += len(batch)
+            raise OSError(f"row group {group} ends early")  # Nobody asks beyond its last row.
+
+    @functools.cached_property
+    def _footer(self) -> tuple[Any, Any, list[int]]:
+        """The metadata, the Arrow schema, and the first row of each group."""
+        with self._open() as file:
+            self.count = file.metadata.num_rows
+            sizes = [file.metadata.row_group(n).num_rows for n in range(file.num_row_groups)]
+            return file.metadata, file.schema_arrow, [0, *itertools.accumulate(sizes)]
+
+    @contextmanager
+    def _open(self, **options: Any) -> Iterator[pq.ParquetFile]:
+        # Without a buffer of its own size, pyarrow reads each column of a group whole. In
+        # nanoseconds, the far dates of Spark's timestamps would wrap around.
+        options |= {"buffer_size": 2**18, "pre_buffer": False, "coerce_int96_timestamp_unit": "us"}
+        with self.open() as raw, pq.ParquetFile(raw, **options) as file:
+            yield file
+
+
+def write_parquet(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+    if not _READS_NULL_VECTORS and schema.names[-1].endswith("error"):
+        for number, field in enumerate(schema):
+            if pa.types.is_fixed_size_list(field.type):
+                schema = schema.set(number, field.with_type(pa.list_(field.type.value_type)))
+    # On floats and vectors a dictionary, compression and statistics take time and save nothing.
+    is_text = (pa.types.is_string, pa.types.is_large_string, pa.types.is_dictionary)
+    texts = [field.name for field in schema if any(check(field.type) for check in is_text)]
+    leaves = _leaves(schema)
+    options = {
+        "use_dictionary": texts,
+        "compression": {path: "none" if is_vector else "snappy" for path, is_vector in leaves},
+        "write_statistics": [path for path, is_vector in leaves if not is_vector],
+    }
+    with pq.ParquetWriter(path, schema, **options) as writer:
+        for table in tables:  # Each is one row group.
+            writer.write_table(table.cast(schema), row_group_size=len(table))
+
+
+def _leaves(schema: pa.Schema) -> list[tuple[str, bool]]:
+    """Return each of Parquet's columns, and whether it holds the floats of a list."""
+    file = pa.BufferOutputStream()
+    pq.write_metadata(schema, file)
+    columns = pq.read_metadata(pa.BufferReader(file.getvalue())).schema
+    return [(c.path, c.max_repetition_level > 0 and c.physical_type == "FLOAT") for c in columns]
+
+
+@functools.lru_cache(maxsize=16)
+def check_fits_parquet(schema: pa.Schema) -> None:
+    for field in schema:
+        try:
+            _leaves(pa.schema([field]))
+        except (pa.ArrowException, OSError) as error:
+            raise TypeError(
+                f"Parquet cannot hold the column {field.name!r}: {error}. "
+                f"Leave it out of {option('keep')}, or write JSON Lines."
+            ) from None
