@@ -192,7 +192,7 @@ def write_checkpoints():
 def objects_to_pickle():
     from sentence_transformers import CrossEncoder
 
-    from torchferry._optimize.api import with_steps
+    from torchferry._optimize import with_steps
 
     convolution = nn.Conv2d(1, 1, 1, bias=False)
     convolution.weight.data.fill_(2)

@@ -16,7 +16,8 @@ _OLD_MODULES = """
     _training.optimizer _training.periodic _training.state _transfer _transfer.convert
     _transfer.devices _transfer.move
 
-    _batch.find _batch.samples _data.cycle _data.hugging_face _data.prefetch _optimize.module
+    _batch.find _batch.samples _data.cycle _data.hugging_face _data.prefetch _optimize.api
+    _optimize.module
     _predict.stored _predict.stored.reading _strategy.strategy _train.kept_rows _train.range_test
     callbacks._best_weights callbacks._schedule_builder dist._gather dist._shard dist._wrap
     parallel._api tree._mappings

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchferry._base.array_like import ArrayLike
 from torchferry._base.options import check_integer
 from torchferry._convert.devices import supported
+from torchferry._convert.values import ArrayLike
 
 __all__ = [
     "flatten_pair",

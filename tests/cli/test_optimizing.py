@@ -7,7 +7,6 @@ import pytest
 import torchferry as ferry
 from torchferry._cli import main
 from torchferry._optimize.search import Search
-from torchferry._optimize.trial import Trial
 
 MODEL = """
 from pathlib import Path
@@ -34,8 +33,8 @@ COMMAND = "net.py:model long.csv out.parquet --max-errors 1"
 @pytest.fixture(autouse=True)
 def quick_search(folder, monkeypatch):
     Path("net.py").write_text(MODEL)
-    monkeypatch.setattr(Trial, "time_ratio", lambda *_: 0.5)
-    monkeypatch.setattr(Search, "_torch_steps", lambda _: [])
+    monkeypatch.setattr(Search, "time_ratio", lambda *_: 0.5)
+    monkeypatch.setattr(Search, "_torch_steps", lambda *_: [])
 
 
 def outputs(path="out.parquet"):

@@ -170,7 +170,7 @@ compiles = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Tens
 @pytest.mark.cuda
 def test_cuda_graphs_do_not_overwrite_earlier_results(monkeypatch):
     # So small a model gains too little from each step for the clock to keep them all.
-    monkeypatch.setattr("torchferry._optimize.trial.Trial.time_ratio", lambda *_: 0.5)
+    monkeypatch.setattr("torchferry._optimize.search.Search.time_ratio", lambda *_: 0.5)
     model = convolution().cuda()
     fast = ferry.optimize_for_inference(model, np.ones((4, 3, 6, 6)))
     assert fast.steps == ("channels-last", "torch.compile", "CUDA graphs")
@@ -193,7 +193,7 @@ def test_an_optimized_model_under_predict(device):
 @compiles
 @pytest.mark.parametrize("compile", [False, pytest.param(True, marks=pytest.mark.cuda)])
 def test_a_tolerance_lets_half_precision_compete(device, compile, monkeypatch):
-    monkeypatch.setattr("torchferry._optimize.trial.Trial.time_ratio", lambda *_: 0.5)
+    monkeypatch.setattr("torchferry._optimize.search.Search.time_ratio", lambda *_: 0.5)
     model, x = convolution().to(device), torch.randn(50, 3, 6, 6)
     fast = ferry.optimize_for_inference(model, x[:8], compile=compile, tolerance=0.05)
     found, wanted = ferry.predict(fast, x, batch_size=8), model(x.to(device)).detach().cpu()

@@ -1,13 +1,13 @@
 import pytest
 
 from torchferry._base import torch_private
-from torchferry._optimize.trial import Trial
+from torchferry._optimize.search import Search
 
 
 @pytest.fixture(autouse=True)
 def every_step_pays(monkeypatch):
     """No test depends on a clock."""
-    monkeypatch.setattr(Trial, "time_ratio", lambda *_: 0.5)
+    monkeypatch.setattr(Search, "time_ratio", lambda *_: 0.5)
 
 
 @pytest.fixture

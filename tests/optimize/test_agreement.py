@@ -10,10 +10,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import torchferry as ferry
-from torchferry._base.torch_private import cpu_has
+from torchferry._base import torch_private
 from torchferry._optimize import agreement, openvino_graph
-
-HAS_BFLOAT16 = {"torch": cpu_has(torch.bfloat16), "openvino": openvino_graph.supports("bfloat16")}
 
 
 @given(st.integers(0, 99), st.integers(1, 6), st.sampled_from([(), (3,), (2, 2)]))
@@ -43,8 +41,10 @@ def test_what_no_tolerance_excuses(old, new):
 
 
 @pytest.fixture(params=["torch", "openvino"])
-def optimize(request):
-    if not HAS_BFLOAT16[request.param]:
+def optimize(request, monkeypatch):
+    # Without instructions for it, torch computes in bfloat16 all the same, slowly.
+    monkeypatch.setattr(torch_private, "cpu_has", lambda dtype: dtype == torch.bfloat16)
+    if request.param == "openvino" and not openvino_graph.supports(torch.bfloat16):
         pytest.skip("needs a processor with bfloat16")
     return lambda model, example, tolerance: ferry.optimize_for_inference(
         model, example, compile=False, backend=request.param, tolerance=tolerance

@@ -30,12 +30,11 @@ from optimizing import (
 from torch import nn
 
 import torchferry as ferry
-from torchferry._model.optimized import check_optimized_weights
-from torchferry._optimize.api import with_steps
-from torchferry._optimize.steps import COMPILE, OPENVINO
-from torchferry._optimize.trial import Trial
+from torchferry._model.optimized import COMPILE, OPENVINO, check_optimized_weights
+from torchferry._optimize import with_steps
+from torchferry._optimize.search import Search
 
-real_time_ratio = Trial.time_ratio
+real_time_ratio = Search.time_ratio
 may_drop = pytest.mark.filterwarnings("ignore:optimize_for_inference. Dropped:RuntimeWarning")
 
 
@@ -77,7 +76,7 @@ def test_structured_outputs_and_other_arguments(quick):
 
 @may_drop
 def test_the_callers_model_example_and_random_state_are_untouched(quick, monkeypatch):
-    monkeypatch.setattr(Trial, "time_ratio", real_time_ratio)
+    monkeypatch.setattr(Search, "time_ratio", real_time_ratio)
     model, example = nn.Sequential(WritesIntoInput(), Random(), nn.Dropout()), images(2)
     model[1].conv = nn.Conv2d(4, 4, 3)
     model[1].norm.eval()
@@ -273,7 +272,7 @@ def test_a_cache_skips_the_search_for_the_same_model_only(quick, tmp_path, monke
         return bool(timings)
 
     model, timings = Net(), []
-    monkeypatch.setattr(Trial, "time_ratio", lambda *_: timings.append(1) or 0.5)
+    monkeypatch.setattr(Search, "time_ratio", lambda *_: timings.append(1) or 0.5)
     assert searches(model) and not searches(copy.deepcopy(model))
     [file] = tmp_path.iterdir()
     file.write_text(file.read_text()[:30])

@@ -13,7 +13,7 @@ from torch import nn
 
 import torchferry as ferry
 from torchferry._optimize.openvino_graph import OpenVinoGraph
-from torchferry._optimize.trial import Trial
+from torchferry._optimize.search import Search
 
 optimize = partial(ferry.optimize_for_inference, backend="openvino")
 
@@ -75,10 +75,10 @@ def test_a_model_with_other_effects_is_left_to_torch(kind, reason):
 @pytest.mark.parametrize(("ratio", "kept"), [(0.5, ()), (2, ("OpenVINO",))])
 def test_by_default_the_faster_back_end_is_kept(ratio, kept, monkeypatch):
     monkeypatch.setattr(
-        "torchferry._optimize.search.Search._torch_steps", lambda _: ["channels-last"]
+        "torchferry._optimize.search.Search._torch_steps", lambda *_: ["channels-last"]
     )
     ratios = iter([0.5, 0.5, ratio])
-    monkeypatch.setattr(Trial, "time_ratio", lambda *_: next(ratios))
+    monkeypatch.setattr(Search, "time_ratio", lambda *_: next(ratios))
     assert ferry.optimize_for_inference(Net(), images(2)).steps == (kept or ("channels-last",))
 
 

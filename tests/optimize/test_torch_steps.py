@@ -23,9 +23,9 @@ from optimizing import (
 from torch import nn
 
 import torchferry as ferry
-from torchferry._optimize.api import with_steps
-from torchferry._optimize.steps import CHANNELS_LAST, COMPILE
-from torchferry._optimize.trial import Trial
+from torchferry._model.optimized import CHANNELS_LAST, COMPILE
+from torchferry._optimize import with_steps
+from torchferry._optimize.search import Search
 
 
 @pytest.fixture
@@ -143,7 +143,7 @@ def test_a_step_that_changes_the_result_is_dropped(quick):
 )
 def test_only_steps_that_pay_are_kept(quick, ratios, kept, monkeypatch):
     ratios = iter(ratios)
-    monkeypatch.setattr(Trial, "time_ratio", lambda *_: next(ratios))
+    monkeypatch.setattr(Search, "time_ratio", lambda *_: next(ratios))
     assert quick(Net(), images(2)).steps == kept
 
 
@@ -177,7 +177,7 @@ import json, warnings, torch, torchferry as ferry
 from torch import nn
 from torch._dynamo import config as dynamo
 from torch._inductor import config as inductor
-from torchferry._optimize.trial import Trial
+from torchferry._optimize.search import Search
 
 def settings():
     return [
@@ -186,7 +186,7 @@ def settings():
         torch.distributions.Distribution._validate_args,
     ]
 
-Trial.time_ratio = lambda *_: 0.5
+Search.time_ratio = lambda *_: 0.5
 model = nn.Sequential(nn.Conv2d(32, 32, 3), nn.BatchNorm2d(32), nn.Tanh()).eval()
 x = torch.randn(5, 32, 6, 6)
 before = settings()
@@ -221,7 +221,7 @@ def test_a_layout_that_fails_on_a_later_input_is_given_up(quick, ratios, monkeyp
             y = super().forward(x)
             return y.view(len(x), -1) if x.shape[-1] > 6 else y.flatten(1)
 
-    monkeypatch.setattr(Trial, "time_ratio", lambda *_: ratios.pop(0))
+    monkeypatch.setattr(Search, "time_ratio", lambda *_: ratios.pop(0))
     model = ViewsLarge()
     fast = quick(model, images(2))
     with pytest.raises(RuntimeError, match="channels"):

@@ -1,8 +1,10 @@
 """Every private torch symbol that the library uses, each with its reason."""
 
+import re
 import sys
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -100,6 +102,49 @@ def no_buffer_sync(wrapper: DistributedDataParallel) -> Iterator[None]:
         wrapper.require_forward_param_sync = before
 
 
+# What a job's identity needs.
+
+
+def own_layers(module: nn.Module) -> dict[str, Any]:
+    """A module's children by name. `named_children` leaves out those that repeat."""
+    return dict(module._modules.items())
+
+
+def own_hooks(module: nn.Module) -> list[Any]:
+    """The live dicts of the hooks before and after a module's `forward`."""
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def uncompiled(function: FunctionType) -> Any:
+    """The function that `torch.compile` wrapped, or else this one."""
+    # A decorator of the user's may have copied the attribute.
+    is_compiled = function.__globals__.get("__name__", "").startswith("torch._dynamo")
+    return vars(function).get("_torchdynamo_orig_callable", function) if is_compiled else function
+
+
+def script_contents(module: Any) -> tuple[list[str], dict[str, Any]]:
+    """Return a TorchScript module's graphs, and the values that they and its layers hold."""
+    module = getattr(module, "_c", module)
+    held = torch._C._jit_debug_module_iterators(module)  # type: ignore[attr-defined]
+    values = {
+        name: value
+        for name, value in held["named_attributes_r"]
+        if not isinstance(value, torch.ScriptModule) and name.rpartition(".")[2] != "training"
+    }
+    graphs = []
+    for name in module._method_names():
+        graph, values[name] = script_graph(module._get_method(name))
+        graphs.append(graph)
+    return graphs, values
+
+
+def script_graph(function: Any) -> tuple[str, list[Any]]:
+    """Return a graph's text, without source lines and class names, and its constants."""
+    graph = function.inlined_graph
+    constants = [node.output().toIValue() for node in graph.findAllNodes("prim::Constant")]
+    return re.sub(r"#.*|__torch__[\w.]*", "", str(graph)), constants
+
+
 # What typed tensors need.
 
 # Parameter's hook runs an operation as if no argument were a subclass, and does so in C.
@@ -129,6 +174,11 @@ def run_uncompiled(node: fx.Node) -> None:
     node.meta["should_fallback"] = True
 
 
+def works_in_place(node: fx.Node) -> bool:
+    """Whether this operation writes into an argument, as its schema says."""
+    return getattr(getattr(node.target, "_schema", None), "is_mutable", False)
+
+
 def version(tensor: Tensor) -> int:
     """The tensor's version counter, which in-place operations increment."""
     return tensor._version
@@ -146,7 +196,7 @@ def keeping_validation() -> Iterator[None]:
 
 def forward_hooks(layers: list[nn.Module]) -> list[Any]:
     """The live dicts of the hooks that calling these layers would run, global ones included."""
-    own = [hooks for m in layers for hooks in (m._forward_pre_hooks, m._forward_hooks)]
+    own = [hooks for layer in layers for hooks in own_hooks(layer)]
     shared = nn.modules.module
     return [shared._global_forward_pre_hooks, shared._global_forward_hooks, *own]
 

@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torchferry._base.array_like import ArrayLike
 from torchferry._base.options import check_integer
 from torchferry._base.pickling import public_call
 from torchferry._batch.index import take
-from torchferry._convert.arrays import concatenate
+from torchferry._convert.arrays import as_array, concatenate
+from torchferry._convert.values import ArrayLike
 
 
 class Chunks:
@@ -94,7 +94,7 @@ class Chunks:
             raise IndexError(f"Index {index} is out of range for {len(self)} rows.")
 
     def _positions(self, index: ArrayLike) -> NDArray[np.int64]:
-        positions = np.asarray(index.cpu() if isinstance(index, Tensor) else index)
+        positions = as_array(index)
         if positions.ndim != 1 or (positions.size and positions.dtype.kind not in "iu"):
             raise TypeError(
                 f"Indices must be a vector of integers, not {positions.dtype} of shape "

@@ -9,12 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchferry._base.array_like import ArrayLike, Indexable
 from torchferry._base.pickling import public_call
 from torchferry._batch.index import take
 from torchferry._convert import arrays, frames
 from torchferry._convert.arrays import Array
-from torchferry._convert.values import NUMBERS, is_text, is_values
+from torchferry._convert.values import NUMBERS, ArrayLike, Indexable, is_text, is_values
 from torchferry.tree._paths import located
 
 Scalar: TypeAlias = "complex | np.number[Any] | np.bool_"
@@ -83,7 +82,7 @@ class Ragged:
         [[1, 2], [3]]
         """
         padded = padded if isinstance(padded, Tensor) else np.asarray(padded)
-        given = _on_host(lengths_or_mask)
+        given = arrays.as_array(lengths_or_mask)
         if padded.ndim < 2 or given.shape not in (padded.shape[:1], padded.shape[:2]):
             raise ValueError(
                 f"For a padded batch of shape {tuple(padded.shape)}, give a length for each row "
@@ -156,7 +155,7 @@ class Ragged:
             number = range(len(self))[operator.index(index)]
             row = self.values[self.offsets[number] : self.offsets[number + 1]]
             return row if self.shapes is None else row.reshape(self.shapes[number].tolist())
-        index = _on_host(index) if len(index) else np.empty(0, np.int64)
+        index = arrays.as_array(index) if len(index) else np.empty(0, np.int64)
         starts = self.offsets[:-1][index]
         sizes = self.offsets[1:][index] - starts
         offsets = offsets_of(sizes)
@@ -267,12 +266,8 @@ def _is_inexact(values: Tensor | Array) -> bool:
     return bool(values.dtype.kind in "fc")
 
 
-def _on_host(values: ArrayLike) -> Array:
-    return arrays.to_array(values) if isinstance(values, Tensor) else np.asarray(values)
-
-
 def _integers(values: ArrayLike, name: str) -> Array:
-    array = _on_host(values)
+    array = arrays.as_array(values)
     if array.ndim != 1 or (array.dtype.kind not in "iu" and array.size):
         raise TypeError(f"{name} must be a vector of integers, not {array.shape} {array.dtype}.")
     return array.astype(np.int64, copy=False)

@@ -9,9 +9,9 @@ from torch import nn
 
 from torchferry._cli.messages import say
 from torchferry._data.source import BatchRef
+from torchferry._model.optimized import Steps
 from torchferry._model.probe import probe_context
-from torchferry._optimize.api import optimize_for_inference, with_steps
-from torchferry._optimize.steps import Steps
+from torchferry._optimize import optimize_for_inference, with_steps
 from torchferry._optimize.wrapper import Optimized
 from torchferry._predict.engine import Engine
 from torchferry._predict.options import Options

@@ -8,10 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchferry._base.array_like import ArrayLike
 from torchferry._convert.dtypes import NUMPY_DTYPES, numpy_compatible
 from torchferry._convert.subclasses import Typed, like_all
-from torchferry._convert.values import NUMBERS, is_text, is_values
+from torchferry._convert.values import NUMBERS, ArrayLike, is_text, is_values
 from torchferry.tree._paths import LeafError
 
 if TYPE_CHECKING:
@@ -216,5 +215,5 @@ def to_array(tensor: Tensor) -> Array:
     return tensor.cpu().to(numpy_compatible(tensor.dtype)).numpy(force=True)
 
 
-def as_array(value: Tensor | Array) -> Array:
-    return to_array(value) if isinstance(value, Tensor) else value
+def as_array(value: ArrayLike) -> Array:
+    return to_array(value) if isinstance(value, Tensor) else np.asanyarray(value)

@@ -1,10 +1,11 @@
-"""Predicates for lists that are one column of values, and a map with per-leaf options."""
+"""What counts as one column of values, and a map over columns with an option for each."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 
 from torchferry.tree import _spec
 from torchferry.tree._nodes import node_of
@@ -13,6 +14,23 @@ from torchferry.tree._walk import MAX_DEPTH, IsLeaf
 NUMBERS = (int, float, complex, np.number, np.bool_)
 _STARTS_A_COLUMN = (*NUMBERS, str, list, tuple)
 _starts_no_column: set[type] = set()
+
+
+class Indexable(Protocol):
+    """Anything with a length that can be indexed."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: Any, /) -> Any: ...
+
+
+class _HasArrayInterface(Protocol):
+    @property
+    def __array_interface__(self) -> object: ...
+
+
+ArrayLike: TypeAlias = npt.ArrayLike | Indexable | _HasArrayInterface
+"""What `np.asarray` reads. NumPy's own alias leaves out images, and sequences such as `Chunks`."""
 
 
 def is_values(data: Any) -> bool:

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchferry._base.array_like import Indexable
 from torchferry._batch.chunks import Chunks
 from torchferry._batch.digest import digest, portable, sampled_rows
 from torchferry._batch.encoding import Encoding, encoding_of
@@ -29,7 +28,7 @@ from torchferry._convert import arrays, frames, subclasses
 from torchferry._convert.arrays import Array
 from torchferry._convert.dtypes import TORCH_DTYPES
 from torchferry._convert.frames import Frame, Series, Table
-from torchferry._convert.values import NUMBERS, is_missing, is_text, is_values
+from torchferry._convert.values import NUMBERS, Indexable, is_missing, is_text, is_values
 from torchferry._data.samples import RowsSource
 from torchferry._data.source import IndexedSource, Reading
 from torchferry.tree import _spec

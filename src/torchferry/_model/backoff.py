@@ -18,7 +18,7 @@ _DEVICE_FAULT = re.compile(r"(CUDA|CUDA driver|HIP|cuDNN|NCCL) error")
 
 
 def may_be_a_rows_fault(error: Exception, device: torch.device | None) -> bool:
-    """It is not if the disk is full or the device has failed, which would fail every later row."""
+    """Whether a row may have caused the error. A full disk or a failed device is no row's fault."""
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return False
     is_from_device = isinstance(error, torch.AcceleratorError) or _DEVICE_FAULT.match(str(error))
@@ -62,11 +62,13 @@ class Backoff:
         return True
 
     def pieces(self, batch: BatchRef) -> Iterator[BatchRef]:
-        rows, start = count(batch.rows), 0
+        """Cut the batch to the limit."""
+        rows = count(batch.rows)
         if self.limit is None or rows * batch.length <= self.limit or not batch.source.can_split():
             yield batch
             return
-        while start < rows:
+        start = 0
+        while start < rows:  # The limit may fall meanwhile.
             size = max(self.limit // batch.length, 1)
             yield batch._replace(rows=part(batch.rows, start, start + size))
             start += size

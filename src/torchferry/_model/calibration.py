@@ -93,10 +93,12 @@ class Calibrator:
         pipeline: InputPipeline,
         call: Callable[[Any], Any],
         batch_size: int | None = None,
-        calibration: Calibration | None = None,
     ) -> None:
-        self.model, self._pipeline, self._call = model, pipeline, call
-        self._batch_size, self.calibration = batch_size, calibration or Calibration()
+        self.model = model
+        self.calibration = Calibration()
+        self._pipeline = pipeline
+        self._call = call
+        self._batch_size = batch_size
         self.may_probe = True  # Otherwise each row is known to get an output of its own.
         self._samples: dict[int, Sample] = {}  # By their number of rows.
         self._measured: tuple[IndexedSource, Any] | None = None  # The output for rows 0 and 1.
@@ -111,7 +113,8 @@ class Calibrator:
 
     def _output(self, source: IndexedSource, rows: tuple[int, ...], again: bool = True) -> Any:
         """A probe's output. Unless `again`, that of the measuring probe may stand in."""
-        measured, self._measured = self._measured, None
+        measured = self._measured
+        self._measured = None
         if not again and measured is not None and (measured[0], rows) == (source, (0, 1)):
             return measured[1]
         output = self._on_host(self._call(self._load(source, np.array(rows))))
@@ -124,7 +127,9 @@ class Calibrator:
 
     def batching(self, block: Block) -> Batching:
         """How to cut a block: as the user or its loader says, or else by what a row costs."""
-        source, chosen, known = block.source, self._batch_size, self.calibration
+        source = block.source
+        chosen = self._batch_size
+        known = self.calibration
         self.settle_dtype(source)
         if source.is_prepared:
             must_cut = chosen is not None and chosen < len(source) and source.can_split()
@@ -137,10 +142,11 @@ class Calibrator:
             cost = self._measure(source)
             # A GPU would wait for the extra preparing, and minds padding less.
             is_cheap = self.model.device in (None, CPU) and not source.reads_files
-            if cost and self._pipeline.prepare and is_cheap:
-                finer = cost.by_prepared_size()
-                cost, known.sizes_prepared_rows = finer or cost, finer is not None
-            known.sizer = sizer_for(cost, self.model.modules, self.model.device)
+            finer = (
+                cost.by_prepared_size() if cost and self._pipeline.prepare and is_cheap else None
+            )
+            known.sizes_prepared_rows = finer is not None
+            known.sizer = sizer_for(finer or cost, self.model.modules, self.model.device)
         if known.sizes_prepared_rows:
             return Batching(known.sizer, functools.partial(self._prepared_sizes, source))
         batching = Batching(known.sizer, source.lengths if source.varies else None)
@@ -236,7 +242,8 @@ class _Zeros(IndexedSource):
     """Rows of zeros, shaped like those of a source that has none."""
 
     def __init__(self, source: IndexedSource, has_text: bool) -> None:
-        self._empty, self._has_text = source.take(slice(0, 0)), has_text
+        self._empty = source.take(slice(0, 0))
+        self._has_text = has_text
 
     def __len__(self) -> int:
         # No rows can be made up for a frame that `prepare` reads, so the call gets none.

@@ -1,8 +1,8 @@
 """Call a model on a batch."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -10,11 +10,7 @@ from torch import nn
 
 from torchferry._base.messages import add_note
 from torchferry._base.options import check_callable
-from torchferry._base.torch_private import (
-    all_modules,
-    all_tensors,
-    first_weight,
-)
+from torchferry._base.torch_private import all_modules, all_tensors, first_weight
 from torchferry._batch.encoding import SameEncoding
 from torchferry._batch.fields import Prepare, Preparer
 from torchferry._batch.placing import Placer
@@ -114,8 +110,9 @@ class Caller:
         autocast: torch.dtype | None = None,
         modules: list[nn.Module] | None = None,
     ) -> None:
-        is_module = isinstance(model, nn.Module)
-        self.model, self._call, self.autocast = model, call or spread, autocast
+        self.model = model
+        self.autocast = autocast
+        self._call = call or spread
         self.modules = modules_of(model, call) if modules is None else modules
         for module in self.modules:
             if device is not None and any(t.device != device for t in all_tensors(module)):
@@ -127,7 +124,7 @@ class Caller:
         self.device = device or home
         self.is_dtype_in_doubt = len(self.modules) > 1 and _have_several_dtypes(self.modules)
         # A function may run modules that were not found, so its first call in eval mode is watched.
-        self.needs_watching = not is_module or call is not None
+        self.needs_watching = call is not None or not isinstance(model, nn.Module)
         self._refusals: list[str] = []  # Which a probe would otherwise swallow.
         self._placers: list[Placer] = []
 
@@ -143,7 +140,8 @@ class Caller:
             if threading.get_ident() == thread:
                 raise _Reached(layer)
 
-        self.is_dtype_in_doubt, thread = False, threading.get_ident()
+        self.is_dtype_in_doubt = False
+        thread = threading.get_ident()
         layers = [layer for root in self.modules for layer in all_modules(root)]
         with ExitStack() as stack:
             for layer in layers:
@@ -158,28 +156,18 @@ class Caller:
         for placer in self._placers:
             placer.floats = self.floats
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Refuse a module in train mode that was not found, until one call has had none."""
-        needs_watching, self.needs_watching = self.needs_watching, False
-        try:
-            with (
-                refusing_train_mode(self.modules, self._refusals)
-                if needs_watching
-                else nullcontext()
-            ):
-                yield
-        except BaseException:
-            self.needs_watching = needs_watching
-            raise
-
     def __call__(self, inputs: Any) -> Any:
         if self._refusals:
             raise ValueError(self._refusals[0])
         # Compiled code would trace the hook, so it is watched only in probes, which run eagerly.
-        if self.needs_watching and not torch.is_grad_enabled() and runs_eagerly():
-            with self.watching():
-                return self(inputs)
+        if not self.needs_watching or torch.is_grad_enabled() or not runs_eagerly():
+            return self._run(inputs)
+        with refusing_train_mode(self.modules, self._refusals):
+            output = self._run(inputs)
+        self.needs_watching = False
+        return output
+
+    def _run(self, inputs: Any) -> Any:
         try:
             if self.autocast is None:
                 return self._call(self.model, inputs)
@@ -192,7 +180,7 @@ class Caller:
             raise
 
     def precision(self) -> AbstractContextManager[Any]:
-        """Autocast is per thread and must not outlive a batch, so it is entered for each."""
+        """Return the autocast context. It is per thread, so it is entered for each batch."""
         if self.autocast is None:
             return nullcontext()
         return torch.autocast(self.device.type if self.device else "cpu", self.autocast)

@@ -14,7 +14,9 @@ from torchferry._model.optimized import optimizations_in
 from torchferry.tree import _spec
 
 # As fractions of a leaf's largest value. A GPU's float32 products may keep only ten bits.
-_FULL_PRECISION, _LOW_PRECISION = 5e-3, 5e-2
+_FULL_PRECISION = 5e-3
+_LOW_PRECISION = 5e-2
+_COMPARED_AS_ARRAYS = (Tensor, np.ndarray, list, tuple, *NUMBERS)
 _LEAST_SCALE = 1e-2  # A value near zero has the rounding errors of the larger ones behind it.
 
 
@@ -31,7 +33,8 @@ def rounding_of(modules: Sequence[nn.Module], autocast: torch.dtype | None) -> f
 
 def agree(first: Any, second: Any, tolerance: float) -> bool:
     """Whether two trees are equal, but for rounding in their floats. `None` counts as absent."""
-    ours, theirs = _by_path(first), _by_path(second)
+    ours = _by_path(first)
+    theirs = _by_path(second)
     return ours.keys() == theirs.keys() and all(
         _leaves_agree(leaf, theirs[path], tolerance) for path, leaf in ours.items()
     )
@@ -44,14 +47,11 @@ def _by_path(tree: Any) -> dict[Any, Any]:
 
 
 def _leaves_agree(first: Any, second: Any, tolerance: float) -> bool:
-    if not all(
-        isinstance(leaf, (Tensor, np.ndarray, list, tuple, *NUMBERS)) for leaf in (first, second)
-    ):
+    if not all(isinstance(leaf, _COMPARED_AS_ARRAYS) for leaf in (first, second)):
         return bool(first == second)
     try:
-        ours, theirs = (
-            as_array(x) if isinstance(x, Tensor) else np.asarray(x) for x in (first, second)
-        )
+        ours = as_array(first)
+        theirs = as_array(second)
     except ValueError:  # Lists of different lengths.
         pairs = zip(first, second, strict=False)
         return len(first) == len(second) and all(agree(a, b, tolerance) for a, b in pairs)

@@ -29,7 +29,7 @@ import torch
 import xxhash
 from torch import Tensor, fx, nn
 
-from torchferry._base.torch_private import own_tensors
+from torchferry._base import torch_private
 from torchferry._convert import frames
 from torchferry._model import user_code
 from torchferry._model.optimized import Optimization
@@ -42,7 +42,6 @@ _PYTHON = "the Python version"
 _CODE = "the code of "
 _MAX_DEPTH = 40
 _IN_EVERY_MODULE = frozenset(vars(nn.Module()))
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _WRAPPERS = ("DataParallel", "DistributedDataParallel", "OptimizedModule")
 _FIELDS = ("__annotations__", "__pydantic_fields__")
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -256,9 +255,9 @@ class _Walk:
             case torch.export.ExportedProgram():
                 return self.visit(value.module(), place)
             case torch.jit.ScriptFunction():
-                return self.visit(_script_graph(value), place)
+                return self.visit(torch_private.script_graph(value), place)
             case torch.ScriptMethod():
-                return value.name, self.visit(_script(value.owner), place)
+                return value.name, self.visit(torch_private.script_contents(value.owner), place)
             case nn.Module():
                 return self._torch_module(value, place)
             case Tensor():
@@ -405,12 +404,12 @@ class _Walk:
 
     def _torch_module(self, module: nn.Module, place: _Place) -> object:
         state = {k: v for k, v in vars(module).items() if k not in _IN_EVERY_MODULE}
-        weights: dict[str, Any] = dict(own_tensors(module))
-        layers = dict(module._modules.items())
-        hooks = [self.items(vars(module)[key].values(), place.below()) for key in _HOOKS]
+        weights: dict[str, Any] = dict(torch_private.own_tensors(module))
+        layers = torch_private.own_layers(module)
+        hooks = [self.items(own.values(), place.below()) for own in torch_private.own_hooks(module)]
         code: object = None
         if isinstance(module, torch.jit.ScriptModule):
-            code, weights = _script(module._c)
+            code, weights = torch_private.script_contents(module)
             state, layers = {}, {}
         elif isinstance(module, fx.GraphModule):
             code = self.visit(type(module).forward, place)
@@ -550,35 +549,11 @@ def _unwrapped(value: Any) -> Any:
     """Return what was compiled or spread over devices, which gives the same results."""
     cls: type = type(value)
     if cls is FunctionType:
-        # A decorator of the user's may have copied this attribute.
-        is_compiled = value.__globals__.get("__name__", "").startswith("torch._dynamo")
-        return vars(value).get("_torchdynamo_orig_callable", value) if is_compiled else value
+        return torch_private.uncompiled(value)
     is_wrapper = cls.__name__ in _WRAPPERS and cls.__module__.startswith("torch.")
-    if is_wrapper and not any(vars(value)[hooks] for hooks in _HOOKS):
+    if is_wrapper and not any(torch_private.own_hooks(value)):
         return _unwrapped(*value.children())
     return value
-
-
-def _script(module: Any) -> tuple[list[str], dict[str, Any]]:
-    """Return a TorchScript module's graphs, and the values that they and its layers hold."""
-    held = torch._C._jit_debug_module_iterators(module)  # type: ignore[attr-defined]
-    values = {
-        name: value
-        for name, value in held["named_attributes_r"]
-        if not isinstance(value, torch.ScriptModule) and name.rpartition(".")[2] != "training"
-    }
-    graphs = []
-    for name in module._method_names():
-        graph, values[name] = _script_graph(module._get_method(name))
-        graphs.append(graph)
-    return graphs, values
-
-
-def _script_graph(function: Any) -> tuple[str, list[Any]]:
-    """Return a graph's text, without source lines and class names, and its constants."""
-    graph = function.inlined_graph
-    constants = [node.output().toIValue() for node in graph.findAllNodes("prim::Constant")]
-    return re.sub(r"#.*|__torch__[\w.]*", "", str(graph)), constants
 
 
 def _is_public(function: FunctionType) -> bool:

@@ -1,10 +1,11 @@
-"""Temporary eval mode that restores each submodule's own mode."""
+"""Eval mode: for a while, with each submodule's own mode restored, or for good in a copy."""
 
+import copy
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from torchferry._base.torch_private import all_modules, compiled_original
@@ -117,3 +118,22 @@ def _set_flag(module: nn.Module, training: bool) -> None:
         vars(module)["training"] = training
     else:
         module.training = training
+
+
+def frozen_copy(model: nn.Module) -> nn.Module:
+    """Return a deep copy in eval mode, whose weights need no gradients."""
+    # `deepcopy` rejects computed tensors, which pruning and the older `weight_norm` leave behind.
+    computed = {
+        id(value): value.detach().clone()
+        for module in model.modules()
+        for value in vars(module).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    clone = copy.deepcopy(model, computed)
+    set_mode(clone, False)
+    for parameter in clone.parameters():
+        parameter.requires_grad_(False)
+    for layer in clone.modules():
+        if isinstance(layer, nn.RNNBase):
+            layer.flatten_parameters()  # Or cuDNN would join the copied weights at every call.
+    return clone

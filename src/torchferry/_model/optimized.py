@@ -1,30 +1,42 @@
 """What the layers below `optimize_for_inference` need to know of the models that it makes."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from torchferry._base.torch_private import all_modules
 
+Steps = tuple[str, ...]
 
-class Optimization(ABC):
+# The names in `.steps`. Pickles, caches and unfinished results hold them, so they never change.
+CHANNELS_LAST = "channels-last"
+COMPILE = "torch.compile"
+CUDA_GRAPHS = "CUDA graphs"
+OPENVINO = "OpenVINO"
+HALF_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+ALL_STEPS = {CHANNELS_LAST, COMPILE, CUDA_GRAPHS, OPENVINO, *HALF_DTYPES}
+
+
+class Optimization:
     """A faster stand-in for a module's `forward`."""
 
-    @property
-    @abstractmethod
-    def precision(self) -> tuple[str, ...]:
-        """The lower precisions that it computes in, which the weights do not show."""
+    steps: Steps
 
     @property
-    @abstractmethod
+    def precision(self) -> Steps:
+        """The lower precisions that it computes in, which the weights do not show."""
+        return tuple(step for step in self.steps if step in HALF_DTYPES)
+
+    @property
     def reuses_memory(self) -> bool:
         """Whether its activations stay in place from one batch to the next."""
+        return OPENVINO in self.steps
 
-    @abstractmethod
     def check_weights(self) -> None:
         """Run in torch while the weights differ from those that its graphs were made from."""
+        raise NotImplementedError
 
 
 class Wrapper(nn.Module):

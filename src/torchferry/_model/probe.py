@@ -17,10 +17,12 @@ from torchferry._base.torch_private import all_modules, compiler_is_loaded
 
 
 class _Eager:
-    """torch has one stance for all threads, so the last of them to leave puts it back."""
+    """Turns compiled code off. torch has one stance for all threads, which the last restores."""
 
     def __init__(self) -> None:
-        self._lock, self.users, self._stance = threading.Lock(), 0, ExitStack()
+        self.users = 0
+        self._lock = threading.Lock()
+        self._stance = ExitStack()
 
     def __enter__(self) -> None:
         with self._lock:
@@ -39,13 +41,9 @@ _eager = _Eager()
 _is_measuring = ContextVar("is_measuring", default=False)
 
 
-def may_rewind_rng() -> bool:
-    """Only on the main thread: from another, it would make the main thread repeat its draws."""
-    return threading.current_thread() is threading.main_thread()
-
-
 def fork_rng() -> AbstractContextManager[None]:
-    return rng.fork() if may_rewind_rng() else nullcontext()
+    """`rng.fork` on the main thread. On another, it would make the main thread repeat its draws."""
+    return rng.fork() if threading.current_thread() is threading.main_thread() else nullcontext()
 
 
 @contextmanager
@@ -118,7 +116,8 @@ def usage(fn: Callable[[], Any], modules: Sequence[nn.Module]) -> tuple[Any, Usa
     inner = (module for root in modules for module in all_modules(root))
     if any(isinstance(module, torch.jit.ScriptModule) for module in inner):
         return fn(), Usage([])
-    meter, token = _Meter(), _is_measuring.set(True)
+    meter = _Meter()
+    token = _is_measuring.set(True)
     try:
         with meter:
             result = fn()

@@ -28,21 +28,27 @@ _CLEAR_PADDING = 0.8  # A row this much shorter than its neighbour shows any lea
 _FLOAT32_ROUNDING = 1e-4
 
 
+@dataclass
+class Findings:
+    """What the checks have shown so far. `None` is not known yet. A `Predictor` keeps it."""
+
+    mixes_rows: bool | None = None
+    leaks: bool | None = None
+    least: float = math.inf  # The sizes of rows between which no leak was found.
+    most: float = 0
+
+
+@dataclass
 class RowCheck:
     """Runs a row alone and beside another, which shows rows that mix and padding that leaks.
 
     `run(source, rows, again)` gives a probe's output, and `tolerance()` the model's rounding.
     """
 
-    def __init__(
-        self,
-        pipeline: InputPipeline,
-        run: Callable[[IndexedSource, tuple[int, ...], bool], Any],
-        tolerance: Callable[[], float],
-        findings: "Findings",
-    ) -> None:
-        self._pipeline, self._run = pipeline, run
-        self.tolerance, self.findings = tolerance, findings
+    pipeline: InputPipeline
+    run: Callable[[IndexedSource, tuple[int, ...], bool], Any]
+    tolerance: Callable[[], float]
+    findings: Findings
 
     def check_source(self, source: IndexedSource) -> None:
         """Raise if the model mixes rows. A loader's batches are the user's, and then stay whole."""
@@ -69,11 +75,12 @@ class RowCheck:
             return []
         if self.findings.leaks is None:
             self._look_for_a_leak(batch, read)
+        if not self.findings.leaks:
+            return []
         by_shape: dict[object, list[int]] = {}
-        for number, row in enumerate(positions(batch.rows).tolist() if self.findings.leaks else ()):
-            by_shape.setdefault(self._shapes(batch.source, row, _row(read, number)), []).append(
-                number
-            )
+        for number, row in enumerate(positions(batch.rows).tolist()):
+            shapes = self._shapes(batch.source, row, _row(read, number))
+            by_shape.setdefault(shapes, []).append(number)
         return [np.array(group) for group in by_shape.values()] if len(by_shape) > 1 else []
 
     def _mixes(self, source: IndexedSource, rows: tuple[int, int]) -> bool:
@@ -84,7 +91,8 @@ class RowCheck:
 
     def _look_for_a_leak(self, batch: BatchRef, read: Any) -> None:
         """Try the smallest row beside a larger one, whenever a batch has new extremes."""
-        source, findings = batch.source, self.findings
+        source = batch.source
+        findings = self.findings
         sizes = source.lengths(batch.rows) if source.varies else _sizes(read, count(batch.rows))
         least, most = sizes.min(), sizes.max()
         if least == most or (findings.least <= least and most <= findings.most):
@@ -95,10 +103,11 @@ class RowCheck:
         shapes = [self._shapes(source, rows[n], _row(read, n)) for n in (large, sizes.argmin())]
         # Texts of several lengths may have equally many tokens, which says nothing of others.
         if shapes[0] != shapes[1] or least <= _CLEAR_PADDING * most:
-            findings.least, findings.most = min(findings.least, least), max(findings.most, most)
+            findings.least = min(findings.least, least)
+            findings.most = max(findings.most, most)
         if shapes[0] != shapes[1]:
             # To find a leak where there is none costs only time.
-            is_exact = self._pipeline.streams is None and self.tolerance() < 0.01
+            is_exact = self.pipeline.streams is None and self.tolerance() < 0.01
             if self._differs(source, pair, _FLOAT32_ROUNDING if is_exact else self.tolerance()):
                 findings.leaks = True
             elif least <= _CLEAR_PADDING * most:
@@ -106,7 +115,7 @@ class RowCheck:
 
     def _shapes(self, source: IndexedSource, row: int, read: Any = None) -> object:
         """The shapes of a row that is prepared alone. A row that fails is like no other."""
-        prepare = None if source.is_prepared else self._pipeline.prepare
+        prepare = None if source.is_prepared else self.pipeline.prepare
         if not source.varies and (prepare is None or source.is_prepared):
             return None
         with probe_context(), suppress(Exception):
@@ -119,7 +128,7 @@ class RowCheck:
         """Whether the last row's output is another alone. Not if the model samples, or raises."""
 
         def last_rows(again: bool) -> list[tuple[Any, Any]]:
-            together, alone = (self._run(source, picked, again) for picked in (rows, rows[-1:]))
+            together, alone = (self.run(source, picked, again) for picked in (rows, rows[-1:]))
             return list(_last_rows(together, alone, len(rows)))
 
         with probe_context(), suppress(Exception):
@@ -129,16 +138,6 @@ class RowCheck:
             before = digest(rng.state())
             return agree(pairs, last_rows(again=True), 0) and digest(rng.state()) == before
         return False
-
-
-@dataclass
-class Findings:
-    """What the checks have shown so far. `None` is not known yet. A `Predictor` keeps it."""
-
-    mixes_rows: bool | None = None
-    leaks: bool | None = None
-    least: float = math.inf  # The sizes of rows between which no leak was found.
-    most: float = 0
 
 
 def _row(read: Any, number: Any) -> list[Any] | None:

@@ -1,7 +1,10 @@
 """How far a candidate's output is from the original's, and whether that is near enough."""
 
+import functools
+import math
 import numbers
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -24,28 +27,24 @@ class Disagreement(ValueError):
 
 def check(expected: Any, found: Any, tolerance: Tolerance = None) -> float:
     """Return the largest error of a row, or raise if the outputs do not agree."""
-    if not callable(tolerance) and len(tree.leaves(expected)) != len(tree.leaves(found)):
-        raise Disagreement("The output has another number of values than the original's.")
-    if tolerance is None:
-        tree.map_with_path(_compare, expected, found)
-    elif callable(tolerance):
+    if callable(tolerance):
+        error = None
+        with suppress(ValueError, TypeError, LookupError):  # It may accept other entities or boxes.
+            error = largest_error(expected, found)
         if not tolerance(expected, found):
-            raise Disagreement(
-                "The tolerance function refused it.", _error_if_alike(expected, found)
-            )
-        return _error_if_alike(expected, found) or 0.0
-    else:
-        tree.map_with_path(_compare_all_but_floats, expected, found)
-    error = largest_error(expected, found)
-    if tolerance is not None and not error <= tolerance:
-        raise Disagreement(f"A row moves by {error:.2g}, beyond {tolerance:.2g}.", error)
-    return error
+            raise Disagreement("The tolerance function refused it.", error)
+        return error or 0.0
+    tree.map_with_path(
+        functools.partial(_compare, skips_floats=tolerance is not None), expected, found
+    )
+    return check_floats(expected, found, math.inf if tolerance is None else tolerance)
 
 
-def check_roughly(expected: Any, found: Any, limit: float) -> None:
-    """Raise if floats move by more than `limit`. Labels may differ, as rounding can flip one."""
+def check_floats(expected: Any, found: Any, limit: float) -> float:
+    """Return the largest error of a row, or raise if it is beyond `limit`. Labels may differ."""
     if not (error := largest_error(expected, found)) <= limit:
-        raise Disagreement(f"A row moves by {error:.2g}.", error)
+        raise Disagreement(f"A row moves by {error:.2g}, beyond {limit:.2g}.", error)
+    return error
 
 
 def largest_error(expected: Any, found: Any) -> float:
@@ -76,13 +75,6 @@ def largest_error(expected: Any, found: Any) -> float:
     return max(errors)
 
 
-def _error_if_alike(expected: Any, found: Any) -> float | None:
-    try:
-        return largest_error(expected, found)
-    except (ValueError, TypeError, LookupError):  # A function may accept other entities or boxes.
-        return None
-
-
 def _norms(old: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
     """Return the norm of each row and of its difference, which is infinite if a NaN moved."""
     precise = torch.complex128 if old.is_complex() else torch.float64
@@ -99,6 +91,8 @@ def _worst(sizes: Tensor, differences: Tensor) -> float:
 
 
 def _as_tensor(leaf: Any) -> Tensor | None:
+    if isinstance(leaf, float | np.floating):
+        return torch.tensor(float(leaf))
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
         return torch.tensor(leaf.copy())
     return leaf if isinstance(leaf, Tensor) else None
@@ -108,22 +102,13 @@ def _is_inexact(values: Tensor) -> bool:
     return values.is_floating_point() or values.is_complex()
 
 
-def _compare_all_but_floats(path: Path, expected: Any, found: Any) -> None:
-    values = _as_tensor(expected)
-    if not isinstance(expected, float | np.floating) and (
-        values is None or not _is_inexact(values)
-    ):
-        _compare(path, expected, found)
-
-
-def _compare(path: Path, expected: Any, found: Any) -> None:
+def _compare(path: Path, expected: Any, found: Any, skips_floats: bool) -> None:
     def message(detail: str) -> str:
         return f"output{path} differs from the original's. {' '.join(detail.split())}"
 
-    if isinstance(expected, float | np.floating):
-        expected = torch.tensor(float(expected))
-        found = torch.tensor(float(found))
     if (values := _as_tensor(expected)) is not None:
+        if skips_floats and _is_inexact(values):
+            return
         relative, absolute = _tolerances(values)
         torch.testing.assert_close(
             _as_tensor(found), values, rtol=relative, atol=absolute, equal_nan=True, msg=message

@@ -33,7 +33,7 @@ class Converted:
     def __init__(
         self,
         module: nn.Module,
-        half: str | None,
+        half: torch.dtype | None,
         agree: Callable[[Any, Any], object],
         exports: Exports,
     ) -> None:

@@ -13,10 +13,9 @@ from torch import Tensor
 
 from torchferry._base.extras import require
 from torchferry._optimize.openvino_ops import add_domain_checks, check_program, in_domain, is_finite
-from torchferry._optimize.steps import BFLOAT16, FLOAT16
 
-_HINTS = {None: "f32", BFLOAT16: "bf16", FLOAT16: "f16"}
-_CAPABILITIES = {BFLOAT16: "BF16", FLOAT16: "FP16"}
+_HINTS = {None: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
+_CAPABILITIES = {torch.bfloat16: "BF16", torch.float16: "FP16"}
 
 
 class Unsupported(Exception):
@@ -45,14 +44,14 @@ def _core() -> Any:
     return load().Core()
 
 
-def supports(half: str) -> bool:
+def supports(half: torch.dtype) -> bool:
     return _CAPABILITIES[half] in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
 class OpenVinoGraph:
     """Any number of threads may call it. Each takes an idle request, or makes one."""
 
-    def __init__(self, program: torch.export.ExportedProgram, half: str | None) -> None:
+    def __init__(self, program: torch.export.ExportedProgram, half: torch.dtype | None) -> None:
         check_program(program)
         model = _convert(program)
         # An input that the model ignores has been dropped.

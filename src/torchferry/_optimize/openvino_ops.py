@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
+from torchferry._base.torch_private import works_in_place
 from torchferry._convert.arrays import Array
 
 # Operations by their ATen names. The tests compare each of them with torch on extreme values.
@@ -109,8 +110,7 @@ def _agrees(node: fx.Node) -> bool:
 
 def _changes_an_alias(node: Any) -> bool:
     """Whether this operation works in place on a tensor that may share its memory with another."""
-    schema = getattr(node.target, "_schema", None)
-    if schema is None or not schema.is_mutable:
+    if not works_in_place(node):
         return False
     return any(_name(other) in VIEWS | CASTS for other in (node.args[0], *node.args[0].users))
 

@@ -15,24 +15,23 @@ from torchferry import tree
 from torchferry._base import torch_private
 from torchferry._base.pickling import public_call
 from torchferry._convert.devices import is_out_of_memory
-from torchferry._model.copying import frozen_copy
-from torchferry._model.optimized import Optimization
-from torchferry._model.probe import is_measuring
-from torchferry._optimize import agreement
-from torchferry._optimize.compiled import Compiled
-from torchferry._optimize.converted import Converted, Exports, export_lock
-from torchferry._optimize.openvino_graph import Unsupported
-from torchferry._optimize.snapshot import Snapshot, hash_weights
-from torchferry._optimize.steps import (
-    ALL,
+from torchferry._model.modes import frozen_copy
+from torchferry._model.optimized import (
+    ALL_STEPS,
     CHANNELS_LAST,
     COMPILE,
     CUDA_GRAPHS,
     HALF_DTYPES,
     OPENVINO,
+    Optimization,
     Steps,
-    half_of,
 )
+from torchferry._model.probe import is_measuring
+from torchferry._optimize import agreement
+from torchferry._optimize.compiled import Compiled
+from torchferry._optimize.converted import Converted, Exports, export_lock
+from torchferry._optimize.openvino_graph import Unsupported
+from torchferry._optimize.snapshot import Snapshot
 
 _CAST_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _MAX_REBUILDS = 2
@@ -44,7 +43,6 @@ class _Built(NamedTuple):
 
     function: Callable[..., Any]
     snapshot: Snapshot
-    weights_hash: bytes
 
 
 class Runner(Optimization):
@@ -56,7 +54,7 @@ class Runner(Optimization):
 
     def __init__(self, module: nn.Module, steps: Steps, limit: float = 0.0) -> None:
         self.module = module
-        self.steps = tuple(step for step in steps if step in ALL)  # Stored ones may be gone.
+        self.steps = tuple(step for step in steps if step in ALL_STEPS)  # Stored ones may be gone.
         self.is_strict = False
         self.exports = Exports()
         self._limit = limit
@@ -66,17 +64,9 @@ class Runner(Optimization):
         self._thread = threading.get_ident()
         self._lock = threading.Lock()
 
-    @property
-    def precision(self) -> Steps:
-        return tuple(step for step in self.steps if step in HALF_DTYPES)
-
-    @property
-    def reuses_memory(self) -> bool:
-        return OPENVINO in self.steps
-
     def check_weights(self) -> None:
         if (built := self._built) is not None:
-            self._weights_differ = hash_weights(built.snapshot.weights) != built.weights_hash
+            self._weights_differ = not built.snapshot.has_same_values()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.is_strict:
@@ -165,20 +155,20 @@ class Runner(Optimization):
                     watches_attributes = OPENVINO in self.steps or bool(self.precision)
                     function = self._apply_steps()
                     snapshot = Snapshot(self.module, attributes=watches_attributes)
-                    self._built = _Built(function, snapshot, hash_weights(snapshot.weights))
+                    self._built = _Built(function, snapshot)
             return self._built
 
     def _apply_steps(self) -> Callable[..., Any]:
-        half = half_of(self.steps)
+        half = HALF_DTYPES[self.precision[0]] if self.precision else None
         if OPENVINO in self.steps:
-            roughly = functools.partial(agreement.check_roughly, limit=self._limit)
+            roughly = functools.partial(agreement.check_floats, limit=self._limit)
             return Converted(self.module, half, roughly if half else agreement.check, self.exports)
-        module = _with_cast_weights(self.module, HALF_DTYPES[half]) if half else self.module
+        module = _with_cast_weights(self.module, half) if half else self.module
         fast = Compiled(module, CUDA_GRAPHS in self.steps) if COMPILE in self.steps else module
         if half is None:
             return fast
         device = torch_private.all_tensors(module)[0].device
-        return functools.partial(_autocast, fast, device.type, HALF_DTYPES[half])
+        return functools.partial(_autocast, fast, device.type, half)
 
     def _rebuild_if_only_settings_changed(self) -> None:
         """Drop OpenVINO's graphs after a change of settings, such as `save_pretrained` makes."""

@@ -1,6 +1,5 @@
 """`Snapshot`: whether a module is still what a graph or a copy was made from."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -20,8 +19,9 @@ class Snapshot:
             containers += [container for layer in layers for container in _containers_of(layer)]
         self._containers = list({id(container): container for container in containers}.values())
         self._copies = [list(x) if isinstance(x, list) else dict(x) for x in self._containers]
-        self.weights = torch_private.all_tensors(module)
-        self._versions = _versions(self.weights)
+        self._weights = torch_private.all_tensors(module)
+        self._versions = _versions(self._weights)
+        self._hash = _hash(self._weights)
 
     def holds(self) -> bool:
         """Whether nothing has changed. Containers compare by identity in C, so this is quick."""
@@ -31,7 +31,11 @@ class Snapshot:
             return False
 
     def has_same_versions(self) -> bool:
-        return _versions(self.weights) == self._versions
+        return _versions(self._weights) == self._versions
+
+    def has_same_values(self) -> bool:
+        """Hash the weights, which shows a write that no version counts, as through `.data`."""
+        return _hash(self._weights) == self._hash
 
 
 def _versions(weights: list[Tensor]) -> list[tuple[int, int]]:
@@ -53,8 +57,7 @@ def _containers_of(layer: nn.Module) -> list[Any]:
     return found
 
 
-def hash_weights(weights: Iterable[Tensor]) -> bytes:
-    """Hash the tensors' bytes, which shows a write that no version counts, as through `.data`."""
+def _hash(weights: list[Tensor]) -> bytes:
     hasher = xxhash.xxh3_128()
     for weight in weights:
         values = weight.detach().to_dense().cpu()

@@ -6,9 +6,8 @@ from typing import Any
 from torch import nn
 
 from torchferry._base.pickling import public_call
-from torchferry._model.optimized import Wrapper
+from torchferry._model.optimized import Steps, Wrapper
 from torchferry._optimize.runner import Runner
-from torchferry._optimize.steps import Steps
 
 
 class Optimized(Wrapper):

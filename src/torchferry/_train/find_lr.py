@@ -26,7 +26,7 @@ from torchferry._train.parts import Parts
 from torchferry._train.rollback import rolled_back
 from torchferry._train.state import State, run_of
 from torchferry._train.supervised import Augment, Loss
-from torchferry.plot._range_test import range_test
+from torchferry.plot._curves import range_test
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

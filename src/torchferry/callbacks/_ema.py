@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from torchferry._model.copying import frozen_copy
-from torchferry._model.modes import restore_modes, set_mode
+from torchferry._model.modes import frozen_copy, restore_modes, set_mode
 from torchferry._train.frozen import fill_state, left_out, split_state
 from torchferry._train.hooks import BuiltIn
 from torchferry._train.state import State, run_of

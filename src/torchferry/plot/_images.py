@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from torchferry import tree
-from torchferry._base.array_like import ArrayLike
 from torchferry._base.options import check_callable, check_integer
 from torchferry._batch.collate import unbatch
+from torchferry._convert.arrays import is_image
 from torchferry._convert.tensors import to_numpy
-from torchferry._convert.values import is_values
+from torchferry._convert.values import ArrayLike, is_values
 from torchferry.plot import _figures, _pixels
 
 if TYPE_CHECKING:
@@ -140,7 +140,7 @@ def _image_first(pictures: list[Any]) -> list[Any]:
 
 
 def _is_picture(leaf: object) -> bool:
-    return getattr(leaf, "ndim", 0) >= 2 or _pixels.is_pil_image(leaf)
+    return getattr(leaf, "ndim", 0) >= 2 or is_image(leaf)
 
 
 def _looks_like_mask(leaf: object, size: tuple[int, ...]) -> bool:

@@ -1,18 +1,14 @@
 """Conversion of images and masks to pixels that `imshow` draws without clipping."""
 
 import colorsys
-from typing import TYPE_CHECKING, TypeGuard
 
 import numpy as np
 from torch import Tensor
 
-from torchferry._base.array_like import ArrayLike
-from torchferry._convert.arrays import Array
+from torchferry._convert.arrays import Array, is_image
 from torchferry._convert.subclasses import Mask
 from torchferry._convert.tensors import to_numpy
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
+from torchferry._convert.values import ArrayLike
 
 _CHANNELS = (1, 3, 4)
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
@@ -23,13 +19,9 @@ def is_mask(value: object) -> bool:
     return isinstance(value, Mask)
 
 
-def is_pil_image(value: object) -> "TypeGuard[Image]":
-    return hasattr(value, "getbands")
-
-
 def read(image: ArrayLike) -> Array:
     """Return an array of shape (height, width) or (height, width, 3 or 4)."""
-    if is_pil_image(image) and image.mode not in ("1", "L", "I", "I;16", "F", "RGB"):
+    if is_image(image) and image.mode not in ("1", "L", "I", "I;16", "F", "RGB"):
         image = image.convert("RGBA")  # A palette or CMYK image from PIL.
     pixels: Array = np.asanyarray(to_numpy(image))
     if pixels.dtype.kind not in "biuf":

@@ -13,16 +13,15 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from torchferry import tree
-from torchferry._base.torch_private import run_plainly
+from torchferry._base.torch_private import attribute_getters, run_plainly
 from torchferry._convert import arrays, subclasses
 from torchferry._convert.tensors import tensor, to_tensor
-from torchferry.typed import _rules
-from torchferry.typed._rules import SHORTCUTS, TYPING_ARGUMENTS, Meta, propagate
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -40,12 +39,26 @@ __all__ = [
 ]
 
 _T = TypeVar("_T", bound="TensorBase")
+_Meta = dict[str, Any]
+
+# How many leading arguments pass their type to the result, where it is not all of them.
+_TYPING_ARGUMENTS: dict[Callable[..., Any], int] = {
+    # These hand out gradients, or tensors that exist already.
+    **dict.fromkeys([*attribute_getters(), torch.autograd.grad], 0),
+    # These take only positions, a shape or a dtype from the other arguments.
+    **dict.fromkeys([Tensor.__getitem__, Tensor.index_select, torch.index_select], 1),
+    **dict.fromkeys([Tensor.gather, torch.gather, Tensor.to, Tensor.type_as], 1),
+    **dict.fromkeys([Tensor.view_as, Tensor.reshape_as, Tensor.expand_as], 1),
+}
+_CLASSES: set[type] = set()
+_ORDINARY_CLASSES: set[type] = set()  # Those with no `__torch_function__` of their own.
+_SIMPLE_OPERANDS = {int, float, slice, tuple, Tensor}
 
 
 def _register(cls: type) -> None:
-    _rules.CLASSES.add(cls)  # A set is quicker to ask than `isinstance`, at every operation.
+    _CLASSES.add(cls)  # A set is quicker to ask than `isinstance`, at every operation.
     if inspect.getattr_static(cls, "__torch_function__") is vars(TensorBase)["__torch_function__"]:
-        _rules.ORDINARY_CLASSES.add(cls)
+        _ORDINARY_CLASSES.add(cls)
     torch.serialization.add_safe_globals([cls])  # Or `torch.load` would reject its files.
 
 
@@ -79,7 +92,7 @@ class TensorBase(Tensor, subclasses.Typed):
         _register(cls)
 
     @functools.cached_property
-    def meta(self) -> Meta:
+    def meta(self) -> _Meta:
         """The metadata. Each tensor has a dict of its own, but shares the values in it."""
         return {}
 
@@ -100,17 +113,17 @@ class TensorBase(Tensor, subclasses.Typed):
 
         if kwargs:
             if kwargs.get("out") is not None:
-                _rules.retype_out(args, **kwargs)
+                _retype_out(args, **kwargs)
                 return result
             args = (*args, *kwargs.values())
-        if func in TYPING_ARGUMENTS:
-            args = args[: TYPING_ARGUMENTS[func]]
+        if func in _TYPING_ARGUMENTS:
+            args = args[: _TYPING_ARGUMENTS[func]]
         if type(result) is Tensor:
-            propagate(args, result)
+            _propagate(args, result)
         elif isinstance(result, (tuple, list)) and result and isinstance(result[0], Tensor):
             for output in result:
                 if type(output) is Tensor:
-                    propagate(args, output)
+                    _propagate(args, output)
         return result
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -193,13 +206,13 @@ def plain(data: Any) -> Any:
     return tree.map(arrays.plain, data)
 
 
-def _retyped(values: Tensor, cls: type[_T], meta: Meta) -> _T:
+def _retyped(values: Tensor, cls: type[_T], meta: _Meta) -> _T:
     typed = values.as_subclass(cls)
     typed.meta = meta
     return typed
 
 
-def _rebuild(cls: type[_T], values: Tensor, requires_grad: bool, attributes: Meta) -> _T:
+def _rebuild(cls: type[_T], values: Tensor, requires_grad: bool, attributes: _Meta) -> _T:
     """Unpickle. Saved files call this by name, so its name and arguments must stay."""
     if not (isinstance(cls, type) and issubclass(cls, TensorBase) and type(values) is Tensor):
         raise TypeError(f"Cannot rebuild a typed tensor as {cls!r} from {type(values).__name__}.")
@@ -210,11 +223,121 @@ def _rebuild(cls: type[_T], values: Tensor, requires_grad: bool, attributes: Met
     return typed
 
 
-for _name, _shortcut in SHORTCUTS.items():
-    # pickle finds a method by these names.
-    _shortcut.__module__ = __name__
-    _shortcut.__qualname__ = f"TensorBase.{_name}"
-    _shortcut.__name__ = _name
-    setattr(TensorBase, _name, _shortcut)
+def _propagate(inputs: Sequence[Any], output: Any) -> None:
+    """Give a plain output, in place, the class and metadata that follow from the inputs."""
+    kind: Any = None
+    shared: _Meta = {}
+    mixed = False
+    for argument in inputs:
+        joined = type(argument) is list or type(argument) is tuple
+        for value in argument if joined else (argument,):
+            cls = type(value)
+            if cls is kind:
+                shared = _shared_meta(shared, value.meta)
+            elif cls in _CLASSES:
+                if kind is None:
+                    kind = cls
+                    shared = value.meta
+                    continue
+                if issubclass(cls, kind):
+                    kind = cls
+                elif not issubclass(kind, cls):
+                    return
+                shared = _shared_meta(shared, value.meta)
+            elif value is output or cls is nn.Parameter:
+                return  # A tensor that was only handed back, as by `add_`, is still the caller's.
+            elif joined and cls is Tensor:
+                mixed = True  # A plain sample has no metadata to share.
+    if kind is not None:
+        # `as_subclass` would cost as much as a small operation, and turn a leaf into a view.
+        output.__class__ = kind
+        output.meta = {} if mixed else shared.copy()
+
+
+def _retype_out(args: Sequence[Any], /, out: Any, **kwargs: Any) -> None:
+    """Retype a typed `out=`. DataLoader workers stack into one that they made from sample 0."""
+    model = torch.empty(0)
+    _propagate([*args, *kwargs.values()], model)
+    for output in tree.leaves(out):
+        if type(output) in _CLASSES:
+            vars(output).pop("meta", None)
+            output.__class__ = type(model)
+            vars(output).update(vars(model))
+
+
+def _shared_meta(first: _Meta, second: _Meta) -> _Meta:
+    """Return the entries that two dicts of metadata share."""
+    for key, value in first.items():
+        if key not in second or second[key] is not value:
+            return {k: v for k, v in first.items() if k in second and _same(v, second[k])}
+    return first
+
+
+def _same(a: object, b: object) -> bool:
+    """Compare two values of metadata, for which `==` may not give a truth value."""
+    if a is b:
+        return True
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a.device == b.device and not a.is_meta and torch.equal(a, b)
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return np.array_equal(a, b)
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple) and type(a) is type(b):
+        return len(a) == len(b) and all(map(_same, a, b))
+    try:
+        equal = a == b
+    except (RuntimeError, TypeError, ValueError):  # An object that holds arrays, say.
+        return False
+    return isinstance(equal, bool | np.bool_) and bool(equal)
+
+
+# Fast paths for common methods: `__torch_function__` alone outweighs a tiny operation.
+
+
+def _of_one_tensor(operator: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or type(self) not in _ORDINARY_CLASSES:
+            return operator(self, *args, **kwargs)
+        result = run_plainly(operator, (), (self, *args), kwargs)
+        if type(result) is Tensor:
+            result.__class__ = type(self)
+            result.meta = self.meta.copy()  # type: ignore[attr-defined]
+        return result
+
+    return method
+
+
+def _of_two_operands(operator: Callable[..., Any]) -> Callable[..., Any]:
+    both_propagate = operator not in _TYPING_ARGUMENTS
+
+    def method(self: Any, other: Any) -> Any:
+        kind = type(other)
+        is_simple = kind in _SIMPLE_OPERANDS or kind is type(self)
+        if is_dynamo_compiling() or not is_simple or type(self) not in _ORDINARY_CLASSES:
+            return operator(self, other)
+        result = run_plainly(operator, (), (self, other), {})
+        if type(result) is Tensor:
+            shared = self.meta
+            if both_propagate and kind in _CLASSES:
+                shared = _shared_meta(shared, other.meta)
+            result.__class__ = type(self)
+            result.meta = shared.copy()  # type: ignore[attr-defined]
+        return result
+
+    return method
+
+
+def _add_shortcuts(make: Callable[..., Any], names: str) -> None:
+    for name in names.split():
+        method = make(getattr(Tensor, name))
+        method.__name__ = name
+        method.__qualname__ = f"TensorBase.{name}"  # pickle finds a method by this name.
+        setattr(TensorBase, name, method)
+
+
+_add_shortcuts(_of_one_tensor, "view reshape flatten permute transpose squeeze unsqueeze")
+_add_shortcuts(_of_one_tensor, "sum mean argmax clone float long")
+_add_shortcuts(_of_two_operands, "__getitem__ __add__ __sub__ __mul__ __truediv__")
 _register(TensorBase)
 torch.serialization.add_safe_globals([_rebuild])

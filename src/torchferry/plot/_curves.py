@@ -1,14 +1,17 @@
-"""Plots of training curves."""
+"""Plots of training curves: a run's history, and a learning rate range test."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from numbers import Real
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from torchferry._base.extras import require
 from torchferry.plot import _figures
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure, SubFigure
 
 _COLOURS = {"train": "C0", "valid": "C1"}
@@ -34,7 +37,7 @@ def history(
     """
     rows = _rows(history)
     steps = _steps(rows)
-    panels = _curves(rows, steps)
+    panels = _panels(rows, steps)
     target, axes = _figures.grid(len(panels), 3, cell_size=(4, 3), figsize=figsize, figure=figure)
     ticker = require("matplotlib.ticker", "plot")
     for ax, (name, curves) in zip(axes, panels.items(), strict=True):
@@ -47,11 +50,40 @@ def history(
             ax.legend(frameon=False)
         ax.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True, min_n_ticks=1))
         ax.set_xlabel("step" if steps else "epoch")
-        ax.grid(alpha=0.3)
-        ax.spines[["top", "right"]].set_visible(False)
-        _figures.set_title(ax, name)
+        _finish(ax, name)
     axes[0].autoscale()
     return target
+
+
+def range_test(
+    lrs: Sequence[float],
+    losses: Sequence[float],
+    smooth: Sequence[float],
+    mark: float | None,
+    title: str,
+) -> "Figure":
+    """Draw each step's loss and their moving average against the rate, with `mark` as a line."""
+    figure = _figures.new_figure(6, 4)
+    ax = figure.add_subplot(xscale="log", xlabel="learning rate", ylabel="loss")
+    ax.plot(lrs, losses, ".", color="C0", alpha=0.35, label="each step")
+    ax.plot(lrs, smooth, color="C0", label="smoothed")
+    if mark is not None:
+        ax.axvline(mark, color="C1", linestyle="--", label="suggestion")
+    # A loss that has diverged would flatten the rest of the curve.
+    before_divergence = max(int(np.argmin(smooth)) + 1, len(losses) // 2)
+    low = min(losses)
+    high = max(losses[:before_divergence])
+    if low < high:
+        ax.set_ylim(low - 0.05 * (high - low), high + 0.4 * (high - low))
+    ax.legend(frameon=False)
+    _finish(ax, title)
+    return figure
+
+
+def _finish(ax: "Axes", title: str) -> None:
+    ax.grid(alpha=0.3)
+    ax.spines[["top", "right"]].set_visible(False)
+    _figures.set_title(ax, title)
 
 
 def _rows(history: object) -> list[Mapping[str, Any]]:
@@ -74,7 +106,7 @@ def _steps(rows: list[Mapping[str, Any]]) -> list[int]:
     return steps if all(before < after for before, after in pairwise(steps)) else []
 
 
-def _curves(
+def _panels(
     rows: list[Mapping[str, Any]], steps: list[int]
 ) -> dict[str, dict[str, dict[int, float]]]:
     """Regroup the values by metric, then by split, then by step or epoch."""
