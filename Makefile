@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS ?= importing moving predicting training fine_tuning checkpoints embedding sentiment photos parquet_tables reading reruns memory processes ranks optimized typed_tensors pools array_files
+BENCHMARKS ?= importing moving predicting training fine_tuning checkpoints embedding sentiment prompts photos parquet_tables reading reruns memory processes ranks optimized typed_tensors pools array_files
 PYTEST := -m pytest -n 2 --dist loadfile
 # Two test processes share the cores, and idle OpenMP threads would otherwise spin on them.
 TEST_ENV := OMP_WAIT_POLICY=PASSIVE

@@ -28,6 +28,8 @@ def main():
     texts, theirs = paragraphs(), SentenceTransformer(NAME, device="cpu")
     model, tokenizer = AutoModel.from_pretrained(NAME), AutoTokenizer.from_pretrained(NAME)
 
+    task = ferry.tasks.Embed(NAME, long="cut")  # As the peers do.
+
     def tokenize(batch):
         return tokenizer(batch, padding=True, truncation=True, max_length=256, return_tensors="pt")
 
@@ -43,7 +45,8 @@ def main():
         return result.numpy()
 
     rivals = {
-        OURS: lambda: ferry.predict(model, texts, prepare=tokenize, call=embed),
+        OURS: lambda: ferry.predict(task, texts),
+        "torchferry, own call": lambda: ferry.predict(model, texts, prepare=tokenize, call=embed),
         "SentenceTransformer.encode": lambda: theirs.encode(texts),
         "SentenceTransformer.encode, batches of 8": lambda: theirs.encode(texts, batch_size=8),
         "hand loop, sorted, 1,024 tokens": by_budget,

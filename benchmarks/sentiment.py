@@ -29,9 +29,11 @@ def compare(folder):
     pyarrow.csv.write_csv(pa.table({"id": range(ROWS), "text": texts}), source)
     pipe = partial(pipeline("sentiment-analysis", NAME, device="cpu"), truncation=True)
 
-    def ours():
+    classify = ferry.tasks.Classify(NAME)
+
+    def ours(model=classify):
         return ferry.predict_table(
-            pipe, ferry.read.table(source), inputs="text", out=out
+            model, ferry.read.table(source), inputs="text", out=out
         ).to_arrow()
 
     def by_pipeline(batch_size):
@@ -52,7 +54,8 @@ def compare(folder):
         return pyarrow.parquet.read_table(out)
 
     pipelines = {f"pipeline, batches of {size}": partial(by_pipeline, size) for size in (1, 32)}
-    rivals = {OURS: ours, **pipelines, "datasets.map, batches of 32": by_map}
+    rivals = {OURS: ours, "torchferry, given the pipeline": partial(ours, pipe)}
+    rivals |= {**pipelines, "datasets.map, batches of 32": by_map}
     times = race(rivals, agree=agree, rounds=2)
     report(f"Sentiment of {ROWS} paragraphs", times, {fastest(times, *pipelines): 0.75})
 

@@ -2,8 +2,6 @@
 
 import argparse
 
-from transformers import pipeline
-
 import torchferry as ferry
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -13,8 +11,7 @@ parser.add_argument("--out", default="runs/entities.jsonl")
 parser.add_argument("--model", default="dslim/bert-base-NER")
 args = parser.parse_args()
 
-# With a stride, a text that is too long for the model is read in overlapping windows.
-find = pipeline("ner", args.model, aggregation_strategy="first", stride=16)
+find = ferry.tasks.Entities(args.model)
 texts = ferry.read.table(args.texts)
 ferry.predict_table(
     find, texts, inputs=args.column, out=args.out, resume=True, max_errors=10, device="auto"

@@ -1,9 +1,6 @@
 """Add a sentiment label and its score to each row of a table of reviews."""
 
 import argparse
-from functools import partial
-
-from transformers import pipeline
 
 import torchferry as ferry
 
@@ -14,7 +11,7 @@ parser.add_argument("--out", default="runs/sentiment.parquet")
 parser.add_argument("--model", default="distilbert/distilbert-base-uncased-finetuned-sst-2-english")
 args = parser.parse_args()
 
-classify = partial(pipeline("sentiment-analysis", args.model), truncation=True)
+classify = ferry.tasks.Classify(args.model)
 reviews = ferry.read.table(args.reviews)
 ferry.predict_table(
     classify, reviews, inputs=args.column, out=args.out, resume=True, max_errors=10, device="auto"

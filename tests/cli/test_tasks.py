@@ -1,6 +1,7 @@
 """Hugging Face models by the command: tiny random ones in local folders."""
 
 import json
+import re
 import shlex
 from pathlib import Path
 
@@ -112,6 +113,15 @@ def test_embed_and_rerank(predict):
     predict(f"{ON_TEXT} --inputs id --task rerank --overwrite")
     pairs = list(zip(TEXTS, ["007", "008", "009"], strict=True))
     assert_same_rows(result(), {"score": st.CrossEncoder("model").predict(pairs)})
+
+
+@pytest.mark.slow
+def test_the_libraries_reports_and_advice_are_not_shown(python):
+    tiny.bert(MODEL, hf.BertForMaskedLM)  # Loaded to embed, it has a head too many and no pooler.
+    Path("in.csv").write_text("text\n" + "a " * 600)
+    run = python(f"-m torchferry predict {EMBED}")
+    assert run.stdout == ""
+    assert re.fullmatch(r"Wrote out.parquet: .* 1 row took several windows.\n", run.stderr)
 
 
 def test_images_from_a_folder_or_a_column(predict):

@@ -267,9 +267,11 @@ def test_sentiment_equals_the_pipelines(run_on_files):
     assert table["id"].tolist() == IDS
     good = without_failed_row(table, TEXTS.index(None), "is missing")
     classify = pipeline("sentiment-analysis", MODEL, device="cpu")
-    expected = pd.DataFrame(classify(list(filter(None, TEXTS)), truncation=True))
-    assert good["label"].tolist() == expected["label"].tolist()
-    np.testing.assert_allclose(good["score"], expected["score"], atol=1e-5)
+    texts = list(filter(None, TEXTS))
+    expected = pd.DataFrame(classify(texts, truncation=True))
+    fits = [len(classify.tokenizer.tokenize(text, verbose=False)) <= 30 for text in texts]
+    assert good["label"][fits].tolist() == expected["label"][fits].tolist()
+    assert np.isclose(good["score"], expected["score"], rtol=0, atol=1e-5).tolist() == fits
     assert good["score"].nunique() == len(good)
 
 
@@ -279,7 +281,7 @@ def test_entities_equal_the_pipelines(run_on_files):
     table = pd.read_json("runs/entities.jsonl", lines=True, dtype=False)
     assert table["id"].tolist() == IDS
     good = without_failed_row(table, TEXTS.index(None), "is missing")
-    find = pipeline("ner", MODEL, aggregation_strategy="first", stride=16, device="cpu")
+    find = pipeline("ner", MODEL, aggregation_strategy="first", stride=4, device="cpu")
     for entities, text in zip(good["output"], filter(None, TEXTS), strict=True):
         assert entities == [pytest.approx(entity, abs=1e-4) for entity in find(text)]
     # Some lie beyond the 32 tokens that the model takes at once.

@@ -99,12 +99,21 @@ def test_the_window_is_found_if_the_tokenizer_states_none(tmp_path):
     assert classify.counts == {"took several windows": 2}
 
 
-def test_a_small_job_runs_few_more_tokens_than_its_rows_have(tmp_path):
-    classify, tokens = tasks.Classify(tiny.bert(tmp_path)), []
-    embeddings = classify.module.get_input_embeddings()
-    embeddings.register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].numel()))
-    ferry.predict(classify, [text(400), text(100), "a", "b"])
-    assert 502 < sum(tokens) <= 1.3 * 510
+@pytest.mark.parametrize("task", ["Classify", "Entities", "their own pipeline"])
+def test_a_small_job_runs_few_more_tokens_than_the_pipeline(tmp_path, task):
+    texts, tokens = [text(400), text(100), "a", "b"], []
+    find = hf.pipeline("ner", tiny.tagger(tmp_path), aggregation_strategy="first", stride=4)
+    model = tasks.Entities(find) if task == "Entities" else find
+    if task == "Classify":  # No pipeline classifies a long text whole.
+        model = tasks.Classify(tiny.bert(tmp_path))
+    for network in {find.model, getattr(model, "module", find.model)}:
+        embeddings = network.get_input_embeddings()
+        embeddings.register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].numel()))
+    find(texts)
+    plain = sum(tokens)
+    tokens.clear()
+    ferry.predict_table(model, pa.table({"text": texts}), out=tmp_path / "out.jsonl", resume=True)
+    assert 502 < sum(tokens) <= 1.3 * plain
 
 
 @pytest.mark.parametrize("options", [{}, {"multi_label": True, "hypothesis_template": "a {} b"}])

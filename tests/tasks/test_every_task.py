@@ -37,9 +37,23 @@ def test_batches_do_not_change_a_result(job, options):
 
 def test_a_task_can_be_called(job):
     task, rows, wanted = job
+    task.module.train()
     assert_same_rows(task(rows), wanted)
+    assert task.module.training
+    task.module.eval()
     with pytest.raises(TypeError, match="list or a column"):
         task("a b")
+
+
+def test_long_rows_and_cut_answers_are_counted(job):
+    task, rows, wanted = job
+    task.counts.clear()
+    ferry.predict(task, rows)
+    if isinstance(task, tasks.Generate):
+        assert task.counts == {"ran out of tokens": wanted["truncated"].sum()} != {}
+    elif not isinstance(task, tasks.Choose | tasks.Extract):
+        # A query leaves no room for the text that just fits alone.
+        assert task.counts == {"took several windows": 1 + isinstance(task, tasks.Rerank)}
 
 
 def test_no_rows_give_the_same_columns(job):
@@ -150,6 +164,15 @@ def test_loading_takes_a_dtype_prints_nothing_and_leaves_no_trace(tmp_path, capf
     assert settings() == before and capfd.readouterr() == ("", "")
 
 
+@pytest.mark.parametrize(("is_native", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_a_cpu_without_bfloat16_computes_in_float32(tmp_path, monkeypatch, is_native, dtype):
+    owner = tiny.language_model()
+    folder = tiny.save(tmp_path, owner.model.bfloat16(), owner.tokenizer)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    monkeypatch.setattr("torchferry.tasks._loading.cpu_has", lambda _: is_native)
+    assert tasks.Generate(folder).module.dtype == dtype
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["Classify", "Embed", "Rerank", "Entities", "Choose"])
 def test_a_task_can_be_optimized(name, tmp_path):
@@ -166,7 +189,7 @@ def test_a_task_that_generates_cannot_be_optimized():
 
 
 RANKS = """
-import json, pickle, sys
+import pickle
 import torchferry as ferry
 
 for name, (task, rows) in pickle.load(open("jobs.pkl", "rb")).items():

@@ -51,6 +51,34 @@ def test_the_librarys_options_apply_to_each_row(options):
     assert tasks.Generate(owner, PROMPT, **options)(TEXTS)["output"] == wanted
 
 
+def test_padding_is_no_text_that_an_answer_could_repeat():
+    owner, options = tiny.language_model(), {"no_repeat_ngram_size": 2, "max_new_tokens": 2}
+    options["sequence_bias"] = [[[7], 100.0]]
+    owner.model.lm_head.register_forward_hook(lambda *call: call[2] + 200 * torch.eye(259)[0])
+    wanted = [greedy_answer(owner, prompt, **options)[0] for prompt in PROMPTS]
+    assert tasks.Generate(owner, PROMPT, **options)(TEXTS)["output"] == wanted
+
+
+def test_an_end_that_the_model_would_force_does_not_hide_a_cut():
+    owner = tiny.language_model("t5")
+    owner.model.generation_config.forced_eos_token_id = 2
+    assert tasks.Generate(owner, max_new_tokens=4, min_new_tokens=4)(["a"])["truncated"].all()
+
+
+def test_the_memory_of_a_batch_is_bounded_by_its_tokens(monkeypatch):
+    owner, token_bytes = language_model(), 2 * 2 * 8 * 4  # A key and a value in each layer.
+    monkeypatch.setattr("torchferry.tasks._generate._CPU_CACHE_BYTES", 500 * token_bytes)
+    shapes = []
+    hook = owner.model.register_forward_hook(
+        lambda *call: shapes.append(call[2].cache.layers[0].keys.shape)
+    )
+    texts = [tiny.text(words, seed) for words in (2, 100) for seed in range(8)]
+    with hook:
+        ferry.predict(tasks.Generate(owner, max_new_tokens=5), texts)
+    assert 400 < max(rows * tokens for rows, _, tokens, _ in shapes) <= 500
+    assert max(rows for rows, *_ in shapes) == 8
+
+
 def test_a_stop_string_ends_an_answer():
     owner = language_model()
     whole = tasks.Generate(owner, max_new_tokens=30)(TEXTS)["output"]
@@ -192,6 +220,8 @@ def test_a_null_or_a_prompt_that_does_not_fit_fails_its_row(library):
         (lambda m: tasks.Generate(m, max_new_token=3), "Did you mean max_new_tokens"),
         (lambda m: tasks.Generate(m, temperature=-1), "0 or more"),
         (lambda m: tasks.Generate(m, num_beams=2), "no option 'num_beams'"),
+        (lambda m: tasks.Generate(m, max_time=2), "no option 'max_time'"),
+        (lambda m: tasks.Choose(m, None, ["a", "b"], dtype="float16"), "no option 'dtype'"),
         (lambda m: tasks.Choose(m, None, ["a", "a"]), "tell apart"),
         (lambda m: tasks.Choose(m, None, "ab"), "tell apart"),
         (lambda m: tasks.Extract(m, None, {"a": dict}), "The field 'a'"),

@@ -5,7 +5,8 @@ from argparse import Namespace
 from typing import Any
 
 from torchferry import tasks
-from torchferry.tasks._loading import TASKS, load, quietly, tasks_of
+from torchferry._base.extras import require
+from torchferry.tasks._loading import TASKS, load, tasks_of
 from torchferry.tasks._pretrained import check_pipeline_options
 
 _ALIASES = {"sentiment-analysis": "text-classification", "ner": "token-classification"}
@@ -20,17 +21,15 @@ _CLASSES = {
 
 def task_name(args: Namespace) -> str:
     """Return --task, or else the task that the model's configuration names."""
-    revision = args.option.get("revision")
-    with quietly() as hf:
-        pipelines = [*dict.fromkeys([*TASKS, *hf.pipelines.get_supported_tasks()])]
-        if args.task in ("embed", "rerank", *pipelines):
-            return str(args.task)
-        if args.task is not None:
-            known = ", ".join(pipelines)
-            raise ValueError(f"There is no task {args.task!r}. There are embed, rerank, {known}.")
-        found = tasks_of(args.model, revision, [t for t in pipelines if t not in _HEADLESS])
-        if hf.utils.has_file(args.model, "modules.json", revision):
-            return "rerank" if "text-classification" in found else "embed"
+    hf, revision = require("transformers", "tasks"), args.option.get("revision")
+    pipelines = [*dict.fromkeys([*TASKS, *hf.pipelines.get_supported_tasks()])]
+    if args.task in (known := ["embed", "rerank", *pipelines]):
+        return str(args.task)
+    if args.task is not None:
+        raise ValueError(f"There is no task {args.task!r}. There are {', '.join(known)}.")
+    found = tasks_of(args.model, revision, [task for task in pipelines if task not in _HEADLESS])
+    if hf.utils.has_file(args.model, "modules.json", revision):
+        return "rerank" if "text-classification" in found else "embed"
     if not found:
         raise ValueError(f"{args.model!r} does not tell what it is for. Pass --task.")
     return found[0]
@@ -51,7 +50,7 @@ def load_task(args: Namespace, is_plain: bool) -> Any:
     if "choices" in options:
         options["candidate_labels"] = options.pop("choices")
         task = "zero-shot-classification" if task == "text-classification" else task
-    pipeline = load(name, options, task, as_saved=is_plain)
+    pipeline = load(name, options, task, is_plain=is_plain)
     if not is_plain and task.endswith("classification") and task != "video-classification":
         return tasks.Classify(pipeline, **options)
     check_pipeline_options(options, pipeline, ["batch_size"])

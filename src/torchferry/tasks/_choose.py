@@ -29,10 +29,10 @@ class Choose(LanguageTask):
         system: str | None = None,
         **options: Any,
     ) -> None:
-        check_options(options, Choose, ["dtype", "revision", "max_length", "eos_token_id"])
         self._choices = [] if isinstance(choices, str) else list(choices)
         arguments = {"prompt": prompt, "choices": self._choices, "system": system}
         super().__init__(model, arguments, options)
+        check_options(options, Choose, ["eos_token_id"])
         self._answers = [self._answer(choice) for choice in self._choices]
         is_unknown = any(self.tokenizer.unk_token_id in answer for answer in self._answers)
         if is_unknown or not 1 < len({*map(tuple, self._answers)}) == len(self._answers):
@@ -88,7 +88,7 @@ class Choose(LanguageTask):
             self._tensor([[token for _, token in nodes]]),
             attention_mask=is_hidden[None, None].to(dtype) * torch.finfo(dtype).min,
             position_ids=self._tensor(start - 1 + sees.sum(1))[None],
-            cache=self._cache(states),
+            cache=self._cache_class(states),
             logits_to_keep=self._tensor(kept),
         ).logits[0]
 
@@ -113,7 +113,7 @@ class Choose(LanguageTask):
         log_p = logits.float().log_softmax(1)
         ended = log_p[:, self._ends][self._tensor([path[-1] for path in paths])].logsumexp(1)
         places, mask = self._padded([path[:-1] for path in paths])
-        return ended + log_p[places, self._padded(answers)[0]].where(mask.bool(), 0).sum(1)
+        return ended + log_p[places * mask, self._padded(answers)[0]].where(mask.bool(), 0).sum(1)
 
 
 def _grow(nodes: _Tree, parent: int, tokens: Tokens) -> list[int]:

@@ -65,12 +65,11 @@ class Classify(PipelineTask):
     def _prepare(self, rows: list[Any]) -> tuple[Call, list[list[int]]]:
         """Return the call on all windows, and for each row the weights of its windows."""
         windows = [self._windows(row) for row in rows]
-        keywords: dict[str, Any] = (
-            {"candidate_labels": self._labels}
-            if self._labels
-            else {"top_k": self.module.config.num_labels}
-        )
-        keywords |= {} if self._takes_files else {"truncation": True}
+        keywords: dict[str, Any] = {} if self._takes_files else {"truncation": True}
+        if self._labels:
+            keywords["candidate_labels"] = self._labels
+        else:
+            keywords["top_k"] = self.module.config.num_labels
         call = self._preprocess([x for row in windows for x, _ in row], len(rows), **keywords)
         return call, [[weight for _, weight in row] for row in windows]
 
@@ -90,8 +89,8 @@ class Classify(PipelineTask):
         return [(self._row(texts if texts[1:] else texts[0]), tokens) for texts, tokens in windows]
 
     def _run(self, prepared: tuple[Call, list[list[int]]]) -> dict[str, Any]:
-        call, rows = prepared
-        results = map(_ranked, self._finish(call))
+        (finish, _), rows = prepared
+        results = map(_ranked, finish())
         best = [_mean(results, weights)[: self._top_k] for weights in rows]
         self.counts[WINDOWED] += sum(len(weights) > 1 for weights in rows)
         labels = [[label for label, _ in row] for row in best]

@@ -15,6 +15,8 @@ from torchferry.tasks._pretrained import PretrainedTask, check_options
 from torchferry.tasks._rows import image_of, texts_of
 from torchferry.tasks._windows import WINDOWED, parse_long, split_into_windows
 
+_PICTURES_IN_A_BATCH = 32
+
 
 class _EncoderTask(PretrainedTask):
     """Runs an encoder on the windows of each row. `known` are its options, besides the prompt."""
@@ -74,6 +76,7 @@ class Embed(_EncoderTask):
         encoder = load(model, options, "embed")
         self._takes_files = "image" in encoder.modalities
         super().__init__(encoder, long, options, "normalize_embeddings", "truncate_dim")
+        self._fixed_size = _PICTURES_IN_A_BATCH if self._takes_files else None
 
     def _path(self, row: Any) -> Any:
         is_text = isinstance(row, str) and not str(mimetypes.guess_type(row)[0]).startswith("image")

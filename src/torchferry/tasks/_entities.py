@@ -28,6 +28,7 @@ class Entities(PipelineTask):
         return self._preprocess(texts, len(rows), aggregation_strategy=strategy, stride=stride)
 
     def _run(self, call: Call) -> dict[str, Any]:
-        entities = self._finish(call)
-        self.counts[WINDOWED] += sum(windows > 1 for windows in call.items)
+        finish, counts = call
+        entities = finish()
+        self.counts[WINDOWED] += sum(windows > 1 for windows in counts)
         return {"output": entities}

@@ -22,7 +22,6 @@ class Extract(Decoding):
     """Gives a column for each field. An answer that runs out of tokens fails its row.
 
     The model sees the prompt alone, so say there what the fields mean, and ask for JSON.
-
     `fields` maps names to `str`, `int`, `float`, `bool` or a list of choices, each of which may be
     null. Or it is the JSON Schema of an object, or a pydantic class. The rest is as for `Generate`.
     """
@@ -37,18 +36,16 @@ class Extract(Decoding):
         max_new_tokens: int = 256,
         **options: Any,
     ) -> None:
-        guidance = require("llguidance", "tasks")
+        matcher = require("llguidance", "tasks").LLMatcher
         self._schema = _schema_of(fields)
         arguments = {"prompt": prompt, "fields": self._schema, "system": system}
         super().__init__(model, arguments | {"max_new_tokens": max_new_tokens}, options)
         if self.tokenizer.unk_token_id in self.tokenizer.encode('{"', add_special_tokens=False):
             raise ValueError("This model has no tokens for JSON. Name a chat model.")
         size = max(self.module.config.get_text_config().vocab_size, len(self.tokenizer))
-        vocabulary = require("llguidance.hf", "tasks").from_tokenizer(
-            self.tokenizer, size, self._ends
-        )
-        grammar = guidance.LLMatcher.grammar_from_json_schema(self._schema, _LAYOUT)
-        self._matcher = guidance.LLMatcher(vocabulary, grammar, log_level=0)
+        convert = require("llguidance.hf", "tasks").from_tokenizer
+        grammar = matcher.grammar_from_json_schema(self._schema, _LAYOUT)
+        self._matcher = matcher(convert(self.tokenizer, size, self._ends), grammar, log_level=0)
         if self._matcher.is_error():
             raise ValueError(f"The schema cannot be enforced: {self._matcher.get_error():.300}")
 

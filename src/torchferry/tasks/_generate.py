@@ -11,13 +11,22 @@ from torchferry import tree
 from torchferry._base.extras import require
 from torchferry._base.options import check_integer
 from torchferry._convert.devices import free_memory
-from torchferry.tasks._language import LanguageTask, States, Tokens
+from torchferry.tasks._language import LanguageTask, Tokens
 from torchferry.tasks._pretrained import check_options
 from torchferry.tasks._sizes import is_on_accelerator
 
 TRUNCATED = "ran out of tokens"
 _CPU_CACHE_BYTES = 2**30
 _MOST_ROWS = 256
+# What our loop does, whatever the model's own settings are.
+_GREEDY: Any = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "use_cache": True}
+_GREEDY |= dict.fromkeys(["max_length", "forced_eos_token_id", "cache_implementation"])
+# Others of the library's options need another loop, or would see a row's neighbours or padding.
+_OPTIONS = (
+    *("top_k", "top_p", "min_p", "typical_p", "repetition_penalty", "no_repeat_ngram_size"),
+    *("suppress_tokens", "bad_words_ids", "sequence_bias", "forced_bos_token_id"),
+    *("min_new_tokens", "stop_strings", "eos_token_id"),
+)
 
 
 class Decoding(LanguageTask):
@@ -28,11 +37,8 @@ class Decoding(LanguageTask):
     def __init__(self, model: Any, arguments: dict[str, Any], options: dict[str, Any]) -> None:
         self._answer_tokens = check_integer("max_new_tokens", arguments["max_new_tokens"])
         super().__init__(model, arguments, options)
-        fixed = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "use_cache": True}
-        check_options(options, type(self), vars(self.module.generation_config).keys() - fixed)
-        self._options = (
-            options | fixed | {"max_new_tokens": self._answer_tokens, "max_length": None}
-        )
+        check_options(options, type(self), _OPTIONS)
+        self._options = options | _GREEDY | {"max_new_tokens": self._answer_tokens}
         if stops := options.get("stop_strings", self.module.generation_config.stop_strings):
             stop = require("transformers", "tasks").StopStringCriteria(self.tokenizer, stops)
             self._options |= {"stop_strings": None, "stopping_criteria": [stop]}
@@ -42,14 +48,13 @@ class Decoding(LanguageTask):
         """As many rows as have room for the keys and values of their prompts and answers."""
         config = self.module.config.get_text_config(decoder=True)
         heads = getattr(config, "num_attention_heads", 1)
-        width = (
-            config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) // heads
-        )
-        token_bytes = 2 * config.num_hidden_layers * width * self.module.dtype.itemsize
+        cached_heads = getattr(config, "num_key_value_heads", None) or heads
+        width = config.num_hidden_layers * config.hidden_size * cached_heads // heads
+        row_bytes = 2 * width * self.module.dtype.itemsize * (length or self._window)
         memory = _CPU_CACHE_BYTES
         if is_on_accelerator(self.module):
             memory = free_memory(self.module.device) // 4
-        return int(min(max(memory // (token_bytes * (length or self._window)), 1), _MOST_ROWS))
+        return int(min(max(memory // row_bytes, 1), _MOST_ROWS))
 
     def _generate(self, prompts: list[Tokens], guide: Any = None) -> list[tuple[str, bool]]:
         """Return each answer, and whether it ran out of tokens. `guide(n)` constrains n rows."""
@@ -62,10 +67,8 @@ class Decoding(LanguageTask):
         start = 0
         if is_shared:
             start, inputs["cache"] = self._prefilled(prompts)
-        seed = self._keywords.get("seed", 0)
-        decode = functools.partial(
-            _decode, [np.random.default_rng([seed, *p]) for p in prompts], start
-        )
+        randoms = [np.random.default_rng([self._keywords.get("seed", 0), *p]) for p in prompts]
+        decode = functools.partial(_decode, randoms, start)
         sequences = self.module.generate(tokens, custom_generate=decode, **inputs, **self._options)
         answers = []
         for answer in sequences.tolist():
@@ -79,10 +82,8 @@ class Decoding(LanguageTask):
         start, states = self._shared_start(prompts)
         padding = max(map(len, prompts)) - torch.tensor([len(prompt) for prompt in prompts])
         columns = (torch.arange(start) - padding[:, None]).clamp(0)
-        layers: States = [
-            [part[0][:, columns].transpose(0, 1) for part in layer] for layer in states
-        ]
-        return start, self._cache(layers)
+        layers = [[part[0][:, columns].transpose(0, 1) for part in layer] for layer in states]
+        return start, self._cache_class(layers)
 
 
 class Generate(Decoding):
@@ -96,7 +97,7 @@ class Generate(Decoding):
         max_new_tokens: The most tokens in an answer.
         temperature: With 0, the likeliest token is taken. Otherwise tokens are sampled.
         seed: A sampled answer depends on this and on its prompt.
-        options: Those of the library's `generate`, such as `top_p` or `stop_strings`.
+        options: The library's ways to pick tokens and to stop, such as `top_p` or `stop_strings`.
     """
 
     def __init__(
@@ -112,13 +113,9 @@ class Generate(Decoding):
     ) -> None:
         if not temperature >= 0:
             raise ValueError(f"temperature must be 0 or more, not {temperature!r}.")
-        arguments: dict[str, Any] = {
-            "prompt": prompt,
-            "system": system,
-            "max_new_tokens": max_new_tokens,
-        }
-        arguments |= {"temperature": temperature, "seed": check_integer("seed", seed, least=0)}
-        super().__init__(model, arguments, options)
+        arguments = {"prompt": prompt, "system": system, "max_new_tokens": max_new_tokens}
+        sampling = {"temperature": temperature, "seed": check_integer("seed", seed, least=0)}
+        super().__init__(model, arguments | sampling, options)
         if temperature:
             self._options |= {"do_sample": True, "temperature": float(temperature)}
 
@@ -144,18 +141,14 @@ def _decode(
     The model sees only the rows that go on. Processors see all, since they may keep state by row.
     """
     active = torch.arange(len(input_ids), device=input_ids.device)
-    width = input_ids.shape[1]
+    width, is_seq2seq = input_ids.shape[1], model.config.is_encoder_decoder
     while len(active):
+        new, is_first = input_ids.shape[1] - cached, input_ids.shape[1] == width
         step = model.prepare_inputs_for_generation(
-            input_ids[active],
-            next_sequence_length=input_ids.shape[1] - cached,
-            is_first_iteration=input_ids.shape[1] == width,
-            **inputs,
+            input_ids[active], next_sequence_length=new, is_first_iteration=is_first, **inputs
         )
         outputs = model(**step, return_dict=True)
-        inputs = model._update_model_kwargs_for_generation(
-            outputs, inputs, model.config.is_encoder_decoder
-        )
+        inputs = model._update_model_kwargs_for_generation(outputs, inputs, is_seq2seq)
         cached = input_ids.shape[1]
         scores = torch.zeros(len(input_ids), outputs.logits.shape[-1], device=input_ids.device)
         scores[active] = outputs.logits[:, -1].to(scores)

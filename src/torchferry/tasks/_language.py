@@ -5,7 +5,7 @@ import math
 import os
 import re
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -19,16 +19,17 @@ from torchferry._base.messages import option
 from torchferry._convert.arrays import Array, as_array
 from torchferry._convert.values import is_missing, is_records
 from torchferry.tasks import _rows as raw
-from torchferry.tasks._loading import LANGUAGE_MODEL, load
+from torchferry.tasks._loading import load
 from torchferry.tasks._pretrained import PretrainedTask
 from torchferry.tasks._windows import window_size
 
 Tokens = list[int]
-States = list[Sequence[Tensor]]
+States = list[tuple[Tensor, Tensor]]
 """The keys and values of each layer, for one sequence."""
 
 # A prompt is tokenized in parts that end here. No valid text holds a lone surrogate.
 _BREAK = "\ud800"
+_ANSWER_AT_ONCE = {"add_generation_prompt": True, "enable_thinking": False}
 _common_start: Any = os.path.commonprefix  # It takes any sequences.
 
 
@@ -49,16 +50,15 @@ class LanguageTask(PretrainedTask):
         self._prompt, self._system = arguments["prompt"], arguments["system"]
         if self._prompt is not None:
             self.default_inputs = {name: name for name in columns_in(self._prompt)}
-        owner = load(model, options, LANGUAGE_MODEL)
-        super().__init__(owner, arguments | options)
+        super().__init__(load(model, options, "text-generation"), arguments | options)
         self._window = window_size(self.module, self.tokenizer, options.pop("max_length", None))
         ends = options.get("eos_token_id", self.module.generation_config.eos_token_id)
         self._ends = np.ravel(self.tokenizer.eos_token_id if ends is None else ends).tolist()
         added = self.tokenizer.added_tokens_decoder.values()
-        self._special = re.compile(
-            "|".join(re.escape(t.content) for t in added if t.special) or "$^"
-        )
+        special = "|".join(re.escape(token.content) for token in added if token.special)
+        self._special = re.compile(special or "(?!)")
         self._reach = _reach(self.module)
+        self._cache_class = require("transformers", "tasks").DynamicCache
 
     def identity(self) -> dict[str, object]:
         return super().identity() | {"model": self.module, "the tokenizer": self.tokenizer}
@@ -83,14 +83,14 @@ class LanguageTask(PretrainedTask):
 
     def _tokens(self, row: Any) -> Tokens:
         if self._prompt is None and is_records(row):
-            chat = [{**turn, "content": self._as_text(turn["content"])} for turn in row]
+            chat = [{**t, "content": self._as_text(*raw.texts_of(t["content"], 1))} for t in row]
         else:
             chat = [{"role": "user", "content": self._filled(row)}]
         if self._system is not None:
             chat.insert(0, {"role": "system", "content": self._system})
         tokenizer = self.tokenizer
         if tokenizer.chat_template:
-            text = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+            text = tokenizer.apply_chat_template(chat, tokenize=False, **_ANSWER_AT_ONCE)
         else:
             text = "\n\n".join(turn["content"] for turn in chat)
         options = {"is_split_into_words": True, "add_special_tokens": not tokenizer.chat_template}
@@ -134,15 +134,12 @@ class LanguageTask(PretrainedTask):
         done = len(_common_start([start, known]))
         states = [(k[..., :done, :], v[..., :done, :]) for k, v in states if done]
         if done < len(start):
-            cache = self._cache(states)
+            cache = self._cache_class(states)
             tokens = self._tensor([start[done:]])
             self.module(tokens, cache=cache, use_cache=True, logits_to_keep=1)
             states = [(layer.keys, layer.values) for layer in cache.layers]
             self._memo["start"] = start, states
         return len(start), states
-
-    def _cache(self, states: States) -> Any:
-        return require("transformers", "tasks").DynamicCache(states)
 
     def _tensor(self, values: Any) -> Tensor:
         return torch.tensor(values, device=self.module.device)
@@ -150,7 +147,9 @@ class LanguageTask(PretrainedTask):
     def _padded(self, rows: list[Tokens], side: str = "right") -> tuple[Tensor, Tensor]:
         """Return these rows as a matrix, and the mask of its tokens."""
         padded = pad_sequence([torch.tensor(row) for row in rows], True, -1, side)
-        return padded.clamp(0).to(self.module.device), (padded >= 0).long().to(self.module.device)
+        padded = padded.to(self.module.device)
+        # No answer goes on after the end token, so no rule against repeats can take it for text.
+        return padded.where(padded >= 0, self._ends[0]), (padded >= 0).long()
 
 
 def _reach(model: Any) -> float:

@@ -32,21 +32,14 @@ from torchferry.tasks._task import Task
 _LIBRARIES = ("sentence_transformers", "transformers")
 # Tasks whose results padding leaves as they are. It adds vectors to extracted features, and changes
 # generated text and what most models make of sound.
-_TEXT_TASKS = frozenset(
-    {
-        "FillMaskPipeline",
-        "TextClassificationPipeline",
-        "TokenClassificationPipeline",
-        "ZeroShotClassificationPipeline",
-    }
-)
-_IMAGE_TASKS = frozenset(
-    {
-        "ImageClassificationPipeline",
-        "ImageFeatureExtractionPipeline",
-        "ZeroShotImageClassificationPipeline",
-    }
-)
+_TEXT_TASKS = {
+    "FillMaskPipeline",
+    "TextClassificationPipeline",
+    "TokenClassificationPipeline",
+    "ZeroShotClassificationPipeline",
+}
+_IMAGE_TASKS = {"ImageClassificationPipeline", "ZeroShotImageClassificationPipeline"}
+_IMAGE_TASKS |= {"ImageFeatureExtractionPipeline"}
 _HARMLESS = ("batch_size", "show_progress_bar", "device", "num_workers")
 _UNWRAP_ONE_ROW = frozenset({"FillMaskPipeline", "KeypointMatchingPipeline"})
 

@@ -7,16 +7,17 @@ from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch.nn.utils import parametrize
 
 from torchferry._base.extras import require
+from torchferry._base.torch_private import cpu_has
 
 # The tasks that have a head of their own. An architecture that serves several is for the first.
 TASKS = (
     *("text-generation", "automatic-speech-recognition", "text-classification"),
     *("token-classification", "image-classification", "audio-classification", "fill-mask"),
 )
-LANGUAGE_MODEL = "language model"
 _ENCODERS = {"embed": "SentenceTransformer", "rerank": "CrossEncoder"}
 # Or transformers asks a web service to convert a model that has no safetensors.
 _NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
@@ -64,25 +65,26 @@ def tasks_of(name: str, revision: str | None, among: Sequence[str] = TASKS) -> l
     return [task for task in among if saved and is_for(task)]
 
 
-def load(model: Any, options: dict[str, Any], *tasks: str, as_saved: bool = False) -> Any:
+def load(model: Any, options: dict[str, Any], *tasks: str, is_plain: bool = False) -> Any:
     """Return `model`, or for a name its pipeline or encoder for one of these tasks, on the CPU.
 
-    A language model is an object with `.model` and `.tokenizer`. What loading uses of `options` is
-    taken out of them. Unless `as_saved`, weight norm, which cannot be pickled, is computed once.
+    What loading uses of `options` is taken out of them. Unless `is_plain`, a language model is just
+    an object with `.model` and `.tokenizer`, and weight norm, which no pickle takes, is folded in.
     """
     if not isinstance(model, str | os.PathLike):
         return model
-    name, dtype = os.fspath(model), options.pop("dtype", "auto")
+    name = os.fspath(model)
+    # Most chat models are saved in bfloat16, in which other CPUs take several times as long.
+    keeps_dtype = is_plain or torch.accelerator.is_available() or cpu_has(torch.bfloat16)
+    dtype = options.pop("dtype", "auto" if keeps_dtype else "float32")
     hub = {"revision": options.pop("revision", None), "trust_remote_code": False}
-    own, task = tasks_of(name, hub["revision"]), tasks[0]
-    if tasks[1:]:
-        task = (tasks_of(name, hub["revision"], tasks) or tasks)[0]
-    needed = {LANGUAGE_MODEL: "text-generation"}.get(task, task)
-    if own and needed in TASKS and needed not in own:
-        raise ValueError(f"{name!r} is a model for {own[0]}, not for {needed}.")
+    own = tasks_of(name, hub["revision"])
+    task = (tasks_of(name, hub["revision"], tasks[1:]) or tasks)[0]
+    if own and task in TASKS and task not in own:
+        raise ValueError(f"{name!r} is a model for {own[0]}, not for {task}.")
     try:
         with quietly() as hf:
-            owner = _load(hf, name, task, dtype, hub)
+            owner = _load(hf, name, task, dtype, hub, is_plain)
     except ValueError as error:
         if "trust_remote_code" not in str(error):
             raise
@@ -90,21 +92,21 @@ def load(model: Any, options: dict[str, Any], *tasks: str, as_saved: bool = Fals
     network = owner.transformers_model if task in _ENCODERS else owner.model
     if network is not None:
         _check_is_whole(name, task, network, owner.tokenizer)
-        for layer in [] if as_saved else list(network.modules()):
+        for layer in [] if is_plain else list(network.modules()):
             if parametrize.is_parametrized(layer, "weight"):
                 parametrize.remove_parametrizations(layer, "weight")
                 layer._load_state_dict_pre_hooks.clear()
     return owner
 
 
-def _load(hf: Any, name: str, task: str, dtype: Any, hub: dict[str, Any]) -> Any:
+def _load(hf: Any, name: str, task: str, dtype: Any, hub: dict[str, Any], is_plain: bool) -> Any:
     if task in _ENCODERS:
         library = require("sentence_transformers", "tasks")
         if int(library.__version__.partition(".")[0]) < 6:  # It would run a folder's own code.
             raise ImportError("This needs sentence-transformers 6 or later. Upgrade it.")
         encoder = getattr(library, _ENCODERS[task])
         return encoder(name, device="cpu", model_kwargs={"dtype": dtype}, **hub)
-    if task != LANGUAGE_MODEL:
+    if is_plain or task != "text-generation":
         return hf.pipeline(task, name, device="cpu", dtype=dtype, **hub)
     is_seq2seq = hf.PreTrainedConfig.get_config_dict(name, **hub)[0].get("is_encoder_decoder")
     auto = hf.AutoModelForSeq2SeqLM if is_seq2seq else hf.AutoModelForCausalLM

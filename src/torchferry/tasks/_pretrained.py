@@ -5,8 +5,8 @@ import difflib
 import inspect
 import itertools
 import os
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
 
@@ -15,13 +15,13 @@ from torchferry._base.files import FileContent
 from torchferry._base.pickling import public_call
 from torchferry._batch.fields import Marked
 from torchferry._batch.rows import Rows
+from torchferry._model.modes import EvalMode
 from torchferry.tasks import _rows as raw
 from torchferry.tasks._library import LibraryTask, Pipeline
 from torchferry.tasks._windows import window_size
 
-
-class _Prepared(NamedTuple):
-    value: Any
+Call = tuple[Callable[[], list[Any]], list[int]]
+"""What finishes a pipeline's call on preprocessed inputs, and how many windows it made of each."""
 
 
 class PretrainedTask(LibraryTask):
@@ -31,6 +31,8 @@ class PretrainedTask(LibraryTask):
     """
 
     generates = _takes_files = False
+    _prepare: Callable[[list[Any]], Any]
+    _run: Callable[[Any], dict[str, Any]]
 
     def __init__(self, owner: Any, arguments: dict[str, Any]) -> None:
         super().__init__(owner, self, arguments)
@@ -62,34 +64,19 @@ class PretrainedTask(LibraryTask):
     def prepare(self, batch: Any) -> Any:
         if type(rows := super().prepare(batch)) is not Marked:
             raise TypeError(f"A task takes a list or a column of rows, not {batch!r:.200}.")
-        return Marked(_Prepared(self._prepare(rows.value)), move=False)
+        # The engine takes off one mark. The other tells the call that these are no raw rows.
+        return Marked(Marked(self._prepare(rows.value), move=False), move=False)
 
     def __call__(self, inputs: Any) -> Any:
         """Return the columns for a list of rows, as one batch. A lone `output` is returned bare."""
-        if isinstance(inputs, _Prepared):
+        if isinstance(inputs, Marked):
             columns = self._run(inputs.value)
             columns = {name: Rows(c) if type(c) is list else c for name, c in columns.items()}
         else:
             self._memo = {}
-            with torch.no_grad():
+            with EvalMode(self.modules), torch.no_grad():
                 columns = self._run(self.prepare(inputs).value.value)
         return columns["output"] if list(columns) == ["output"] else columns
-
-    def _prepare(self, rows: list[Any]) -> Any:
-        raise NotImplementedError
-
-    def _run(self, prepared: Any) -> dict[str, Any]:
-        raise NotImplementedError
-
-
-class Call(NamedTuple):
-    """A pipeline's call on some inputs, after its preprocessing."""
-
-    batches: list[Any]
-    batch_size: int
-    items: list[int]  # How many rows of the batches each input has.
-    forward: dict[str, Any]
-    postprocess: dict[str, Any]
 
 
 class PipelineTask(PretrainedTask, Pipeline):
@@ -106,7 +93,7 @@ class PipelineTask(PretrainedTask, Pipeline):
 
     def _preprocess(self, inputs: list[Any], rows: int, **defaults: Any) -> Call:
         """Start a call on the inputs that this many rows gave. The user's options come first."""
-        pipeline = self.owner
+        pipeline, hf = self.owner, require("transformers.pipelines", "tasks")
         before, forward, after = pipeline._sanitize_parameters(**defaults | self._options)
         found = [pipeline.preprocess(x, **pipeline._preprocess_params | before) for x in inputs]
         found = [list(items) if inspect.isgenerator(items) else [items] for items in found]
@@ -117,19 +104,19 @@ class PipelineTask(PretrainedTask, Pipeline):
             size = max(rows, self.batch_size(max(shapes)[0][-1]) or 1)
         if size > 1:
             extractor = pipeline.feature_extractor or pipeline.image_processor
-            base = require("transformers.pipelines.base", "tasks")
-            pad = base.pad_collate_fn(self.tokenizer, extractor)
+            pad = hf.base.pad_collate_fn(self.tokenizer, extractor)
             batches = [pad(batches[n : n + size]) for n in range(0, len(batches), size)]
         forward, after = pipeline._forward_params | forward, pipeline._postprocess_params | after
-        return Call(batches, size, list(map(len, found)), forward, after)
-
-    def _finish(self, call: Call) -> list[Any]:
-        """Return the pipeline's result for each input."""
+        counts = list(map(len, found))
         unbatched = require("transformers.pipelines.pt_utils", "tasks").PipelineIterator
-        outputs = iter(unbatched(call.batches, self.owner.forward, call.forward, call.batch_size))
-        groups = [[next(outputs) for _ in range(number)] for number in call.items]
-        inputs = groups if "ChunkPipeline" in self._tasks else [group[0] for group in groups]
-        return [self.owner.postprocess(one, **call.postprocess) for one in inputs]
+
+        def finish() -> list[Any]:
+            outputs = iter(unbatched(batches, pipeline.forward, forward, size))
+            groups = [[next(outputs) for _ in range(count)] for count in counts]
+            is_chunked = isinstance(pipeline, hf.base.ChunkPipeline)
+            return [pipeline.postprocess(g if is_chunked else g[0], **after) for g in groups]
+
+        return finish, counts
 
 
 def check_options(options: Iterable[str], *takers: Any) -> None:

@@ -48,14 +48,12 @@ class Transcribe(PipelineTask):
         if_long = {"return_timestamps": True} if self._is_whisper else chunked
         calls, sounds = [], [sound_of(row, rate) for row in rows]
         for is_long, group in itertools.groupby(sounds, lambda sound: len(sound) > _SECONDS * rate):
-            alike = list(group)
-            calls.append(
-                (self._preprocess(alike, len(alike), **if_long if is_long else {}), is_long)
-            )
+            alike, defaults = list(group), if_long if is_long else {}
+            calls.append((self._preprocess(alike, len(alike), **defaults), is_long))
         return calls
 
     def _run(self, calls: list[tuple[Call, bool]]) -> dict[str, Any]:
-        results = [result for call, _ in calls for result in self._finish(call)]
-        self.counts[WINDOWED] += sum(len(call.items) for call, is_long in calls if is_long)
+        results = [result for (finish, _), _ in calls for result in finish()]
+        self.counts[WINDOWED] += sum(len(counts) for (_, counts), is_long in calls if is_long)
         names = ("text", "chunks") if self._has_chunks else ("text",)
         return {name: [result[name] for result in results] for name in names}
