@@ -158,6 +158,20 @@ def test_a_write_through_data_shows_at_the_next_check(quick):
     assert torch.equal(fast(x), before)
 
 
+@pytest.mark.parametrize("job", ["evaluate", "fit"])
+def test_training_and_evaluating_follow_a_write_through_data(job):
+    x, y = torch.randn(4, 3), torch.zeros(4, 2)
+    fast = ferry.optimize_for_inference(nn.Linear(3, 2), x, backend="openvino")
+    fast.weight.data.mul_(3)
+    model = nn.Sequential(fast, nn.Linear(2, 2))
+    wanted = F.mse_loss(model[1](fast.module(x)), y).item()
+    options = (
+        {"optimizer": torch.optim.SGD(model[1].parameters()), "epochs": 1} if job == "fit" else {}
+    )
+    found = getattr(ferry, job)(model, (x, y), loss=F.mse_loss, **options)
+    assert getattr(found, "metrics", found)["loss"] == pytest.approx(wanted)
+
+
 def test_a_pickle_names_no_private_module_and_keeps_the_wrappers_hooks(quick):
     fast, x = quick(nn.Linear(3, 2), torch.randn(2, 3)), torch.randn(4, 3)
     assert b"torchferry._" not in pickle.dumps(fast)

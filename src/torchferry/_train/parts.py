@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from torchferry._convert.move import current, move_module, move_weight
 from torchferry._data.source import Stateful
+from torchferry._model.optimized import check_optimized_weights
 from torchferry._train.frozen import (
     FrozenWeights,
     differing,
@@ -37,6 +38,7 @@ class Parts:
             _check_part(name, part)
         self.named_modules = {k: v for k, v in parts.items() if isinstance(v, nn.Module)}
         self.modules = list(self.named_modules.values())
+        check_optimized_weights(self.modules)
         self.named_optimizers = {k: v for k, v in parts.items() if isinstance(v, Optimizer)}
         self.optimizers = list(self.named_optimizers.values())
         self.modes = Modes(self.modules, self.optimizers)

@@ -21,6 +21,7 @@ from torchferry._data.source import Shard
 from torchferry._model.caller import parse_prepare
 from torchferry._model.discovery import find_modules
 from torchferry._model.modes import EvalMode
+from torchferry._model.optimized import check_optimized_weights
 from torchferry._strategy.ddp import Replica
 from torchferry._train.epochs import Epochs, Limits
 from torchferry._train.hooks import BuiltIn, Callback, check_callbacks
@@ -119,6 +120,7 @@ class Periodic(BuiltIn):
 @contextmanager
 def inference(modules: Sequence[nn.Module], replica: Replica) -> Iterator[None]:
     """Run these modules in eval mode, without gradients, and on each rank as often as it needs."""
+    check_optimized_weights(modules)
     with EvalMode(modules), torch.no_grad(), replica.evaluating(modules):
         yield
 
