@@ -540,7 +540,7 @@ def check_labels_that_one_rank_masks():
 
 
 def check_tables(folder):
-    """Ranks share a small table's rows and a large one's pieces, and count errors together."""
+    """Ranks share a small table's rows and a large one's groups, and count errors together."""
     import pyarrow as pa
     import pyarrow.csv
     import pyarrow.parquet as pq
@@ -670,6 +670,47 @@ def pieces(folder):
     model = dist.wrap(nn.Linear(4, 3))
     with pytest.raises(TypeError, match="Pass the unwrapped model"):
         fit(model, micro_batch_size=2)
+
+
+def divided_files(folder):
+    """A rank reads only its own files. One file alone, or a rerun's new one, is shared."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    def add(days, rows=500):
+        for day in days if dist.is_main() else ():
+            texts = pa.array([os.urandom(500 + day).hex() for _ in range(rows)], pa.string())
+            pq.write_table(pa.table({"text": texts}), folder / f"in/{day}.parquet")
+        dist.barrier()
+
+    def bytes_read():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    def run(out, distributed=True):
+        """The rows that this rank has computed, and the bytes that it has read."""
+        table, before = ferry.read.table(folder / "in"), bytes_read()
+        options = {"out": f"{folder}/{out}/", "resume": True, "distributed": distributed}
+        result = ferry.predict_table(lengths, table, inputs="text", batch_size=10, **options)
+        read = bytes_read() - before
+        expected = [len(text) for text in table.to_arrow()["text"].to_pylist()]
+        assert result.to_arrow()["output"].to_pylist() == expected
+        dist.barrier()
+        return int(os.environ.pop("ROWS_SEEN", "0")), read
+
+    def lengths(texts):  # The environment is no part of the job's identity.
+        os.environ["ROWS_SEEN"] = str(int(os.environ.get("ROWS_SEEN", "0")) + len(texts))
+        return [len(text) for text in texts]
+
+    (folder / "in").mkdir(exist_ok=True)
+    add([0])
+    assert 240 <= run("one")[0] < 280
+    add([1], rows=0)
+    add(range(2, 9))
+    rows, read = run("all")
+    assert 2000 <= rows < 2030
+    assert read < 0.6 * run(f"alone-{dist.rank()}", distributed=False)[1]
+    add([9])
+    assert 240 <= run("all")[0] < 280
 
 
 def killed_prediction(folder):

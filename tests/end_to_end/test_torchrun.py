@@ -81,6 +81,12 @@ def test_ranks_with_unequal_numbers_of_pieces_make_the_whole_update(tmp_path):
         torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="It counts bytes in /proc.")
+def test_ranks_divide_the_files_of_a_table(tmp_path):
+    code, output = outcome(launch(2, "divided_files", tmp_path))
+    assert code == 0, output
+
+
 def test_two_nodes_train_and_resume_together(tmp_path):
     for code, output in map(outcome, two_nodes("fault", tmp_path, "none")):
         assert code == 0, output

@@ -14,6 +14,7 @@ from torchferry._strategy import Strategy
 
 _RUN_ROWS = 2**20
 _STRIPES_A_RANK = 16
+_LARGEST_SHARE = 1.1  # Of an even one. Beyond it, dealing out whole groups leaves ranks idle.
 _WINDOW_ROWS = 4096
 _WINDOW_BATCHES = 16
 # A batch ends at a row this much shorter than its first, however much budget is left.
@@ -39,6 +40,21 @@ def plan(
     for block in blocks:
         for rows in own_rows(block, strategy):
             yield from cut_into_batches(block, rows, batching(block))
+
+
+def deal(group_rows: list[int], strategy: Strategy) -> dict[int, int] | None:
+    """The number and first row of each group that this rank gets, or `None` if that is uneven.
+
+    Each group goes to the rank that has the fewest rows so far.
+    """
+    loads, own, start = [0] * strategy.world_size, {}, 0
+    for number, rows in enumerate(group_rows):
+        owner = loads.index(min(loads))
+        if owner == strategy.rank:
+            own[number] = start
+        loads[owner] += rows
+        start += rows
+    return own if 0 < max(loads) <= _LARGEST_SHARE * start / strategy.world_size else None
 
 
 def own_rows(block: Block, strategy: Strategy, multiple: int | None = None) -> Iterator[Index]:

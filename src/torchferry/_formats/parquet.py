@@ -14,6 +14,7 @@ from torchferry._base.messages import option
 from torchferry._formats.table_file import PIECE_ROWS, Run, TableFile
 
 PIECE_BYTES = 2**24
+_MOST_PIECES = 4  # Narrow rows come several pieces at once, as each run has a cost by column.
 _READS_NULL_VECTORS = int(pa.__version__.partition(".")[0]) >= 26  # Of a fixed size.
 
 
@@ -29,10 +30,14 @@ class ParquetFile(TableFile):
     def groups(self) -> int:
         return int(self._footer[0].num_row_groups)
 
+    def group_rows(self) -> list[int]:
+        return [stop - start for start, stop in itertools.pairwise(self._footer[2])]
+
     def runs(self, names: list[str], group: int) -> Iterator[Run]:
         about = self._footer[0].row_group(group)
         row_bytes = max(about.total_byte_size / max(about.num_rows, 1), self._row_bytes, 1)
-        size = min(max(int(PIECE_BYTES / row_bytes), 1), PIECE_ROWS)
+        size = max(int(PIECE_BYTES / row_bytes), 1)
+        size = min(size // PIECE_ROWS, _MOST_PIECES) * PIECE_ROWS or size
         batches = self._batches(names, group, size)
         held: list[tuple[int, Any]] = []  # The decoded batches that are not yet behind us.
 

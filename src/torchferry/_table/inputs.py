@@ -15,8 +15,8 @@ from torchferry._convert import frames
 from torchferry._convert.values import is_missing
 from torchferry._data.blocks import Block
 from torchferry._data.dataset import arrow_table_of
+from torchferry._data.plan import deal
 from torchferry._data.source import StreamSource
-from torchferry._formats.table_file import PIECE_ROWS
 from torchferry._predict.engine import Engine
 from torchferry._table.columns import (
     Inputs,
@@ -33,8 +33,6 @@ from torchferry._table.columns import (
 from torchferry._table.failures import storable
 from torchferry.read._files import Files
 from torchferry.read._table import Table
-
-_PIECES_A_RANK = 4  # With fewer, dealing out whole pieces would leave ranks idle.
 
 
 class TableInput:
@@ -132,9 +130,10 @@ class TableInput:
             frame = pandas.concat([kept.to_native().reset_index(drop=True), frame], axis=1)
         return frame.set_axis(self.frame.to_native().index)
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self, may_deal: bool = True) -> Iterator[Block]:
+        """With `may_deal`, ranks divide files and row groups, and each reads only its own."""
         if self.files is not None:
-            blocks = self._blocks_of_files(self.files)
+            blocks = self._blocks_of_files(self.files, may_deal and self._limit is None)
         else:
             blocks = (block._replace(missing=self._missing) for block in self._blocks)
         for block in blocks:
@@ -146,24 +145,21 @@ class TableInput:
             if block.rows == block.limit:
                 return
 
-    def _blocks_of_files(self, table: Table) -> Iterator[Block]:
-        """A large table's pieces are dealt out, and a rank reads only its own."""
+    def _blocks_of_files(self, table: Table, may_deal: bool) -> Iterator[Block]:
         engine, strategy = self._engine, self._engine.strategy
-        is_dealt = (self.rows or 0) >= _PIECES_A_RANK * PIECE_ROWS * strategy.world_size
-        same_encoding, start = SameEncoding("the table's first rows"), 0
+        own = deal(table._group_rows(), strategy) if may_deal and self.rows else None
+        owner = None if own is None else strategy.rank
+        same_encoding = SameEncoding("the table's first rows")
         kept_names = self.kept_names if self.beside is None else []
-        for number, piece in enumerate(table._pieces(names_in(self.inputs), kept_names)):
-            owner = number % strategy.world_size if is_dealt else None
-            if owner in (None, strategy.rank):
-                columns, kept = piece.read()
-                missing = Missing(piece.failures)
-                selected = select(frames.wrap(columns), self.inputs, missing, self._gaps)
-                source = engine.task.open(selected, engine.reading)
-                assert not isinstance(source, StreamSource)
-                same_encoding.check(source.encoding())
-                kept = as_arrow(frames.wrap(kept)) if kept_names else None
-                yield Block(source, start, owner=owner, missing=missing, kept=kept)
-            start += piece.rows
+        for piece in table._pieces(names_in(self.inputs), kept_names, groups=own):
+            columns, kept = piece.read()
+            missing = Missing(piece.failures)
+            selected = select(frames.wrap(columns), self.inputs, missing, self._gaps)
+            source = engine.task.open(selected, engine.reading)
+            assert not isinstance(source, StreamSource)
+            same_encoding.check(source.encoding())
+            kept = as_arrow(frames.wrap(kept)) if kept_names else None
+            yield Block(source, piece.first, owner=owner, missing=missing, kept=kept)
 
     def _kept(self, keep: Any, default: list[Any]) -> list[Any]:
         if self.beside is not None:

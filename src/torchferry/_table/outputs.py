@@ -86,7 +86,7 @@ class TableResult:
 
 
 def outputs_at(places: Index, keys: Array | None, table: pa.Table) -> Outputs:
-    return Outputs(places, keys, _form_of(table.schema), table, table.nbytes)
+    return Outputs(places, keys, _form_of(table.schema), table, table.get_total_buffer_size())
 
 
 def failure_at(places: Index, message: str) -> Outputs:

@@ -87,7 +87,8 @@ def run_table(options: Options, data: Any, table_options: TableOptions) -> Outco
 
         def blocks() -> Iterator[Block]:
             check_writable(file_format, table.kept_table if saving else None, table.rows)
-            for block in table.blocks():
+            # What has changed since a finished run may all lie in one file, which ranks then share.
+            for block in table.blocks(may_deal=not job.earlier.record.get("reuses_out")):
                 kept.add(block)
                 check_writable(file_format, block.kept)
                 yield block._replace(kept=None)

@@ -24,7 +24,7 @@ from torchferry._formats.csv import flattened
 from torchferry._formats.excel import Sheet
 from torchferry._formats.json import JsonFile
 from torchferry._formats.parquet import ParquetFile
-from torchferry._formats.table_file import Options, Run, TableFile, plain
+from torchferry._formats.table_file import PIECE_ROWS, Options, Run, TableFile, plain
 from torchferry._formats.tables import READERS, SEPARATORS
 from torchferry._formats.values import TAGGED, Mixed, common_type, from_python, rows_of
 
@@ -33,6 +33,7 @@ _SHUFFLE_ROWS, _SHUFFLE_BYTES = 2**22, 2**28
 _SHOWN_ROWS, _SHOWN_COLUMNS, _SHOWN_WIDTH = 5, 10, 32
 
 Random = np.random.RandomState | None
+Groups = dict[int, int] | None  # The first row of some of the parts that `_group_rows` lists.
 
 
 class Table:
@@ -106,10 +107,13 @@ class Table:
             others += [name for name, own in pairs if plain(name) not in seen and own not in used]
         return [name if name in self._types else spelled.get(plain(name), name) for name in others]
 
-    def _pieces(self, inputs: list[str], keep: list[str], random: Random = None) -> Iterator[Run]:
+    def _pieces(
+        self, inputs: list[str], keep: list[str], random: Random = None, groups: Groups = None
+    ) -> Iterator[Run]:
         """Yield all rows, in one run or more, whose `read()` gives the inputs and the kept columns.
 
-        With `random`, row groups come in a drawn order.
+        A run's `first` counts from the table's start. With `random`, row groups come in a drawn
+        order. With `groups`, only those are read.
         """
         self._check(keep)
         stored = {name: self._stored_type(name) for name in keep}
@@ -119,25 +123,38 @@ class Table:
         def read(file: TableFile, run: Run) -> tuple[Any, Any]:
             return _read(file, run, types), _read(file, run, kept)
 
-        for file, run in self._runs([*inputs, *keep], random):
-            yield run._replace(read=functools.partial(read, file, run))
+        for file, run, start in self._runs([*inputs, *keep], random, groups):
+            yield run._replace(first=start, read=functools.partial(read, file, run))
         if run is None:
             empty = [pa.Table.from_batches([], pa.schema(each)) for each in (types, kept)]
             yield Run(0, 0, lambda: empty)
 
-    def _runs(self, names: list[str], random: Random = None) -> Iterator[tuple[TableFile, Run]]:
-        groups = [(file, group) for file in self._files for group in range(file.groups())]
-        if random is not None:
-            groups = [groups[n] for n in random.permutation(len(groups))]
-        for file, group in groups:
+    def _runs(
+        self, names: list[str], random: Random = None, groups: Groups = None
+    ) -> Iterator[tuple[TableFile, Run, int]]:
+        every = [(file, group) for file in self._files for group in range(file.groups())]
+        order = range(len(every)) if random is None else random.permutation(len(every))
+        start = 0
+        for number in order if groups is None else groups:
+            file, group = every[number]
+            start = start if groups is None else groups[number]
             own = {file.find(name) for name in names}
             for run in file.runs([name for name in file.columns if name in own], group):
-                yield file, run
+                yield file, run, start
+                start += run.rows
 
     def _rows(self, inputs: list[str]) -> int | None:
         """Count the rows, in the pass that settles the types of `inputs`. Documents take long."""
         self._input_types(inputs)
         return None if self._files[0].text_column else len(self)
+
+    def _group_rows(self) -> list[int]:
+        """Return the rows of each part that can be read alone: a row group, or a counted file."""
+        sizes = (
+            file.group_rows() if isinstance(file, ParquetFile) else [file.count or 0]
+            for file in self._files
+        )
+        return [rows for of_file in sizes for rows in of_file]
 
     def _check(self, names: list[str]) -> None:
         chosen = set(map(plain, self._chosen or names))
@@ -180,7 +197,7 @@ class Table:
                 f"type. Correct them, or pass {option('types', {name: str})} for their JSON."
             )
         traits = {name: set[str]() for name, kind in types.items() if kind is Mixed.CELLS}
-        for file, run in self._runs(list(traits)) if traits else ():
+        for file, run, _ in self._runs(list(traits)) if traits else ():
             texts = _read(file, run, dict.fromkeys(traits, pa.string()))
             traits = {name: traits_of(texts[name], known) for name, known in traits.items()}
             if all("text" in known for known in traits.values()):
@@ -269,11 +286,9 @@ class _TableWindows(Windows):
             most_rows, most_bytes = _SHUFFLE_ROWS, _SHUFFLE_BYTES
         held: list[Any] = []
         rows = size = 0
-        for piece in self._table._pieces(self._names, [], random):
-            if piece.failures:
-                raise ValueError(next(iter(piece.failures)))
-            held.append(piece.read()[0])
-            rows, size = rows + piece.rows, size + held[-1].nbytes
+        for piece in self._slices(random):
+            held.append(piece)
+            rows, size = rows + len(piece), size + piece.nbytes
             whole = rows - rows % (multiple or 1)
             if whole and (rows >= most_rows or size >= most_bytes):
                 joined = pa.concat_tables(held)
@@ -281,6 +296,14 @@ class _TableWindows(Windows):
                 yield self._window(joined[:whole])
         if held:
             yield self._window(pa.concat_tables(held))
+
+    def _slices(self, random: Random) -> Iterator[Any]:
+        """Where these end decides the windows, and so the order that a checkpoint resumes."""
+        for run in self._table._pieces(self._names, [], random):
+            if run.failures:
+                raise ValueError(next(iter(run.failures)))
+            table = run.read()[0]
+            yield from (table.slice(at, PIECE_ROWS) for at in range(0, run.rows or 1, PIECE_ROWS))
 
     def _window(self, table: Any) -> Columns:
         data = table[self._inputs] if isinstance(self._inputs, str) else table.combine_chunks()
