@@ -35,6 +35,8 @@ _HOMES = {
     "progress_bar": "_progress",
     "evaluate": "_train.evaluate",
     "fit": "_train.fit",
+    "finetune": "_finetune.api",
+    "report": "_finetune.report",
     "find_lr": "_train.find_lr",
     "load_weights": "callbacks._weights",
     "optimizer_step": "_train.optimizer",
@@ -73,6 +75,7 @@ __all__ = [
     "find_batch_size",
     "find_device",
     "find_lr",
+    "finetune",
     "first_leaf",
     "fit",
     "io",
@@ -91,6 +94,7 @@ __all__ = [
     "prepare_batch",
     "progress_bar",
     "read",
+    "report",
     "rng",
     "set_default_device",
     "stack",
@@ -141,6 +145,8 @@ if typing.TYPE_CHECKING:
     from torchferry._data.batches import Batches
     from torchferry._data.cache import CachedDataset
     from torchferry._data.loaders import cycle, prefetch
+    from torchferry._finetune.api import finetune
+    from torchferry._finetune.report import report
     from torchferry._optimize import optimize_for_inference
     from torchferry._predict.api import predict, predict_iter
     from torchferry._predict.predictor import Predictor

@@ -38,7 +38,8 @@ def _run(args: Namespace) -> None:
     with warnings.catch_warnings(), spelling_options(messages.as_flag):
         warnings.showwarning = messages.show_warning
         from torchferry._cli.predict import predict
+        from torchferry._cli.train import report, train
         from torchferry.tasks._loading import quietly
 
         with nullcontext() if args.is_code else quietly():
-            predict(args)
+            {"predict": predict, "train": train, "report": report}[args.command](args)

@@ -28,7 +28,8 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(prog="torchferry", description="Run any PyTorch model over any data.")
-    command = parser.add_subparsers(required=True, metavar="COMMAND").add_parser(
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
+    command = commands.add_parser(
         "predict",
         usage="%(prog)s MODEL INPUT OUTPUT [options]",
         help="run a model over a table, images or sound, and write a table",
@@ -87,10 +88,13 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--long", choices=("windows", "cut"), help="how long input is read (default: windows)")
     add("--option", metavar="KEY=VALUE", type=_option, help="for the task's call", **several)
     add_reader_flags(command)
+    _add_train_and_report(commands)
 
     args, unknown = parser.parse_known_args(argv)
     if unknown:
-        command.error(f"unrecognized arguments: {' '.join(unknown)!r:.200}")
+        commands.choices[args.command].error(f"unrecognized arguments: {' '.join(unknown)!r:.200}")
+    if args.command != "predict":
+        return args
     if args.keep == ["*"]:
         args.keep = "*"
     args.fields = args.fields and dict(args.fields)
@@ -101,6 +105,46 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if args.option and args.is_code:
         command.error(f"the option {next(iter(args.option))} is for a Hugging Face model")
     return args
+
+
+def _add_train_and_report(commands: Any) -> None:
+    about = "train a classifier of texts or images, and write it as a Hugging Face folder"
+    usage = "%(prog)s MODEL INPUT FOLDER [options]"
+    train = commands.add_parser(
+        "train", usage=usage, help=about, description=about, allow_abbrev=False
+    )
+    train.set_defaults(is_code=False, task=None, keep=None)
+    add = train.add_argument
+    add("model", metavar="MODEL", help="a Hugging Face name or folder")
+    add("input", metavar="INPUT", help="a table, or a folder of images with a subfolder a class")
+    add("output", metavar="FOLDER", help="gets the model and report.html")
+    add("--label", metavar="COLUMN", help="the class names (default: label)")
+    held_out = "the share of each class to validate on (default: 0.1), or another INPUT"
+    add("--valid", metavar="FRACTION|INPUT", type=_number_or_path, default=0.1, help=held_out)
+    add("--epochs", metavar="N", type=_positive, help="default: 4, and down to 2 for many rows")
+    add("--lr", metavar="RATE", type=float, help="the highest learning rate (default: 1e-4)")
+    add("--batch-size", metavar="N", type=_positive, help="default: 16, or 32 for many rows")
+    add("--seed", metavar="N", type=int, default=0, help="of the split and the run (default: 0)")
+    add("--processes", metavar="N", type=_processes, default=1, help="or auto: one for each GPU")
+    add("--overwrite", action="store_true", help="replace the model or the work of another run")
+    add("--traceback", action="store_true", help="show an error's traceback")
+    add_reader_flags(train)
+
+    about = "say how well a table's predicted classes match its true ones"
+    report = commands.add_parser("report", help=about, description=about, allow_abbrev=False)
+    report.set_defaults(is_code=True, overwrite=False)  # It needs no transformers.
+    add = report.add_argument
+    add("table", metavar="TABLE", help="such as the OUTPUT of predict")
+    add("--truth", metavar="COLUMN", required=True, help="the true classes")
+    add("--predicted", metavar="COLUMN", help="default: predicted_TRUTH, predicted_label or label")
+    add("--html", metavar="FILE", help="also write a page, with more mistakes and their photos")
+    add("--traceback", action="store_true", help="show an error's traceback")
+
+
+def _number_or_path(text: str) -> float | str:
+    with suppress(ValueError):
+        return text if os.path.exists(text) else float(text)
+    return text
 
 
 def _field(text: str) -> tuple[str, Any]:

@@ -1,12 +1,12 @@
 """Plots of a classifier's results: the confusion matrix, and the images that it got most wrong."""
 
 import math
-from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from torchferry import rng
+from torchferry._base.confusion import MAX_WITH_COUNTS, Confusion
 from torchferry._base.extras import require
 from torchferry._base.messages import counted
 from torchferry._base.options import check_integer
@@ -19,8 +19,6 @@ from torchferry.plot._predictions import Classes
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MAX_WITH_COUNTS = 30  # Classes. Beyond that, a cell is too small for its number.
-_MAX_WITH_NAMES = 100
 _TICK_CHARACTERS = 24
 _TITLE_CHARACTERS = 16
 _CHARACTER_INCHES = 0.085
@@ -44,12 +42,12 @@ def confusion(outputs: Any, targets: Any, *, classes: Classes = None) -> "Figure
         classes: The names of the classes, in order or by number.
     """
     found = _predictions.read(outputs, targets, classes)
-    pairs = Counter(zip(found.true.tolist(), found.predicted.tolist(), strict=True))
-    shown, subtitle = _classes_to_show(pairs, list(found.names))
-    counts = np.array([[pairs[true, predicted] for predicted in shown] for true in shown])
+    confused = Confusion(found.true.tolist(), found.predicted.tolist())
+    shown, subtitle = confused.classes_to_show(list(found.names))
+    counts = confused.matrix(shown)
     names = [_figures.one_line(found.names[number], _TICK_CHARACTERS) for number in shown]
 
-    has_counts = len(shown) <= _MAX_WITH_COUNTS
+    has_counts = len(shown) <= MAX_WITH_COUNTS
     cell = max(0.3, _CHARACTER_INCHES * (len(str(counts.max())) + 1)) if has_counts else 0.12
     side = max(3.2, cell * len(shown))
     margin = _CHARACTER_INCHES * max(map(len, names))
@@ -73,23 +71,10 @@ def confusion(outputs: Any, targets: Any, *, classes: Classes = None) -> "Figure
     ax.set_yticks(range(len(shown)), names, **style)
     ax.set_xlabel(f"predicted ({found.threshold})" if found.threshold else "predicted")
     ax.set_ylabel("true")
-    right = int((found.predicted == found.true).sum())
+    right = confused.right
     title = f"{right:,} right ({right / len(found.true):.1%}) of {found.summary()}"
     _figures.set_title(ax, f"{title}\n{subtitle}")
     return figure
-
-
-def _classes_to_show(pairs: Counter[tuple[int, int]], classes: list[int]) -> tuple[list[int], str]:
-    """Return the classes that fit, and a line that says which those are."""
-    if len(classes) <= _MAX_WITH_COUNTS:
-        return classes, ""
-    mistakes_first = sorted(pairs, key=lambda pair: (pair[0] == pair[1], -pairs[pair], pair))
-    present = list(dict.fromkeys(number for pair in mistakes_first for number in pair))
-    if len(present) > _MAX_WITH_NAMES:
-        subtitle = f"the {_MAX_WITH_COUNTS} most confused of {len(classes):,} classes"
-        return sorted(present[:_MAX_WITH_COUNTS]), subtitle
-    subtitle = f"only {len(present)} of {len(classes):,} classes occur"
-    return sorted(present), subtitle if len(present) < len(classes) else ""
 
 
 def mistakes(
