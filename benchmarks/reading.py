@@ -1,5 +1,7 @@
 """Reading text tables beside pyarrow, and the growth of time and memory with size. Linux only."""
 
+import importlib
+import os
 import random
 import tempfile
 import time
@@ -59,11 +61,13 @@ def agree(ours, theirs):
     assert ours.equals(theirs)
 
 
-def speed(path):
-    """pyarrow has all its threads, and reads the file once. We read it twice."""
+def speed(path, cores):
+    """pyarrow reads the file once. We read it twice, first for its types and its length."""
+    os.sched_setaffinity(0, cores)
+    pyarrow.set_cpu_count(len(cores))
     theirs = pyarrow.csv.read_csv if path.suffix == ".csv" else pyarrow.json.read_json
     rivals = {OURS: lambda: ferry.read.table(path).to_arrow(), "pyarrow": partial(theirs, path)}
-    title = f"{path.name}, {path.stat().st_size / MB:.0f} MB"
+    title = f"{path.name}, {path.stat().st_size / MB:.0f} MB, cores: {len(cores)}"
     report(title, race(rivals, agree=agree), {"pyarrow": 3})
 
 
@@ -77,15 +81,16 @@ def read(path):
 
 
 def cost_of(path):
-    ferry.read.audio([])  # Importing is no part of it.
+    for name in ("read._table", "_formats.documents", "_formats.sound"):  # No part of the cost.
+        importlib.import_module(f"torchferry.{name}")
     start = time.process_time()
     peak = peak_growth(partial(read, path))
     return time.process_time() - start, peak / MB
 
 
-def cost_in_a_new_process(path):
+def in_a_new_process(function, *arguments):
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(cost_of, path).result()
+        return pool.submit(function, *arguments).result()
 
 
 def growth(folder):
@@ -94,7 +99,7 @@ def growth(folder):
         return path
 
     jobs = {
-        "numbers.csv": (ROWS, lambda rows, path: write_table(numbers(rows), path)),
+        "numbers.csv": (ROWS // 2, lambda rows, path: write_table(numbers(rows), path)),
         "texts.jsonl": (ROWS // 4, lambda rows, path: write_table(texts(rows), path)),
         "prose.md": (ROWS // 10, write_prose),
         "stereo.flac": (6, write_sound),
@@ -103,7 +108,7 @@ def growth(folder):
     print("|---|---|---|---|---|---|")
     for name, (size, write) in jobs.items():
         (seconds, peak), (more_seconds, more_peak) = (
-            cost_in_a_new_process(write(size * factor, folder / name)) for factor in (1, 10)
+            in_a_new_process(cost_of, write(size * factor, folder / name)) for factor in (1, 10)
         )
         goal = f"growth {verdict(max(more_seconds / seconds, more_peak / peak), 12)}"
         if name == "stereo.flac":
@@ -116,7 +121,9 @@ def main():
     with tempfile.TemporaryDirectory(dir=".") as folder:
         for make in (numbers, texts):
             for suffix in ("csv", "jsonl"):
-                speed(write_table(make(ROWS), Path(folder, f"{make.__name__}.{suffix}")))
+                path = write_table(make(ROWS), Path(folder, f"{make.__name__}.{suffix}"))
+                in_a_new_process(speed, path, {min(os.sched_getaffinity(0))})
+                in_a_new_process(speed, path, os.sched_getaffinity(0))
         growth(Path(folder))
 
 

@@ -196,6 +196,7 @@ def test_a_word_far_down_among_numbers_is_refused(write):
         ('a\tb\n1\t"Good" film\n2\t"x"\n', {}, {"a": [1, 2], "b": ['"Good" film', '"x"']}),
         ('a,b\n15" wide,"x\ny"\n', {}, {"a": ['15" wide'], "b": ["x\ny"]}),
         ("a,\nann,x\nbob,y\n", {"skip_rows": 0}, {"a": ["ann", "bob"], "Unnamed: 1": ["x", "y"]}),
+        ("sep=;\na;b\nx;y\n", {}, {"a": ["x"], "b": ["y"]}),
         ("a,b\n1,2,\n3,4,\n", {}, {"a": [1, 3], "b": [2, 4]}),
         ('a§b\n"x§y"§°\n', {"separator": "§"}, {"a": ["x§y"], "b": ["°"]}),
         ("\ufeffa\né\n", {"encoding": "cp1252"}, {"a": ["é"]}),

@@ -209,3 +209,19 @@ def test_a_piece_of_repeated_text_is_small(tmp_path):
     texts = pa.DictionaryArray.from_arrays(np.zeros(2**16, np.int32), ["p" * 4000])
     pq.write_table(pa.table({"text": texts}), tmp_path / "a.parquet", store_schema=False)
     assert next(iter(table(tmp_path))).nbytes < 2**25
+
+
+def test_chats_reach_a_function_as_lists(tmp_path):
+    chats = [[{"role": "user", "content": "Hello"}] * n for n in (1, 2)]
+    frame = pd.DataFrame({"chat": chats})
+    frame.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
+    for data in (frame, table(tmp_path)):
+        found = ferry.predict_table(lambda rows: list(map(repr, rows)), data, inputs="chat")
+        assert list(map(str, found["output"])) == list(map(repr, chats))
+
+
+def test_a_header_alone_gives_an_empty_result(tmp_path):
+    (tmp_path / "a.csv").write_text("id,text\n")
+    data = table(tmp_path, types={"text": str})
+    found = ferry.predict_table(lambda texts: [t.upper() for t in texts], data, inputs="text")
+    assert found.to_pydict() == {"id": [], "output": []}

@@ -306,6 +306,8 @@ def test_images(viewer, tmp_path):
         image.save(tmp_path / f"{number}/a.png")
     for data in (images, ferry.read.images(tmp_path), [{"image": image} for image in images]):
         assert_close(ferry.predict(viewer, data), viewer(images))
+    stored = [{"bytes": path.read_bytes(), "path": None} for path in sorted(tmp_path.glob("*/*"))]
+    assert_close(ferry.predict(viewer, pa.array(stored)), viewer(images))
     labelled = ferry.read.images(tmp_path, labels=True)
     assert_close(ferry.predict(viewer, labelled, has_label=True)[0], viewer(images))
     with pytest.raises(TypeError, match="Drop transform="):
@@ -317,7 +319,8 @@ def test_sound(listener, tmp_path):
     dicts = [{"raw": wave, "sampling_rate": 16000} for wave in waves]
     for number, wave in enumerate(waves):
         soundfile.write(tmp_path / f"{number}.wav", wave, 16000, "FLOAT")
-    for data in (waves, dicts, ferry.read.audio(tmp_path), pa.array(waves)):
+    stored = pa.array(path.read_bytes() for path in sorted(tmp_path.glob("*.wav")))
+    for data in (waves, dicts, ferry.read.audio(tmp_path), pa.array(waves), stored):
         assert_close(ferry.predict(listener, data), listener(waves))
     with pytest.raises(ValueError, match="sample_rate=16000"):
         ferry.predict(listener, ferry.read.audio(tmp_path, sample_rate=8000))

@@ -92,6 +92,15 @@ def kind_of(series: Series) -> Kind:
     return "other"
 
 
+def lists_mappings(series: Series) -> bool:
+    """Whether a column's lists hold mappings, as a chat's do, and none of the lists is missing."""
+    import narwhals as nw
+
+    first = next(_scalars(series.head(1).to_list()), None) if _holds_objects(series) else None
+    is_mapping = isinstance(first, dict) or _element_dtype(series) == nw.Struct
+    return is_mapping and not series.null_count()
+
+
 def categories(series: Series) -> list[Any] | None:
     """The categories of a pandas category or a Polars enum, in the order of their codes."""
     if kind_of(series) != "category":

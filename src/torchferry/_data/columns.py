@@ -163,9 +163,9 @@ def _tensor(tensor: Tensor) -> Reader:
 
 
 def _sequence(items: Sequence[Any], *, keep_missing: bool, is_exact: bool) -> Reader:
-    if is_text(items) or items == []:
+    if is_text(items) or (items == [] and keep_missing):
         return _text(len(items), lambda index: take(items, index))
-    if isinstance(items, range) or is_values(items):
+    if isinstance(items, range) or items == [] or is_values(items):
         return _array((arrays.exact_numbers if is_exact else arrays.from_numbers)(items))
     present = [item for item in items if not is_missing(item)]
     if len(present) < len(items) and is_values(present):
@@ -241,6 +241,8 @@ def _tabular(table: Table, *, keep_missing: bool = False) -> Reader:
             return list(frames.values_of(rows)) if has_nulls else rows.to_list()
 
         return Reader(len(table), read_text, lambda index: _text_lengths(table, index))
+    if kind == "list" and frames.lists_mappings(table):
+        return Reader(len(table), lambda index: list(map(list, _pick(table, index).to_list())))
     if kind == "other":
         reader = reader_for(table.to_numpy(), keep_frames=keep_missing)
         assert reader is not None

@@ -22,7 +22,7 @@ from torchferry._base.messages import option
 from torchferry._data.ordered_map import ordered_map
 from torchferry._formats import suffix_of
 from torchferry._formats.table_file import Run, TableFile, runs_of, slice_of
-from torchferry._formats.text import UnfinishedRowError, blocks, end_of_lines
+from torchferry._formats.text import Sizes, UnfinishedRowError, blocks, end_of_lines
 from torchferry._formats.values import Mixed, as_text, rows_of
 
 HEAD_ROWS, _HEAD_BYTES = 200, 2**20
@@ -57,7 +57,8 @@ def find_header(file: TableFile, rows: dict[int, list[str]]) -> Header:
     # Only a blank line, or numbers below the names, show that the lines above them are a title.
     has_numbers = any(all(map(_is_number, c)) for c in zip(*cells[at + 1 :], strict=False))
     is_below_row = at and lines[at] == lines[at - 1] + 1 and not has_numbers
-    if is_given or not (is_data or is_prose or is_below_row):
+    is_below_hint = at == 1 and cells[0][0].startswith("sep=")  # For Excel.
+    if is_given or not (is_data or is_prose or (is_below_row and not is_below_hint)):
         return Header(names, at + 1)
     fix = f"Pass {option('skip_rows', lines[at])} if it has, or else {option('names')}."
     return Header(names, at + 1, f"{file} may have no header in line {lines[at] + 1}. {fix}")
@@ -100,17 +101,17 @@ class CsvFile(TableFile):
         return [(name, Mixed.CELLS) for name in self._layout.header.names]
 
     def runs(self, names: list[str], group: int) -> Iterator[Run]:
-        found, rows = self._blocks(self._layout) if self.columns else (), 0
+        found, rows = self._blocks(self._layout, self.sizes) if self.columns else (), 0
         threads = min(pa.cpu_count(), 4)
         for table in ordered_map(self._parse, found, ThreadPoolExecutor(threads), threads):
             yield from runs_of(rows, len(table), functools.partial(slice_of, table))
             rows += len(table)
         self.count = rows
 
-    def _blocks(self, layout: _Layout) -> Iterator[tuple[int, bytes]]:
+    def _blocks(self, layout: _Layout, sizes: Sizes) -> Iterator[tuple[int, bytes]]:
         advice = "A cell that starts with a quote must end with one, and double those inside. "
         advice += f"If quotes are mere text, pass {option('quoted', False)}."
-        return blocks(self, layout.skip, layout.cut, advice)
+        return blocks(self, layout.skip, sizes, layout.cut, advice)
 
     def _parse(self, block: tuple[int, bytes]) -> pa.Table:
         (line, text), layout, width = block, self._layout, len(self.columns)
@@ -128,11 +129,9 @@ class CsvFile(TableFile):
         reading = pa.csv.ReadOptions(use_threads=False, block_size=len(text), column_names=names)
         parsing = pa.csv.ParseOptions(delimiter=separator, quote_char=quote and '"')
         types = pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
-        parsing.invalid_row_handler, types.check_utf8, types.null_values = (
-            skip_if_blank,
-            False,
-            [""],
-        )
+        parsing.invalid_row_handler = skip_if_blank
+        types.check_utf8 = False
+        types.null_values = [""]
         # Writers mark a missing value that is alone in its row with quotes.
         types.strings_can_be_null, types.quoted_strings_can_be_null = True, width == 1
         try:
@@ -173,7 +172,7 @@ class CsvFile(TableFile):
         separators = "\t,;|" if suffix_of(str(self)) == ".tsv" else ",;\t|"
         if options.names and len(options.names) == 1:
             separators = _UNIT_SEPARATOR
-        text = next(blocks(self, skip), (0, b""))[1]
+        text = next(blocks(self, skip, {}), (0, b""))[1]
         head = text[: end_of_lines(text[:_HEAD_BYTES])].decode()
         layouts = (self._layout_with(mark, head) for mark in options.separator or separators)
         layout = max(layouts, key=lambda layout: (layout.fit, len(layout.header.names)))
@@ -181,7 +180,7 @@ class CsvFile(TableFile):
             raise ValueError(layout.header.doubt or f"{self}'s header is misquoted, or over 1 MB.")
         try:  # Many programs write a TSV with no quoting, which a malformed quote gives away.
             if layout.separator == "\t" and options.quoted is None:
-                collections.deque(self._blocks(layout), 0)
+                collections.deque(self._blocks(layout, {}), 0)
         except UnfinishedRowError:
             return layout._replace(is_quoted=False)
         return layout

@@ -71,7 +71,7 @@ class JsonFile(TableFile):
             return 0 if _is_array(text) and not is_last else end_of_lines(text)
 
         advice = "Save it as JSON Lines or Parquet."
-        return blocks(self, self.options.skip_rows or 0, cut, advice, _MAX_BYTES)
+        return blocks(self, self.options.skip_rows or 0, self.sizes, cut, advice, _MAX_BYTES)
 
     def _parse(self, first_line: int, text: bytes) -> list[dict[str, Any]]:
         objects, is_array = list[Any](), _is_array(text)

@@ -59,6 +59,7 @@ class TableFile:
     def __init__(self, path: str | Path, options: Options, member: str = "") -> None:
         self.path, self.options, self.member = Path(path).absolute(), options, member
         self.partition: dict[str, str | None] = {}
+        self.sizes: dict[int, Any] = {}  # Of the blocks of a text file that have been read.
         self._stat = self.path.stat()
 
     def __str__(self) -> str:

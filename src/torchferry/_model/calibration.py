@@ -224,7 +224,7 @@ class Calibrator:
             )
         source = block.source
         if not len(source) and not takes_no_rows:
-            source = _Zeros(source, has_text=self._pipeline.prepare is not None)
+            source = _Zeros(source)
         rows = min(len(source), PROBE_ROWS) if source.can_split() else len(source)
         return BatchRef(source, slice(0, rows))
 
@@ -241,9 +241,8 @@ class Calibrator:
 class _Zeros(IndexedSource):
     """Rows of zeros, shaped like those of a source that has none."""
 
-    def __init__(self, source: IndexedSource, has_text: bool) -> None:
+    def __init__(self, source: IndexedSource) -> None:
         self._empty = source.take(slice(0, 0))
-        self._has_text = has_text
 
     def __len__(self) -> int:
         # No rows can be made up for a frame that `prepare` reads, so the call gets none.
@@ -259,7 +258,7 @@ class _Zeros(IndexedSource):
             if isinstance(leaf, Ragged):
                 return Ragged.from_offsets(leaf.values, [0] * (count(rows) + 1))
             if type(leaf) is list:
-                return ["" if self._has_text else 0.0] * count(rows)
+                return [""] * count(rows)
             return leaf
 
         return apply(fill, self._empty, is_values)

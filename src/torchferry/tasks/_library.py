@@ -274,6 +274,8 @@ class Pipeline(LibraryTask):
     def _row(self, row: Any) -> Any:
         if "TextClassificationPipeline" in self._tasks and not isinstance(row, str):
             return dict(zip(("text", "text_pair"), raw.texts_of(row, 1, 2), strict=False))
+        if isinstance(row, bytes) or (isinstance(row, Mapping) and "bytes" in row):
+            return raw.sound_of(row, self.sample_rate) if self.sample_rate else raw.image_of(row)
         if isinstance(row, Mapping):
             return {key: raw.as_image(value) for key, value in row.items()}  # It pops from its own.
         is_numbers = isinstance(row, Tensor) or (is_values(row) and not is_text(row))
