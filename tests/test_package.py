@@ -1,5 +1,6 @@
 """The package as a whole: its public names, what importing it does, and its types."""
 
+import ast
 import inspect
 import subprocess
 import sys
@@ -51,6 +52,14 @@ def describe(name, value):
 def test_public_names_and_signatures_stay():
     """A line of api.txt that changes or goes needs its upgrade step in CHANGELOG.md."""
     assert describe("ferry", ferry) == (ROOT / "tests/api.txt").read_text().splitlines()
+
+
+def test_a_type_checker_sees_the_same_names():
+    *_, checking = ast.parse(inspect.getsource(ferry)).body
+    homes = {alias.asname: line.module for line in checking.body for alias in line.names}
+    assert sorted(homes) == ferry.__all__
+    for name, module in homes.items():
+        assert getattr(ferry, name) is getattr(sys.modules[module], name)
 
 
 def test_importing_loads_no_optional_library_and_changes_nothing():

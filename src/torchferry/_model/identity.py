@@ -285,7 +285,8 @@ class _Walk:
     def _function(self, function: FunctionType, place: _Place) -> object:
         values = user_code.closure_of(function) | user_code.defaults_of(function)
         values.pop("__class__", None)  # For `super()`. The class counts through its instance.
-        namespace, name = function.__globals__, function.__code__.co_name
+        namespace = function.__globals__
+        name = function.__code__.co_name
         if user_code.is_library(namespace):
             if _is_public(function):
                 return function.__module__, function.__qualname__
@@ -367,7 +368,8 @@ class _Walk:
     def _object(self, value: Any, place: _Place) -> object:
         cls: type = type(value)
         if isinstance(value, set | frozenset | MappingView | MappingProxyType):
-            contents, state = self._contents(value, place), getattr(value, "__dict__", {})
+            contents = self._contents(value, place)
+            state = getattr(value, "__dict__", {})
         else:
             pickled, state = _pickled(value)
             contents = self.items(pickled, place)
