@@ -101,9 +101,9 @@ def test_a_weight_that_a_callback_thaws_for_an_update_by_hand_is_restored(tmp_pa
     assert (model.count.item(), model.other.item()) == (2, 0)
 
 
-def test_a_first_change_in_place_after_the_best_warns_and_leaves_the_last(tmp_path):
+def test_a_first_change_in_place_after_the_best_raises_and_leaves_the_last(tmp_path):
     model, recipe = with_frozen_count(tmp_path, lambda step, weight: weight.data.add_(step == 4))
-    with pytest.warns(RuntimeWarning, match="last ones stay: the frozen weight 'other'"):
+    with pytest.raises(RuntimeError, match="last ones stay: the frozen weight 'other'"):
         recipe.run(5)
     assert (model.count.item(), model.other.item()) == (5, 1)
 

@@ -92,11 +92,11 @@ def test_a_resume_within_an_epoch_gives_the_same_figures(tmp_path):
         assert [row["step"] for row in csv.DictReader(file) if row["rows"]] == ["5", "10"]
 
 
-def test_a_resume_with_other_metrics_warns(tmp_path):
+def test_a_resume_with_other_metrics_reports_no_part_of_an_epoch_as_the_whole(tmp_path):
     train(tmp_path, steps=2, callbacks=[Metrics({"accuracy": accuracy})])
-    with pytest.warns(RuntimeWarning, match="only the remaining"):
-        _, state = train(tmp_path, epochs=2, callbacks=[Metrics({"rows": Rows()})])
-    assert [row["rows"] for row in state.history] == [12, 20]
+    train(tmp_path, steps=3, callbacks=[Metrics({"rows": Rows()})])
+    _, state = train(tmp_path, epochs=2, callbacks=[Metrics({"rows": Rows()})])
+    assert [row["rows"] for row in state.history] == pytest.approx([torch.nan, 20], nan_ok=True)
 
 
 def test_mistakes_are_named():

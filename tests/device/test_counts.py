@@ -40,10 +40,14 @@ def test_a_step_in_pieces_or_augmented_waits_once(counted, options):
     assert counts.fit_waits_a_step(counted, "columns", **options) == 1
 
 
-def test_evaluate_waits_only_for_its_result(counted):
-    model, data = nn.Linear(4, 3).to(counted), columns(80)
-    options = {"loss": nn.CrossEntropyLoss(), "batch_size": 2}
-    assert counts.waits_in(lambda: ferry.evaluate(model, data, **options)) <= 2
+def test_evaluate_waits_only_for_its_probes_and_its_result(counted):
+    def waits(rows):
+        model, options = nn.Linear(4, 3).to(counted), {"loss": nn.CrossEntropyLoss()}
+        return counts.waits_in(
+            lambda: ferry.evaluate(model, columns(rows), batch_size=2, **options)
+        )
+
+    assert waits(80) == waits(4)
 
 
 def test_a_checkpoint_waits_only_to_write_each_tensor(counted, tmp_path):

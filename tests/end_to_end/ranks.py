@@ -507,6 +507,12 @@ def masked_updates():
     def own_mean(output, target):
         return cross_entropy(output, target, reduction="sum") / (target >= 0).sum()
 
+    def masked_mean(output, target):
+        return (output[:, 0] - target)[target > 0].abs().mean()
+
+    def own_sum(output, target):
+        return (output[:, 0] - target.clamp(0)).square().sum() / 50
+
     def time_first(samples):
         inputs, targets = default_collate(samples)
         return inputs.permute(2, 0, 1), targets
@@ -518,6 +524,11 @@ def masked_updates():
         run(DataLoader(TensorDataset(x, y), size), cross_entropy, accumulate=2),
         run((x, y), own_mean, loss_weight=lambda batch: (batch[1] >= 0).sum()),
         run(loader, nn.MSELoss(), call=lambda model, x: model(x.permute(1, 2, 0))[:, 0]),
+        *(
+            run((x, y), loss, **options)
+            for loss in (own_mean, masked_mean, nn.CrossEntropyLoss(reduction="sum"), own_sum)
+            for options in ({}, {"micro_batch_size": 2} if dist.world_size() > 1 else {})
+        ),
     ]
 
 

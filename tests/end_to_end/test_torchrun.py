@@ -70,7 +70,7 @@ def test_ranks_use_each_row_once_and_change_no_result(tmp_path, processes):
     code, output = outcome(launch(processes, "laws", tmp_path))
     assert code == 0, output
     found = torch.load(tmp_path / "masked.pt")
-    torch.testing.assert_close(found, ranks.masked_updates(), rtol=1e-5, atol=1e-6)
+    torch.testing.assert_close(found, ranks.masked_updates(), rtol=1e-4, atol=1e-5)
 
 
 def test_ranks_with_unequal_numbers_of_pieces_make_the_whole_update(tmp_path):

@@ -47,7 +47,7 @@ def test_a_tuple_of_losses_is_refused():
 
 
 def lengths_and_targets():
-    lengths = np.random.default_rng(0).integers(1, 200, 50)
+    lengths = np.random.default_rng(0).integers(1, 200, 500)
     return ferry.Ragged([np.ones(length, np.float32) for length in lengths]), lengths
 
 
@@ -83,4 +83,4 @@ def test_running_out_of_memory_halves_the_batch(size):
 def test_a_given_batch_is_not_halved_under_a_loss_that_may_compare_its_rows():
     x = torch.arange(21.0)
     with pytest.raises(torch.OutOfMemoryError):
-        ferry.evaluate(fits_three_rows, (x, x), loss=lambda y, t: y.var(), batch_size=8)
+        ferry.evaluate(fits_three_rows, ferry.Batches((x, x), 8), loss=lambda y, t: y.var())

@@ -129,7 +129,7 @@ def test_a_fit_after_it_is_the_fit_without_it(data):
     "options",
     [
         {"accumulate": 2, "clip_norm": 1.0, "autocast": "bfloat16"},
-        {"optimizer": sgd_and_adam, "micro_batch_size": 2},
+        {"optimizer": sgd_and_adam, "micro_batch_size": "auto"},
         {"optimizer": schedulefree.AdamWScheduleFree},
         {"optimizer": lambda weights: torch.optim.Adam(weights, lr=torch.tensor(0.01))},
         {"optimizer": lambda weights: torch.optim.LBFGS(weights, lr=0.1, max_iter=2)},
@@ -172,10 +172,10 @@ def test_frozen_weights_are_not_copied():
     assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 2**20
 
 
-def test_a_frozen_weight_that_the_model_changes_warns():
+def test_a_frozen_weight_that_the_model_changes_raises():
     model = Network()
     model.register_forward_hook(lambda model, *_: model.frozen.weight.data.mul_(0.9).sum() and None)
-    with pytest.warns(RuntimeWarning, match="were not put back"):
+    with pytest.raises(RuntimeError, match="were not put back"):
         search(model, columns(), loss=cross_entropy, optimizer=torch.optim.SGD(model.parameters()))
 
 

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from torch.nn.functional import cross_entropy, nll_loss
+from torch.nn.functional import cross_entropy, mse_loss, nll_loss
 
 import torchferry as ferry
 
@@ -121,13 +121,6 @@ def test_a_step_with_no_label_changes_nothing_and_counts_for_nothing():
     assert scores == pytest.approx({"loss": torch.nan}, nan_ok=True)
 
 
-def test_ignored_labels_under_an_unknown_loss_warn_once():
-    data = torch.randn(6, 3), torch.tensor([0, -100] * 3)
-    with pytest.warns(UserWarning, match="loss_weight=") as caught:
-        ferry.evaluate(nn.Identity(), data, loss=summed_over_used, batch_size=2)
-    assert len(caught) == 1
-
-
 @pytest.mark.parametrize("weight", [-1, float("nan"), None, torch.ones(2)])
 def test_a_weight_must_be_a_number_of_zero_or_more(weight):
     x = torch.ones(2, 1)
@@ -135,12 +128,14 @@ def test_a_weight_must_be_a_number_of_zero_or_more(weight):
         ferry.evaluate(nn.Identity(), (x, x), loss=nn.MSELoss(), loss_weight=lambda batch: weight)
 
 
-def test_a_column_that_is_broadcast_against_a_vector_warns():
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("loss", [lambda y, t: (y.exp() - t).mean(), lambda y, t: mse_loss(y, t)])
+def test_a_column_that_is_broadcast_against_a_vector_is_refused(loss, size):
     x = torch.arange(4.0)
-    with pytest.warns(UserWarning, match="loss broadcasts"):
-        ferry.evaluate(torch.abs, (x[:, None], x), loss=lambda y, t: (y.sigmoid() - t).abs().mean())
-    with pytest.warns(UserWarning, match=r"metrics\['hits'\] broadcasts"):
-        ferry.evaluate(torch.abs, (x, x[:, None]), metrics={"hits": lambda y, t: (y == t).sum()})
+    with pytest.raises(ValueError, match="loss broadcasts"):
+        ferry.evaluate(torch.abs, (x[:, None], x), loss=loss, batch_size=size)
+    with pytest.raises(ValueError, match=r"metrics\['own'\] broadcasts"):
+        ferry.evaluate(torch.abs, (x, x[:, None]), metrics={"own": loss}, batch_size=size)
 
 
 @pytest.mark.parametrize(
@@ -151,7 +146,7 @@ def test_a_column_that_is_broadcast_against_a_vector_warns():
         lambda y, t: ((y - y.T) * (t[:, None] - t)).mean() * 0,
     ],
 )
-def test_a_loss_that_minds_the_shapes_does_not_warn(loss):
+def test_a_loss_that_minds_the_shapes_runs(loss):
     x = torch.arange(4.0)
     assert ferry.evaluate(torch.abs, (x[:, None], x), loss=loss) == {"loss": 0}
 
@@ -168,17 +163,8 @@ def test_class_weights_that_a_callback_sets_are_followed():
     torch.testing.assert_close(found, by_hand(model, lambda m: loss(m(x), y)), rtol=1e-5, atol=1e-6)
 
 
-def test_a_subclass_with_weights_and_its_own_forward_warns():
-    class Own(nn.CrossEntropyLoss):
-        def forward(self, output, target):
-            return super().forward(output, target)
-
-    with pytest.warns(UserWarning, match="loss_weight="):
-        ferry.evaluate(nn.Identity(), (torch.ones(2, 3), torch.arange(2)), loss=Own(CLASSES))
-
-
 @pytest.mark.parametrize("target", [torch.eye(2).to_sparse(), torch.tensor([[-100, -3], [1, 2]])])
-def test_other_targets_weigh_their_rows_without_a_warning(target):
+def test_other_targets_weigh_their_rows(target):
     scores = ferry.evaluate(torch.abs, (torch.ones(2), target), loss=lambda y, t: y.mean())
     assert scores == {"loss": 1}
 

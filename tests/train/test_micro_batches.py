@@ -1,7 +1,6 @@
 """`micro_batch_size`: the same update from pieces, with less padding and less memory."""
 
 import itertools
-import warnings
 
 import datasets
 import numpy as np
@@ -17,7 +16,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
 import torchferry as ferry
-from torchferry._train.micro_batches import split_cheaply
+from torchferry._train.splitter import split_cheaply
 from torchferry.callbacks import Checkpoint, Metrics
 
 
@@ -144,28 +143,20 @@ def test_a_row_that_does_not_fit_raises_and_leaves_the_weights():
     assert torch.equal(model.head.weight, before)
 
 
-def test_a_failed_attempt_leaves_no_trace_in_batch_norm():
-    def run(room):
-        def limit(layer, inputs, output):
-            if len(output) > room:
-                raise torch.OutOfMemoryError("out of memory")
+def test_batch_norm_in_train_mode_keeps_the_batch_whole():
+    def limit(layer, inputs, output):
+        if len(output) > 5:
+            raise torch.OutOfMemoryError("out of memory")
 
-        torch.manual_seed(0)
-        model = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3))
-        model.register_forward_hook(limit)
-        with pytest.warns(RuntimeWarning, match="batch norm") as caught:
-            state = fit(model, batch_size=10, micro_batch_size=10 if room == 5 else 5)
-        assert len(caught) == 1
-        return model, state
-
-    assert_same_run(run(room=5), run(room=10), exactly=True)
-
-
-def test_batch_norm_in_eval_mode_gets_no_warning():
-    model = nn.Sequential(nn.BatchNorm1d(4).eval(), nn.Linear(4, 3))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert fit(model, micro_batch_size=4).steps_done == 1
+    model, twin = twins(lambda: nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3)))
+    with pytest.raises(ValueError, match="cannot cut this batch: batch norm"):
+        fit(model, micro_batch_size=5)
+    model.register_forward_hook(limit)
+    with pytest.raises(ValueError, match=r"does not fit in memory.* batch norm"):
+        fit(model, micro_batch_size="auto")
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+    model[0].eval()
+    assert fit(model, micro_batch_size="auto").steps_done == 1
 
 
 @pytest.mark.parametrize("room", [None, 450])

@@ -165,12 +165,17 @@ def test_narrow_integer_labels_train_like_int64(dtype):
     assert_same_weights(narrow, wide)
 
 
-def test_a_summed_loss_warns():
-    model, loss = nn.Linear(4, 3), nn.CrossEntropyLoss(reduction="sum")
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    with pytest.warns(UserWarning, match='reduction="sum"') as caught:
-        ferry.fit(model, (x, y), loss=loss, optimizer=optimizer, epochs=1)
-    assert caught[0].filename == __file__
+@pytest.mark.parametrize("loss", [nn.MSELoss(), nn.L1Loss(), nn.BCEWithLogitsLoss()])
+def test_a_column_of_outputs_trains_on_a_vector_of_targets(loss):
+    model, twin = twins(lambda: nn.Linear(4, 1))
+    fit(model, (x, x[:, 0].sigmoid()), loss=loss, shuffle=False)
+    fit(twin, (x, x[:, :1].sigmoid()), loss=loss, shuffle=False)
+    assert_same_weights(model, twin)
+
+
+def test_class_names_as_labels_are_explained():
+    with pytest.raises(TypeError, match="labels are text, such as 'cat'"):
+        fit(nn.Linear(4, 3), (x, ["cat"] * len(x)))
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])

@@ -68,6 +68,10 @@ class InputPipeline:
         prepared = self._prepared(ref, raw)
         return Loaded(Chunk(ref.source, ref.rows), raw, prepared, self._upload(prepared)())
 
+    def prepared(self, ref: BatchRef) -> Any:
+        """Read a batch and prepare it, on the host."""
+        return self._prepared(ref, self.read(ref))
+
     def _prepared(self, ref: BatchRef, batch: Any) -> Any:
         if self.prepare is None or ref.source.is_prepared:
             return batch

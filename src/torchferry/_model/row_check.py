@@ -50,8 +50,8 @@ class RowCheck:
     tolerance: Callable[[], float]
     findings: Findings
 
-    def check_source(self, source: IndexedSource) -> None:
-        """Raise if the model mixes rows. A loader's batches are the user's, and then stay whole."""
+    def mixes_rows(self, source: IndexedSource) -> bool:
+        """Whether a row's output depends on the other rows of its batch."""
         findings = self.findings
         if findings.mixes_rows is None and len(source) > 1 and source.can_split():
             # A near tie may round the other way for one row, but not for two.
@@ -59,9 +59,13 @@ class RowCheck:
             findings.mixes_rows = self._mixes(source, (0, 1)) and any(
                 self._mixes(source, pair) for pair in others if pair != (0, 1)
             )
-        if findings.mixes_rows and source.is_prepared:
+        return bool(findings.mixes_rows)
+
+    def check_source(self, source: IndexedSource) -> None:
+        """Raise if the model mixes rows. A loader's batches are the user's, and then stay whole."""
+        if self.mixes_rows(source) and source.is_prepared:
             source.keep_whole()
-        elif findings.mixes_rows:
+        elif self.findings.mixes_rows:
             raise ValueError(
                 "A row's output depends on the other rows of its batch, so the result would change "
                 "with the batch size. If the model takes another axis for the batch, as nn.GRU "
@@ -127,16 +131,16 @@ class RowCheck:
     def _differs(self, source: IndexedSource, rows: tuple[int, ...], tolerance: float) -> bool:
         """Whether the last row's output is another alone. Not if the model samples, or raises."""
 
-        def last_rows(again: bool) -> list[tuple[Any, Any]]:
+        def compared(again: bool) -> list[tuple[Any, Any]]:
             together, alone = (self.run(source, picked, again) for picked in (rows, rows[-1:]))
-            return list(_last_rows(together, alone, len(rows)))
+            return list(last_rows(together, alone, len(rows)))
 
         with probe_context(), suppress(Exception):
-            pairs = last_rows(again=False)
+            pairs = compared(again=False)
             if all(agree(*pair, tolerance) for pair in pairs):
                 return False
             before = digest(rng.state())
-            return agree(pairs, last_rows(again=True), 0) and digest(rng.state()) == before
+            return agree(pairs, compared(again=True), 0) and digest(rng.state()) == before
         return False
 
 
@@ -145,13 +149,13 @@ def _row(read: Any, number: Any) -> list[Any] | None:
     return [copied(read[number])] if type(read) is list else None
 
 
-def _last_rows(together: Any, alone: Any, rows: int) -> Iterator[tuple[Any, Any]]:
+def last_rows(together: Any, alone: Any, rows: int) -> Iterator[tuple[Any, Any]]:
     """For each part of an output that has rows, its last row in the batch and alone."""
     if rows_in(together) == rows and rows_in(alone) == 1 and not frames.is_tabular(together):
         yield _unwrapped(together[rows - 1]), _unwrapped(alone[0])
     elif (node := node_of(type(together))) and type(alone) is type(together):
         for pair in zip(node.split(together)[1], node.split(alone)[1], strict=False):
-            yield from _last_rows(*pair, rows)
+            yield from last_rows(*pair, rows)
 
 
 def _unwrapped(row: Any) -> Any:

@@ -7,12 +7,17 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from torchferry._base.options import optional_integer
+from torchferry._batch.index import count
 from torchferry._data.iterable import check_is_batch, check_keeps_all_rows
 from torchferry._data.pipeline import InputPipeline
 from torchferry._data.resume import ResumableIterator
 from torchferry._data.source import Chunk, Shard, StreamSource
-from torchferry._train.micro_batches import MicroBatch, Splitter, count_loaded
+from torchferry._train.micro_batches import MicroBatch, count_loaded
+from torchferry._train.splitter import Splitter
+from torchferry.tree import leaves
 
 _PREFETCH = 2
 _READ_AHEAD_SECONDS = 0.0005
@@ -93,6 +98,8 @@ class Epochs:
         is_safe = traits.is_prefetch_safe or (traits.is_fresh and self.shard.mode != "lockstep")
         stream = self.pipeline.stream(chunks, traits, _PREFETCH if is_safe and is_as_read else 0)
         batches = ([count_loaded(one, traits, self.shard.has_target, is_as_read)] for one in stream)
+        if self.shard.mode != "lockstep":
+            return _minding_time_first(batches, traits.batch_size if traits.length != 1 else None)
         is_alone_on_host = self.shard.is_whole and self.pipeline.streams is None
         if is_safe and is_as_read and is_alone_on_host and self._is_data_fixed:
             return _in_bursts(batches)
@@ -173,6 +180,23 @@ class Epochs:
         self.cursor.load_state_dict(state)
         if self._splitter is not None and "pieces" in state:
             self._splitter.load_state_dict(state["pieces"])
+
+
+def _minding_time_first(
+    batches: Iterator[list[MicroBatch]], batch_size: int | None
+) -> Iterator[list[MicroBatch]]:
+    """Count the rows on axis 1, if all tensors of the first batch have its samples there."""
+    is_time_first = None
+    for (batch,) in batches:
+        if is_time_first is not False:
+            samples = batch_size if batch.chunk.rows is None else count(batch.chunk.rows)
+            shapes = [leaf.shape for leaf in leaves(batch.inputs) if isinstance(leaf, Tensor)]
+            widths = {shape[1] for shape in shapes if len(shape) > 1}
+            is_time_first = is_time_first or (batch.rows != samples and widths == {samples})
+            if is_time_first and len(widths) == 1:
+                batch.rows = widths.pop()
+                batch.is_time_first = True
+        yield [batch]
 
 
 def _in_bursts(batches: Iterator[list[MicroBatch]]) -> Iterator[list[MicroBatch]]:

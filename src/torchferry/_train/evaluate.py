@@ -1,7 +1,9 @@
 """`evaluate`, and the validation of `fit`."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,25 +15,25 @@ from torchferry._batch.index import count, positions
 from torchferry._batch.placing import Placer
 from torchferry._convert.devices import Device, as_device
 from torchferry._data.batches import batches_of
-from torchferry._data.blocks import Blocks
+from torchferry._data.blocks import Block, Blocks
 from torchferry._data.generators import preserving_generators
 from torchferry._data.iterable import IterableSource, Windows
 from torchferry._data.open import open_loader, open_source
 from torchferry._data.pipeline import InputPipeline
-from torchferry._data.plan import plan
+from torchferry._data.plan import Batching, plan
 from torchferry._data.source import BatchRef, Chunk, Reading, Shard, StreamSource, announced
 from torchferry._model.backoff import Backoff
 from torchferry._model.calibration import Calibrator
 from torchferry._model.caller import Call, Caller, check_model, parse_autocast, parse_prepare
 from torchferry._model.discovery import find_modules
-from torchferry._model.probe import fork_rng
+from torchferry._model.probe import fork_rng, probe_context
 from torchferry._model.sizing import UNMEASURED_ROWS
 from torchferry._strategy import choose_strategy
-from torchferry._strategy.ddp import Losses, Replica
+from torchferry._strategy.ddp import Replica
+from torchferry._train.cut_check import CutCheck
 from torchferry._train.epochs import Epochs, Limits
 from torchferry._train.loop import Loop, UserStep, user_step
-from torchferry._train.loss_weight import LossWeight, Weigh
-from torchferry._train.means import Means
+from torchferry._train.loss_weight import TRIAL_ROWS, LossWeight, Scored, Weigh
 from torchferry._train.metrics import Metric, Metrics
 from torchferry._train.micro_batches import MicroBatch
 from torchferry._train.periodic import (
@@ -43,6 +45,8 @@ from torchferry._train.periodic import (
 )
 from torchferry._train.state import Run, State, StepResult, run_of
 from torchferry._train.supervised import Loss, Supervised, check_loss, is_torch_loss, target_of
+
+_KEEP_BATCHES = "To average it over batches of your choice, pass ferry.Batches(data, size)."
 
 
 def evaluate(
@@ -87,21 +91,20 @@ def evaluate(
     caller = Caller(check_model(model, call), call, as_device(device), parse_autocast(autocast))
     pipeline = InputPipeline(prepare, caller.placer(), caller.device)
     tracked = Metrics(metrics, caller.device, strategy)
-    scorer = Scorer(Supervised(caller, loss), loss_weight, tracked, pipeline, step)
+    scorer = Scorer(LossWeight(Supervised(caller, loss), loss_weight), tracked, pipeline, step)
 
     modules = [*caller.modules, *find_modules(step, loss)]
     with fork_rng(), inference(modules, Replica(strategy)), preserving_generators(data):
         if isinstance(source, StreamSource) and not isinstance(source, Windows):
             stream = open_loader(data)
-        elif batch_size is None and step is None:
-            calibrator = Calibrator(caller, pipeline, scorer.forward)
-            blocks = Blocks(source, shard, reading)
-            refs = plan(blocks, calibrator.batching, strategy)
-            stream = _Planned(refs if blocks.indexed is None else list(refs))
-            scorer.backoff = Backoff()  # The user has left the batches to us.
-        else:  # A step of the user's may keep counts of its own, so it is never probed.
+        elif step is not None:  # It may keep counts of its own, so it is never probed.
             stream = open_loader(batches_of(source, batch_size or UNMEASURED_ROWS))
-        run = Run(Epochs(stream, pipeline, shard), [tracked], progress)
+        else:
+            blocks = Blocks(source, shard, reading)
+            own_size = batch_size and math.ceil(batch_size / strategy.world_size)
+            refs = plan(blocks, scorer.choose_batches(own_size), strategy)
+            stream = _Planned(refs if blocks.indexed is None else list(refs))
+        run = Run(Epochs(stream, pipeline, shard), [scorer, tracked], progress)
         return Loop(scorer, run).run(Limits(epochs=1)).metrics
 
 
@@ -127,63 +130,92 @@ class Scorer:
     """The step of an evaluation: it computes the losses, or calls `step`, and feeds the metrics."""
 
     def __init__(
-        self,
-        supervised: Supervised,
-        loss_weight: Weigh | None,
-        metrics: Metrics,
-        pipeline: InputPipeline,
-        step: UserStep | None,
+        self, weigh: LossWeight, metrics: Metrics, pipeline: InputPipeline, step: UserStep | None
     ) -> None:
-        self.supervised = supervised
+        self.supervised = weigh.supervised
         self.metrics = metrics
         self.pipeline = pipeline
         self.step = step
-        self._loss_weight = LossWeight(supervised, loss_weight)
+        self._weigh = weigh
+        self._check: CutCheck | None = None  # If the batches are ours to choose.
         # A loss of the user's may compare the rows of a batch, so that halving it would change it.
-        is_row_wise = supervised.loss is None or is_torch_loss(supervised.loss)
-        self.backoff = Backoff() if is_row_wise else None
+        is_row_wise = self.supervised.loss is None or is_torch_loss(self.supervised.loss)
+        self._backoff = Backoff() if is_row_wise else None
         self._user_step = user_step(self._call_step, metrics)
+
+    def choose_batches(self, batch_size: int | None) -> Callable[[Block], Batching]:
+        """Return how to batch each block, which raises if the result would depend on that."""
+        check = self._check = CutCheck(self._weigh, self.pipeline, bool(self.metrics.named))
+        calibrator = Calibrator(self.supervised.caller, self.pipeline, self.supervised, batch_size)
+        self._backoff = Backoff()
+
+        def batching(block: Block) -> Batching:
+            chosen = calibrator.batching(block)
+            # The same rows at every batch size, which so gives the same error.
+            if not (self._weigh.is_known or self._weigh.joins):
+                with probe_context(), suppress(RuntimeError, MemoryError, AssertionError):
+                    check.score(block.source, tuple(range(min(len(block.source), TRIAL_ROWS))))
+                self._weigh.check_is_divisible(_KEEP_BATCHES)
+            check.check_source(block.source)
+            return chosen
+
+        return batching
 
     def __call__(self, micro_batches: list[MicroBatch], state: State) -> StepResult:
         (batch,) = micro_batches
         if self.step is not None:
-            weight = float(self._loss_weight(batch))
+            weight = float(self._weigh(batch))
             return dataclasses.replace(self._user_step(micro_batches, state), weight=weight)
-        if self.backoff is None or batch.chunk.rows is None:
-            weight, output, target, losses = self._score(batch)
-            self.metrics.update(output, target, batch.rows)
-            return StepResult(losses, weight, batch.rows)
+        for part, order, (output, target, losses, weights) in self._score_in_parts(batch):
+            if not losses and not self.metrics.named:
+                raise TypeError(
+                    "In eval mode the model gives a list and no loss, as a detector does. Score "
+                    "that with metrics=, or with a step of your own: valid_step= in fit, step= in "
+                    "evaluate."
+                )
+            exact = self._unrounded_target(part)
+            self.metrics.update(output, target if exact is None else exact, part, order)
+            for name, loss in losses.items():
+                is_sum = self._weigh.is_sum(name)
+                run_of(state).means.add({name: loss / part.rows if is_sum else loss}, weights[name])
+        if self._check is not None:
+            self._weigh.check_is_divisible(_KEEP_BATCHES)
+        return StepResult({}, 0.0, batch.rows)
 
-        whole = BatchRef(batch.chunk.data, batch.chunk.rows, batch.chunk.start or 0)
+    def _score_in_parts(self, batch: MicroBatch) -> Iterator[tuple[MicroBatch, Any, Scored]]:
+        """Score a batch whole, or in parts if padding leaks or memory runs out.
 
-        def score(ref: BatchRef) -> tuple[float, Any, Any, Losses]:
-            if ref is whole:
-                return self._score(batch)
-            return self._score(MicroBatch(*self.pipeline.stages(ref), count(ref.rows)))
+        With each part come the indices that its rows had before sorting, if they were sorted.
+        """
+        chunk = batch.chunk
+        if self._backoff is None or chunk.rows is None:
+            yield batch, None, self._weigh.score(batch)
+            return
+        whole = BatchRef(chunk.data, chunk.rows, chunk.start or 0)
+        groups = [] if self._check is None else self._check.groups(whole, batch.raw)
 
-        means = Means()
-        total = 0.0
-        for ref, (weight, output, target, losses) in self.backoff.run(score, whole):
-            indices = positions(ref.places)
-            is_sorted = batch.chunk.start is not None
-            self.metrics.update(output, target, len(indices), indices if is_sorted else None)
-            if ref is whole:
-                return StepResult(losses, weight, batch.rows)
-            means.add(losses, weight)
-            total += weight
-        return StepResult(means.values(), total, batch.rows)
+        def score(ref: BatchRef) -> tuple[MicroBatch, Scored]:
+            part = (
+                batch if ref is whole else MicroBatch(*self.pipeline.stages(ref), count(ref.rows))
+            )
+            return part, self._weigh.score(part)
+
+        for alike in [whole._replace(rows=positions(whole.rows)[g]) for g in groups] or [whole]:
+            for ref, (part, scored) in self._backoff.run(score, alike):
+                yield part, None if chunk.start is None else positions(ref.places), scored
+
+    def on_epoch_end(self, state: State) -> None:
+        """Report a summed loss as the sum over all rows."""
+        run = run_of(state)
+        own = {name: rows for name, (_, rows) in run.means.sums.items() if self._weigh.is_sum(name)}
+        ranks = run.strategy.all_gather_object(own)
+        for name in {name for sums in ranks for name in sums}:
+            state.metrics[name] *= sum(sums.get(name, 0) for sums in ranks)
 
     def _call_step(self, batch: Any) -> Any:
         assert self.step is not None
         with self.supervised.caller.precision():
             return self.step(batch)
-
-    def _score(self, batch: MicroBatch) -> tuple[float, Any, Any, Losses]:
-        """Return the weight, the output, the target for the metrics, and the losses."""
-        weight = float(self._loss_weight(batch))
-        exact = self._unrounded_target(batch)
-        output, target, losses = self.forward(batch.inputs)
-        return weight, output, target if exact is None else exact, losses
 
     def _unrounded_target(self, batch: MicroBatch) -> Any:
         """Return the target in float32, if the batch has it in 16 bits, where 1001 is 1000."""
@@ -194,16 +226,6 @@ class Scorer:
         if isinstance(target, Tensor) and not target.is_floating_point():
             return None
         return Placer(caller.device, torch.float32)(target_of(batch.prepared, self.supervised.loss))
-
-    def forward(self, inputs: Any) -> tuple[Any, Any, Losses]:
-        """Return the output, the target and the losses of a batch that is on the device."""
-        output, target, losses = self.supervised(inputs)
-        if not losses and not self.metrics.named:
-            raise TypeError(
-                "In eval mode the model gives a list and no loss, as a detector does. Score that "
-                "with metrics=, or with a step of your own: valid_step= in fit, step= in evaluate."
-            )
-        return output, target, losses
 
 
 class Validation(Periodic):
@@ -222,6 +244,7 @@ class Validation(Periodic):
     def _evaluate(self, state: State) -> Mapping[str, Any]:
         run = run_of(state)
         scorer = self._scorer
+        callbacks = [scorer, scorer.metrics]
         with between_steps(run, scorer.step or scorer.supervised.loss):
-            results = run_evaluation(run, scorer, self._loader, scorer.pipeline, [scorer.metrics])
+            results = run_evaluation(run, scorer, self._loader, scorer.pipeline, callbacks)
         return {f"valid_{name}": value for name, value in results.items()}

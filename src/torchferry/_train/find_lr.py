@@ -20,10 +20,10 @@ from torchferry._model.caller import Call, check_model
 from torchferry._model.discovery import find_modules
 from torchferry._train.fit import fit
 from torchferry._train.loss_weight import Weigh
-from torchferry._train.micro_batches import MicroBatchSize
 from torchferry._train.optimizer import check_optimizers, groups_of, initial_rates, update_group
 from torchferry._train.parts import Parts
 from torchferry._train.rollback import rolled_back
+from torchferry._train.splitter import MicroBatchSize
 from torchferry._train.state import State, run_of
 from torchferry._train.supervised import Augment, Loss
 from torchferry.plot._curves import range_test

@@ -24,11 +24,11 @@ from torchferry._train.epochs import Epochs, Limits
 from torchferry._train.evaluate import Scorer, Validation
 from torchferry._train.hooks import Callback, check_callbacks, runs_user_code
 from torchferry._train.loop import Loop, UserStep
-from torchferry._train.loss_weight import LossWeight, Weigh
+from torchferry._train.loss_weight import LossWeight, Shares, Weigh
 from torchferry._train.metrics import Metric, Metrics
-from torchferry._train.micro_batches import MicroBatchSize, Splitter, parse_micro_batch_size
 from torchferry._train.optimizer import check_optimizers
 from torchferry._train.parts import Parts
+from torchferry._train.splitter import MicroBatchSize, Splitter, parse_micro_batch_size
 from torchferry._train.state import Run, State
 from torchferry._train.step import Trainer
 from torchferry._train.supervised import Augment, Loss, Supervised, check_loss
@@ -76,7 +76,7 @@ def fit(
     Args:
         model: A module, or a function that runs modules.
         data: Columns, a Dataset or a loader. A batch is `(inputs, target)`, or has `"labels"`.
-        loss: `loss(output, target)` gives the batch's mean. `"model"` asks the model for it.
+        loss: `loss(output, target)` gives the batch's mean or sum. `"model"` asks the model for it.
         optimizer: Built from the model's parameters. A list of them shares the one loss.
         epochs: The total, counting those of a resumed run.
         steps: The total of updates. With both limits, the first reached ends the run.
@@ -96,7 +96,7 @@ def fit(
         callbacks: Objects with `on_*` methods, such as those in `ferry.callbacks`.
         progress: `None` shows progress once the work has taken a second.
         loss_weight: `loss_weight(batch)` is the denominator of a prepared batch's mean loss. The
-            default is right for torch's cross-entropy and Hugging Face's losses, and else the rows.
+            default is the denominator that the loss itself divides by.
         micro_batch_size: Split each batch into micro-batches of this many rows, for the same
             update. `"auto"` splits to spare padding. They are halved if memory runs out.
         augment: `augment(batch)` changes each training batch or micro-batch, on the device.
@@ -130,6 +130,7 @@ def fit(
     )
     caller = Caller(check_model(model, call), call, device, precision)
     supervised = Supervised(caller, loss, augment)
+    weigh = LossWeight(supervised, loss_weight)
     if valid is not None:
         valid_prepare = valid_prepare or prepare
         reading = Reading(bool(valid_prepare), columns=columns_used(valid_prepare))
@@ -139,13 +140,13 @@ def fit(
         pipeline = InputPipeline(parse_prepare(valid_prepare), place, caller.device)
         scored = supervised if valid_step is None else Supervised(caller, None)
         tracked = Metrics(metrics, caller.device, strategy)
-        scorer = Scorer(scored, loss_weight, tracked, pipeline, valid_step)
+        scorer = Scorer(LossWeight(scored, loss_weight), tracked, pipeline, valid_step)
         callbacks.insert(0, Validation(scorer, valid, valid_every_steps))
     place = caller.placer(same_encoding=None if valid is None else encoding)
     pipeline = InputPipeline(parse_prepare(prepare), place, caller.device)
     splitter = None
     if micro_batch_size is not None:
-        splitter = Splitter(micro_batch_size, caller, pipeline, source.traits, supervised.probe)
+        splitter = Splitter(micro_batch_size, weigh, pipeline, source.traits)
     shard = Shard(strategy, "lockstep", has_target=True)
     is_data_fixed = not any(map(runs_user_code, callbacks))
     stream = Epochs(source, pipeline, shard, accumulate, splitter, is_data_fixed)
@@ -161,8 +162,9 @@ def fit(
     options |= {"prepare": prepare, "augment": augment}
     options |= {"accumulate": accumulate, "clip_norm": clip_norm}
     run = Run(stream, callbacks, progress, parts, replica, loss=loss, options=options, valid=valid)
-    weigh = LossWeight(supervised, loss_weight, None if prepare or augment else source, strategy)
-    trainer = Trainer(run, supervised, weigh, splitter, scaler, clip_norm)
+    may_join = accumulate > 1 or splitter is not None or strategy.world_size > 1
+    shares = Shares(weigh, None if prepare or augment else source, strategy, may_join)
+    trainer = Trainer(run, supervised, shares, splitter, scaler, clip_norm)
     with torch.enable_grad(), closing(stream):
         return Loop(trainer, run).run(limits)
 

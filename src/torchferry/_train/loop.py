@@ -235,7 +235,7 @@ def user_step(step: UserStep, metrics: Metrics | None = None) -> Step:
         rows = micro_batches[0].rows
         output = step(state.device_batch)
         if metrics is not None and metrics.named:
-            metrics.update(*output_and_target(output), rows)
+            metrics.update(*output_and_target(output), micro_batches[0])
             output = {key: output[key] for key in output if key not in ("output", "target")}
         if not isinstance(output, Mapping | None):
             raise TypeError(

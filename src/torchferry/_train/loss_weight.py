@@ -3,137 +3,308 @@
 import functools
 import math
 import sys
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from torchferry import rng
 from torchferry._base.options import check_callable
-from torchferry._batch.placing import Placer
+from torchferry._batch.collate import concat
+from torchferry._batch.digest import digest
+from torchferry._batch.placing import Placer, copied
+from torchferry._data.blocks import LoaderBatch
 from torchferry._data.source import StreamSource
-from torchferry._strategy import ALONE, Strategy
+from torchferry._model.compare import agree, rounding_of
+from torchferry._model.discovery import find_modules
+from torchferry._model.modes import EvalMode
+from torchferry._model.probe import probe_context
+from torchferry._strategy import Strategy
+from torchferry._strategy.ddp import Losses, wrappers_in
+from torchferry._train.loss_watch import IGNORED, LossWatch, count_labels
 from torchferry._train.micro_batches import MicroBatch
-from torchferry._train.supervised import Supervised, target_of
+from torchferry._train.supervised import Supervised, is_torch_loss, target_of
 from torchferry.models import unwrap
 
 Weigh = Callable[[Any], Any]
 
-_IGNORED = -100
-_SHORT = 1024  # Up to this many labels, a list beats NumPy.
+# How the losses of parts give that of the whole: as a mean by the denominators that a `LossWatch`
+# sees, as a mean by rows, or as their sum. The first that fits is used.
+_JOINS = ("watched", "rows", "sum")
+TRIAL_ROWS = 6
 _PROMPTS = ("PROMPT_TUNING", "P_TUNING", "MULTITASK_PROMPT_TUNING")
 _on_host = Placer(None)
 
 
+class Scored(NamedTuple):
+    """What a forward pass gave, with the weight of each of its losses."""
+
+    output: Any
+    target: Any
+    losses: Losses
+    weights: dict[str, float]
+
+
 class LossWeight:
-    """Weighs a batch by the user's function, else by its labels if the loss is known, else by rows.
+    """Weighs a batch by the user's function, else as its loss is known or is seen to weigh it."""
 
-    `source` is the training data, if its batches reach the loss unchanged. Where its targets show
-    that every batch weighs its rows, no batch is looked at, and ranks need not add up weights.
-    """
-
-    def __init__(
-        self,
-        supervised: Supervised,
-        given: Weigh | None,
-        source: StreamSource | None = None,
-        strategy: Strategy = ALONE,
-    ) -> None:
+    def __init__(self, supervised: Supervised, given: Weigh | None) -> None:
         check_callable(loss_weight=given)
+        self.supervised = supervised
         self._given = given
-        self._loss = supervised.loss
-        self._source = source
-        self._strategy = strategy
         self._is_on_host = supervised.caller.device in (None, torch.device("cpu"))
         self._labels = _labels_of(supervised) if given is None else None
-        self._may_warn = supervised.loss is not None and not _is_ctc(supervised.caller.model)
-        self._epoch = -1
-        self._weighs_rows = False  # In that epoch, on all ranks.
-
-    def weigh_step(self, micro_batches: list[MicroBatch], epoch: int, may_defer: bool) -> float:
-        """Set the `weight` and `share` of each micro-batch, and return the weight on all ranks.
-
-        With `may_defer`, a weight that is on the device and is the step's only one stays there.
-        """
-        strategy = self._strategy
-        if epoch != self._epoch:  # Each epoch, since a callback may write labels into the data.
-            self._epoch = epoch
-            self._weighs_rows = not strategy.all_reduce([not self._all_weigh_rows()])[0]
-        if len(micro_batches) == 1 and strategy.world_size == 1:  # Its share is all.
-            (only,) = micro_batches
-            only.weight = only.rows if self._weighs_rows else self(only)
-            if isinstance(only.weight, Tensor) and may_defer:
-                return 1.0
-            return float(only.weight)
-        for each in micro_batches:
-            each.weight = each.rows if self._weighs_rows else float(self(each))
-        is_rows = self._weighs_rows or (self._given is None and self._labels is None)
-        totals: list[Any] = [each.total_rows for each in micro_batches]
-        if not (is_rows and totals) or None in totals:
-            totals = strategy.all_reduce([sum(each.weight for each in micro_batches)])
-        total: float = sum(totals)
-        for each in micro_batches:
-            each.share = each.weight * strategy.world_size / (total or 1)  # DDP takes a mean.
-        return total
-
-    def weigh_again(self, micro_batches: list[MicroBatch], weight: float, total: float) -> None:
-        """Weigh micro-batches that were loaded again, so that together they keep `weight`."""
-        # The other ranks count on this one's weight, whatever a random `prepare` has drawn now.
-        weights = [float(self(each)) for each in micro_batches]
-        ratio = weight / (sum(weights) or 1)
-        total = weight if self._strategy.world_size == 1 else total
-        for each, own in zip(micro_batches, weights, strict=True):
-            each.weight = own * ratio
-            each.share = each.weight * self._strategy.world_size / (total or 1)
-
-    def _all_weigh_rows(self) -> bool:
-        """Whether every batch of the source's column of targets weighs as much as it has rows."""
-        targets = None if self._source is None else self._source.targets()
-        if self._labels is not None:
-            self._labels.on_host.cache_clear()  # A callback may have changed the class weights.
-        if self._given is not None or targets is None:
-            return False
-        is_tensor = isinstance(targets, Tensor)
-        if is_tensor and targets.layout is not torch.strided:
-            return False
-        if targets.is_floating_point() if is_tensor else targets.dtype.kind == "f":
-            return self._labels is None
-        # Only a vector is small enough to be read each epoch.
-        return targets.ndim == 1 and (self._labels or _Labels(_options())).counts_each(targets)
+        loss = supervised.loss
+        options = loss.keywords if isinstance(loss, functools.partial) else {}
+        is_torch = given is None and self._labels is None and is_torch_loss(loss)
+        self._reduction = is_torch and getattr(loss, "reduction", options.get("reduction", "mean"))
+        self.is_known = bool(given or self._labels or is_torch or loss is None)
+        self.joins: dict[str, list[str]] = {}  # By the name of a loss, those not ruled out.
+        if self._reduction == "sum":
+            self.joins["loss"] = ["sum"]
+        self.is_divisible = True  # Until the loss of some rows is seen not to follow from parts.
+        self._passes = 0
+        self._first_row: Any = None  # Of a first batch that has no other, to try beside the next.
+        self.modules = [*supervised.caller.modules, *find_modules(loss)]
 
     def __call__(self, batch: MicroBatch) -> float | Tensor:
-        """Return the weight. It is a tensor only if the targets were on the device already."""
-        if not batch.rows or not (self._given or self._labels or self._may_warn):
+        """Return the weight that shows before the forward pass: a tensor if it is on a device."""
+        if not batch.rows or not (self._given or self._labels or self._reduction == "mean"):
             return batch.rows
         on_host = batch.inputs if self._is_on_host else _on_host(batch.prepared)
         if self._given is not None:
             return _checked(self._given(on_host))
-        target = target_of(on_host, self._loss)
+        target = target_of(on_host, self.supervised.loss)
         if not isinstance(target, Tensor) or target.layout is not torch.strided:
             return batch.rows
+        return target.numel() if self._labels is None else self._labels.count(target, on_host)
+
+    def is_always_rows(self, source: StreamSource | None, may_join: bool) -> bool:
+        """Whether every batch of the source can count by its rows, without a look at it."""
+        if not (self._given or self._labels or (may_join and self._reduction == "mean")):
+            return True
+        targets = None if source is None else source.targets()
         if self._labels is not None:
-            weight = self._labels.count(target, on_host)
-            return batch.rows if weight is None else weight
-        if _has_ignored_labels(target):
-            self._may_warn = False
-            warnings.warn(
-                "The targets hold -100, which usually marks ignored labels, but batches are "
-                "weighed by their rows, so means and accumulated updates depend on the batching. "
-                "Give loss_weight=, a function of the batch that counts the labels in use.",
-                stacklevel=2,
+            self._labels.on_host.cache_clear()  # A callback may have changed the class weights.
+        if self._given is not None or targets is None:
+            return False
+        return self._labels is None or self._labels.counts_each(targets)
+
+    def is_sum(self, name: str = "loss") -> bool:
+        return self.joins.get(name, [])[:1] == ["sum"]
+
+    def score(self, batch: MicroBatch) -> Scored:
+        """Run the forward pass. An unknown loss is watched, and now and then tried on parts."""
+        if self.is_known:
+            weight = float(self(batch))
+            output, target, losses = self.supervised(batch.inputs)
+            return Scored(output, target, losses, dict.fromkeys(losses, weight))
+        watch = LossWatch()
+        output, target, losses = self.supervised(batch.inputs, watch)
+        self._passes += 1
+        if self._passes.bit_count() == 1:
+            with self._without_trace(), suppress(Exception):  # It may not run on fewer rows.
+                is_function = callable(self.supervised.loss)
+                self._try_on_parts((output, target) if is_function else batch.inputs)
+        weights = {}
+        for name, loss in losses.items():
+            joins = self.joins.setdefault(name, list(_JOINS))
+            if joins[0] == "watched" and watch.denominator(loss) is None and loss.item():
+                joins = self.joins[name] = joins[1:] or ["rows"]
+            weights[name] = _weight(loss, watch, batch.rows, joins[0])
+        return Scored(output, target, losses, weights)
+
+    @contextmanager
+    def _without_trace(self) -> Iterator[None]:
+        """Keep the random state, and what the modules carry from call to call in attributes."""
+        with probe_context(), EvalMode(self.modules), torch.no_grad(), ExitStack() as undo:
+            for layer in (layer for module in self.modules for layer in module.modules()):
+                undo.callback(vars(layer).update, dict(vars(layer)))
+            yield
+
+    def _try_on_parts(self, batch: Any) -> None:
+        """Rule out the joins by which two unequal parts of a few rows do not give their loss."""
+        supervised = self.supervised
+        is_function = callable(supervised.loss)
+        if len(LoaderBatch(batch, has_label=False)) == 1 and self._passes <= 2:
+            self._first_row = copied(batch) if self._passes == 1 else self._first_row
+            batch = concat([self._first_row, batch])
+        source = LoaderBatch(batch, has_label=False)
+        # A DDP wrapper needs the same calls on every rank.
+        if not source.can_split() or (not is_function and wrappers_in(self.modules)):
+            return
+        rows = np.sort(np.resize(np.arange(len(source)), TRIAL_ROWS))
+        before = digest(rng.state())
+        parts = [source.take(part) for part in (rows, rows[:2], rows[2:])]
+        with LossWatch() as watch:
+            whole, first, second = (
+                supervised.losses(*part) if is_function else supervised(part)[2] for part in parts
             )
-        return batch.rows
+        if digest(rng.state()) != before:  # A loss that samples shows nothing.
+            return
+        tolerance = rounding_of(self.modules, supervised.caller.autocast)
+        tolerance /= 5 if is_function else 1  # The model's outputs are then the very same.
+        for name, loss in whole.items():
+            pair = first[name], second[name]
+            joins = self.joins.get(name, list(_JOINS))
+            fit = [j for j in joins if is_joined(loss, pair, _weights(pair, watch, j), tolerance)]
+            is_settled = "sum" not in joins or joins == ["sum"]  # Batches were weighed by it.
+            if not fit or (is_settled and joins[0] not in fit):
+                self.is_divisible &= name != "loss"
+                fit = joins if is_settled else ["rows"]
+            self.joins[name] = fit
+
+    def check_is_divisible(self, cure: str) -> None:
+        if not self.is_divisible:
+            raise ValueError(
+                "The loss of a batch is neither the mean nor the sum of the losses of its parts, "
+                "so the result would depend on how the rows are divided. It may compare rows, as a "
+                "contrastive or a Dice loss does, or add up means over different things. If it is "
+                f"a mean, give its denominator as loss_weight=. {cure}"
+            )
 
 
-def _has_ignored_labels(target: Tensor) -> bool:
-    """Whether the targets hold -100, and no other negative number."""
-    if not target.is_cpu or target.dtype not in (torch.int64, torch.int32):
-        return False
-    return _IGNORED in target and bool((target[target < 0] == _IGNORED).all())
+def _weight(loss: Tensor, watch: LossWatch, rows: int, join: str) -> float:
+    if join != "watched" or not rows:
+        return rows
+    denominator = watch.denominator(loss)
+    if denominator is None:  # As in `if not mask.any(): return 0 * output.sum()`.
+        return 0
+    return abs(denominator.item() if isinstance(denominator, Tensor) else denominator)
+
+
+def _weights(losses: tuple[Tensor, Tensor], watch: LossWatch, join: str) -> list[float] | None:
+    pairs = zip(losses, (2, TRIAL_ROWS - 2), strict=True)
+    return None if join == "sum" else [_weight(loss, watch, rows, join) for loss, rows in pairs]
+
+
+def is_joined(whole: Tensor, parts: Any, weights: list[float] | None, tolerance: float) -> bool:
+    """Whether a loss is the weighted mean of its parts, or with no `weights` their sum."""
+    values = [part.item() for part in parts]
+    shares = [1.0, 1.0] if weights is None else [each / (sum(weights) or 1) for each in weights]
+    joined = sum(value * share for value, share in zip(values, shares, strict=True) if share)
+    if not math.isfinite(joined + whole.item()):
+        return True
+    return agree(np.array([whole.item(), *values]), np.array([joined, *values]), tolerance)
+
+
+class Shares:
+    """What the loss of each micro-batch of a step counts for in the update of all ranks.
+
+    `source` is the training data, if its batches reach the loss unchanged. Where its targets show
+    that every batch weighs its rows, no batch is looked at, and ranks need not add up weights.
+    `may_join` says that a step may have several micro-batches, on this rank or on all.
+    """
+
+    def __init__(
+        self, weigh: LossWeight, source: StreamSource | None, strategy: Strategy, may_join: bool
+    ) -> None:
+        self._weigh = weigh
+        self._source = source
+        self._strategy = strategy
+        self._may_join = may_join
+        self._is_watched = may_join and not weigh.is_known
+        self._epoch = -1
+        self._weighs_rows = False  # In that epoch, on all ranks.
+        self._unit: float | None = None  # Of a watched loss: the weight of a row in the first pass.
+        self._planned = self.total = 0.0  # The step's weight on all ranks, before and after it.
+
+    def plan(self, micro_batches: list[MicroBatch], epoch: int, may_defer: bool) -> None:
+        """Set the `weight` and `share` of each micro-batch, and `total`.
+
+        With `may_defer`, a weight that is on the device and is the step's only one stays there.
+        """
+        strategy = self._strategy
+        weigh = self._weigh
+        if epoch != self._epoch:  # Each epoch, since a callback may write labels into the data.
+            self._epoch = epoch
+            is_rows = weigh.is_always_rows(self._source, self._may_join)
+            self._weighs_rows = not strategy.all_reduce([not is_rows])[0]
+        if not self._may_join:  # Its share is all.
+            (only,) = micro_batches
+            only.weight = only.rows if self._weighs_rows else weigh(only)
+            is_deferred = may_defer and isinstance(only.weight, Tensor)
+            self.total = 1.0 if is_deferred else float(only.weight)
+            return
+        for each in micro_batches:
+            each.weight = each.rows if self._weighs_rows else float(weigh(each))
+        totals: list[Any] = [each.total_rows for each in micro_batches]
+        if not self._weighs_rows or None in totals:
+            totals = strategy.all_reduce([sum(each.weight for each in micro_batches)])
+        self._planned = self.total = sum(totals)
+        self._unit = None
+        for each in micro_batches:
+            each.share = self._share(each.weight)
+
+    def plan_again(self, micro_batches: list[MicroBatch], weight: float) -> None:
+        """Weigh micro-batches that were loaded again, so that together they keep `weight`."""
+        # The other ranks count on this one's weight, whatever a random `prepare` has drawn now.
+        weights = [float(self._weigh(each)) for each in micro_batches]
+        for each, own in zip(micro_batches, weights, strict=True):
+            each.weight = own * (weight / (sum(weights) or 1))
+            each.share = self._share(each.weight)
+
+    def _share(self, weight: float) -> float:
+        ranks = self._strategy.world_size  # DDP takes a mean.
+        if self._weigh.is_sum():
+            return ranks if weight else 0
+        return weight * ranks / (self._planned or 1)
+
+    def forward(self, batch: MicroBatch) -> tuple[Any, Any, Losses]:
+        """Run the forward pass, and weigh the micro-batch anew if only that shows its weight."""
+        weigh = self._weigh
+        if not self._is_watched:
+            return weigh.supervised(batch.inputs)
+        output, target, losses, weights = weigh.score(batch)
+        batch.weight = weights["loss"]
+        if self._unit is None:  # Counted in rows, the shares stay near 1, as float16 needs.
+            unit = batch.weight / (batch.rows or 1)
+            own = _JOINS.index(weigh.joins["loss"][0])
+            unit, join = self._strategy.all_reduce([unit, own], largest=True)
+            self._unit = 1.0 if join or not unit else unit
+            if join != own:  # Another rank's rows have shown more.
+                weigh.joins["loss"] = list(_JOINS[int(join) :])
+                batch.weight = batch.rows
+        batch.share = self._share(batch.weight / self._unit)
+        return output, target, losses
+
+    def correct(self, micro_batches: list[MicroBatch], weights: list[Tensor]) -> None:
+        """After the last backward pass, scale the gradients to the weights that were seen."""
+        if not self._is_watched:
+            return
+        assert self._unit is not None
+        own = sum(each.weight for each in micro_batches)
+        seen, passes = self._strategy.all_reduce([own, len(micro_batches)])
+        if passes > 1:
+            self._weigh.check_is_divisible(
+                "To average the losses of the parts all the same, give "
+                "loss_weight=lambda batch: len(batch[1])."
+            )
+        self.total = self._planned if seen else 0.0
+        for each in micro_batches:  # In the epoch's mean the step counts by its rows, as if whole.
+            each.weight *= self._planned / (seen or 1)
+        factor = self._planned * self._unit / (seen or 1)
+        if factor != 1 and not self._weigh.is_sum():
+            for weight in weights:
+                if weight.grad is not None:
+                    weight.grad *= factor
+
+    def losses(self, micro_batches: list[MicroBatch], passes: list[Losses]) -> tuple[Any, Any]:
+        """Return this rank's losses and its weight. Their mean over the ranks is the step's."""
+        if not self._may_join:
+            return passes[0], micro_batches[0].weight
+        weight = sum(each.weight for each in micro_batches)
+        joined: dict[str, Any] = {"loss": 0.0}
+        for micro_batch, losses in zip(micro_batches, passes, strict=True):
+            for name, loss in losses.items():
+                part = self.total if self._weigh.is_sum(name) else micro_batch.weight
+                joined[name] = joined.get(name, 0) + loss.detach() * (part / (weight or 1))
+        return joined, weight
 
 
 def _checked(weight: Any) -> float | Tensor:
@@ -161,36 +332,23 @@ class _Labels:
         self.on_host = functools.lru_cache(1)(lambda w: w.detach().to("cpu", torch.float32))
 
     def counts_each(self, targets: Any) -> bool:
-        """Whether each of these targets counts once."""
-        is_plain = self._options.weight is None and not self._is_shifted
+        """Whether each of these targets counts once. Only a vector is small enough to be read."""
+        is_plain = self._options.weight is None and not self._is_shifted and targets.ndim == 1
         return is_plain and not (targets == self._options.ignore_index).any()
 
-    def count(self, target: Tensor, batch: Any) -> float | Tensor | None:
-        """Return the denominator, or `None` if it is the rows."""
-        ignored = self._options.ignore_index
-        classes = self._options.weight
-        if target.is_floating_point():  # Probabilities: the mean is over all but the class axis.
-            return target.numel() / target.shape[1] if target.ndim > 2 else None
+    def count(self, target: Tensor, batch: Any) -> float | Tensor:
         if self._is_shifted:  # Each position predicts the next, unless the caller has shifted them.
             shifted = batch.get("shift_labels") if isinstance(batch, Mapping) else None
             target = target[..., 1:] if shifted is None else shifted
-        if classes is None and target.is_cpu and target.dtype is torch.int64:
-            # Both are quicker than torch, which shows in the step of a small model.
-            if target.ndim == 1 and target.shape[0] <= _SHORT:
-                return target.shape[0] - target.tolist().count(ignored)
-            return int(np.count_nonzero(target.numpy() != ignored))
-        used = target.long() != ignored
-        if classes is not None:
-            # A label that is out of range is for the loss itself to refuse.
-            labels = target.long().clamp(0, len(classes) - 1)
-            used = self.on_host(classes).to(target.device)[labels] * used
-        weight: Tensor = used.sum()
-        return weight.item() if weight.is_cpu else weight
+        classes = self._options.weight
+        if classes is not None and target.is_cpu:
+            classes = self.on_host(classes)
+        return count_labels(target, self._options.ignore_index, classes)
 
 
 def _options(**given: Any) -> SimpleNamespace:
     """Return the options of a cross-entropy, with torch's defaults."""
-    defaults = {"ignore_index": _IGNORED, "weight": None, "reduction": "mean"}
+    defaults = {"ignore_index": IGNORED, "weight": None, "reduction": "mean"}
     return SimpleNamespace(**defaults | given)
 
 
@@ -203,15 +361,8 @@ def _labels_of(supervised: Supervised) -> _Labels | None:
     if isinstance(loss, functools.partial):
         options = _options(**loss.keywords)
         loss = loss.func
-    if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and loss.reduction == "mean":
-        if type(loss).forward in (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward):
-            return _Labels(loss)
-        if loss.weight is not None or loss.ignore_index != _IGNORED:
-            warnings.warn(
-                f"{type(loss).__name__} has class weights or an ignored label, but a forward of "
-                "its own, so batches are weighed by their rows. Give loss_weight=.",
-                stacklevel=4,
-            )
+    if getattr(type(loss), "forward", None) in (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward):
+        return _Labels(loss) if getattr(loss, "reduction", None) == "mean" else None
     is_known = loss in (functional.cross_entropy, functional.nll_loss)
     return _Labels(options) if is_known and options.reduction == "mean" else None
 
@@ -219,7 +370,7 @@ def _labels_of(supervised: Supervised) -> _Labels | None:
 def _labels_of_transformer(model: object) -> _Labels | None:
     """Return the denominator of a Hugging Face model's own loss, also under an adapter of peft."""
     transformers = sys.modules.get("transformers.modeling_utils")
-    if transformers is None or not isinstance(model, nn.Module) or _is_ctc(model):
+    if transformers is None or not isinstance(model, nn.Module):
         return None
     inner: Any = unwrap(model)
     has_prompt = False
@@ -231,14 +382,10 @@ def _labels_of_transformer(model: object) -> _Labels | None:
     if not isinstance(inner, transformers.PreTrainedModel):
         return None
     config = inner.config
+    if hasattr(config, "ctc_loss_reduction"):  # Its labels are padded with -100, but not counted.
+        return None
     # The decoders that were cut from a model such as BART expect labels that are shifted already.
     has_encoder = getattr(config, "is_encoder_decoder", False) or hasattr(config, "encoder_layers")
     is_causal = inner.can_generate() and not (has_encoder or hasattr(config, "decoder_layers"))
-    ignored = getattr(config, "semantic_loss_ignore_index", _IGNORED)
+    ignored = getattr(config, "semantic_loss_ignore_index", IGNORED)
     return _Labels(_options(ignore_index=ignored), is_shifted=is_causal and not has_prompt)
-
-
-def _is_ctc(model: object) -> bool:
-    """Whether the model's loss is CTC: a mean over rows, though its labels are padded with -100."""
-    inner = unwrap(model) if isinstance(model, nn.Module) else None
-    return hasattr(getattr(inner, "config", None), "ctc_loss_reduction")

@@ -19,8 +19,9 @@ from torchferry._convert.arrays import Array
 from torchferry._convert.move import detach, to_device
 from torchferry._convert.values import is_values
 from torchferry._strategy import ALONE, Strategy
+from torchferry._train.loss_watch import BroadcastGuard, may_broadcast
+from torchferry._train.micro_batches import MicroBatch
 from torchferry._train.state import State
-from torchferry._train.supervised import call_checking_shapes, may_broadcast
 from torchferry.tree import _spec
 from torchferry.tree._walk import apply
 
@@ -90,11 +91,16 @@ class Metrics:
             metric.reset()
 
     def update(
-        self, output: Any, target: Any, rows: int | None = None, row_indices: Array | None = None
+        self, output: Any, target: Any, batch: MicroBatch | None = None, order: Array | None = None
     ) -> None:
-        """Take in one batch."""
+        """Take in one batch. `order` has the indices that its rows had before sorting."""
         if not self.named:
             return
+        if self._keeps_rows and batch is not None and batch.is_time_first:
+            raise ValueError(
+                "The batches have their rows on axis 1, but a metric function gets them joined "
+                "along axis 0. Put the rows first, or use a metric object, as of torchmetrics."
+            )
         output, target = apply(_widened, (output, target))
         are_tensors = isinstance(output, Tensor) and isinstance(target, Tensor)
         if are_tensors and target.shape[:1] == (1,) != output.shape[:1]:
@@ -103,7 +109,7 @@ class Metrics:
             metric.update(output, target)
         if self._keeps_rows:
             output, target = copied(detach((output, target), cpu=True))
-            self.kept.append(Kept(output, target, rows, row_indices))
+            self.kept.append(Kept(output, target, batch.rows if batch else None, order))
 
     def on_epoch_end(self, state: State) -> None:
         state.metrics.update(self.compute(state.metrics))
@@ -170,7 +176,8 @@ def _call_function(name: str, metric: Callable[..., Any], output: Any, target: A
     if first in ("y_true", "labels_true"):
         return metric(target, output)
     if may_broadcast(output, target):
-        return call_checking_shapes(metric, f"metrics[{name!r}]", output, target)
+        with BroadcastGuard(f"metrics[{name!r}]", output, target):
+            return metric(output, target)
     return metric(output, target)
 
 

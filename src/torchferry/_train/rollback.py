@@ -3,7 +3,6 @@
 import copy
 import functools
 import inspect
-import warnings
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -100,11 +99,10 @@ def _put_values(tensor: Tensor, saved: Tensor) -> None:
 
 def _check_unchanged(weight: Tensor, checksum: str | None) -> None:
     if quick_checksum(weight) != checksum:
-        warnings.warn(
+        raise RuntimeError(
             "The model itself changes a weight that no optimizer trains, as a momentum encoder "
-            "does. Such weights are not copied, and so were not put back. Build the model again.",
-            RuntimeWarning,
-            stacklevel=2,
+            "does. Such weights are not copied, and so were not put back. Build the model again, "
+            "and give find_lr a copy of it."
         )
 
 

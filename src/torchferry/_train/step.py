@@ -13,9 +13,10 @@ from torchferry._base.torch_private import clone_each, flag_non_finite
 from torchferry._convert.devices import supported
 from torchferry._convert.move import detach
 from torchferry._strategy.ddp import Losses
-from torchferry._train.loss_weight import LossWeight
-from torchferry._train.micro_batches import MicroBatch, Splitter
+from torchferry._train.loss_weight import Shares
+from torchferry._train.micro_batches import MicroBatch
 from torchferry._train.parts import all_finite
+from torchferry._train.splitter import Splitter
 from torchferry._train.state import Run, State, StepResult
 from torchferry._train.supervised import Supervised
 from torchferry.tree import leaves
@@ -34,14 +35,14 @@ class Trainer:
         self,
         run: Run,
         supervised: Supervised,
-        loss_weight: LossWeight,
+        shares: Shares,
         splitter: Splitter | None,
         scaler: torch.GradScaler | None,
         clip_norm: float | None,
     ) -> None:
         self._run = run
         self._supervised = supervised
-        self._loss_weight = loss_weight
+        self._shares = shares
         self._splitter = splitter
         self._scaler = scaler
         self._clip_norm = clip_norm
@@ -79,6 +80,7 @@ class Trainer:
                 self._retry_or_raise(error, micro_batch)
             passes.append(losses)
         replica.end_step()
+        self._shares.correct(micro_batches, weights)
 
         result, norm = self._unscale_and_check(weights, micro_batches, passes)
         result.predictions = predictions if result.weight else ()
@@ -91,22 +93,21 @@ class Trainer:
         return result
 
     def __call__(self, micro_batches: list[MicroBatch], state: State) -> StepResult:
-        strategy = self._run.strategy
         self._position = state.steps_done, state.epoch
         self._supervised.augment(micro_batches)
         if self._splitter is not None:
-            self._splitter.check_batch_norm(strategy.world_size)
-            # Ranks meet only after their last micro-batch, so one with no rows need not run any.
-            micro_batches = [each for each in micro_batches if each.rows]
-        total = self._loss_weight.weigh_step(micro_batches, state.epoch, not self._is_lbfgs)
-        if not total:  # No label is in use, on any rank.
+            self._splitter.check_sync_batch_norm(self._run.strategy.world_size)
+            # Ranks meet only in their first pass and after their last, so one filler is enough.
+            micro_batches = [each for each in micro_batches if each.rows] or micro_batches[:1]
+        self._shares.plan(micro_batches, state.epoch, may_defer=not self._is_lbfgs)
+        if not self._shares.total:  # No label is in use, on any rank.
             rows = sum(each.rows for each in micro_batches)
             return StepResult({"loss": 0.0}, 0.0, rows, is_skipped=True)
         if self._is_lbfgs:
-            return self._line_search(micro_batches, total)
-        return self._step_or_undo(micro_batches, total)
+            return self._line_search(micro_batches)
+        return self._step_or_undo(micro_batches)
 
-    def _step_or_undo(self, micro_batches: list[MicroBatch], total: float) -> StepResult:
+    def _step_or_undo(self, micro_batches: list[MicroBatch]) -> StepResult:
         """Run `train_step` until it fits in memory. A failed attempt leaves no trace."""
         while True:
             statistics = self._copy_statistics() if self._norms else []
@@ -123,18 +124,18 @@ class Trainer:
             weight = sum(each.weight for each in micro_batches)
             micro_batches[:] = self._splitter.load([each.ref for each in micro_batches if each.ref])
             self._supervised.augment(micro_batches)
-            self._loss_weight.weigh_again(micro_batches, float(weight), total)
+            self._shares.plan_again(micro_batches, weight)
 
-    def _line_search(self, micro_batches: list[MicroBatch], total: float) -> StepResult:
+    def _line_search(self, micro_batches: list[MicroBatch]) -> StepResult:
         """Make a step of LBFGS, which calls `train_step` for gradients. Report the first call."""
         (optimizer,) = self._optimizers
         results: list[StepResult] = []
 
         def closure() -> float:
-            result = self._step_or_undo(micro_batches, total)
+            result = self._step_or_undo(micro_batches)
             if not results:
                 results.append(result)
-            own = result.output["loss"] * (result.weight / total)
+            own = result.output["loss"] * (result.weight / (self._shares.total or 1))
             return self._run.strategy.all_reduce([own])[0]
 
         weights = optimizer.param_groups[0]["params"]
@@ -148,7 +149,7 @@ class Trainer:
         return results[0]
 
     def _forward(self, micro_batch: MicroBatch, predictions: list[tuple[Any, Any]]) -> Losses:
-        output, target, losses = self._supervised(micro_batch.inputs)
+        output, target, losses = self._shares.forward(micro_batch)
         if self._run.prediction_listeners and micro_batch.rows:
             predictions.append(detach((output, target)))
         return losses if micro_batch.share else _zero_losses(output, losses)
@@ -188,10 +189,11 @@ class Trainer:
         if self._clip_norm or self._run.needs_optimizer_stats or not self._look_finite(gradients):
             gradients = [g.coalesce().values() if g.is_sparse else g for g in gradients]
             norm = nn.utils.get_total_norm(gradients)
-        losses, weight, rows = _mean_losses(micro_batches, passes)
+        losses, weight = self._shares.losses(micro_batches, passes)
+        rows = sum(each.rows for each in micro_batches)
         *values, weight, scale, size = _read([*losses.values(), weight, scale, norm], gradients[0])
 
-        if not weight and self._run.strategy.world_size == 1:  # The weight was on the device.
+        if not (weight if self._run.strategy.world_size == 1 else self._shares.total):
             return StepResult({"loss": 0.0}, 0.0, rows, is_skipped=True), norm
         result = StepResult(dict(zip(losses, values, strict=True)), weight, rows)
         if not math.isfinite(result.output["loss"]):
@@ -236,18 +238,6 @@ class Trainer:
         """Return batch norm's statistics, each with a copy. The forward pass changes them."""
         buffers = [b for layer in self._norms if layer.training for b in layer.buffers()]
         return clone_each([buffer for buffer in buffers if not nn.parameter.is_lazy(buffer)])
-
-
-def _mean_losses(micro_batches: list[MicroBatch], passes: list[Losses]) -> tuple[Any, Any, int]:
-    """Return the weighted mean of each loss over the micro-batches, their weight and their rows."""
-    if len(passes) == 1:
-        return passes[0], micro_batches[0].weight, micro_batches[0].rows
-    weight = sum(each.weight for each in micro_batches)
-    means: dict[str, Any] = {"loss": 0.0}
-    for micro_batch, losses in zip(micro_batches, passes, strict=True):
-        for name, loss in losses.items():
-            means[name] = means.get(name, 0) + loss.detach() * (micro_batch.weight / (weight or 1))
-    return means, weight, sum(each.rows for each in micro_batches)
 
 
 def _zero_losses(output: Any, losses: Losses) -> Losses:

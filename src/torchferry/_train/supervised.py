@@ -1,13 +1,12 @@
 """From a batch of inputs and targets to an output and its losses."""
 
 import functools
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from torchferry._batch.rows import split_labels
 from torchferry._convert.move import move_module
@@ -15,6 +14,7 @@ from torchferry._convert.values import is_text
 from torchferry._model.caller import Caller
 from torchferry._model.modes import EvalMode
 from torchferry._strategy.ddp import Losses
+from torchferry._train.loss_watch import BroadcastGuard, may_broadcast
 from torchferry._train.micro_batches import MicroBatch
 from torchferry.tree import leaves
 
@@ -23,11 +23,13 @@ Augment = Callable[[Any], Any]
 
 # Labels from a frame often have these dtypes, which torch's losses refuse.
 _NARROW_INTEGERS = (torch.int8, torch.int16, torch.int32)
+_UNWATCHED: AbstractContextManager[Any] = nullcontext()
 
 
 def is_torch_loss(loss: Loss | None) -> bool:
     """Whether this is one of torch's own losses, which give one number and treat rows alike."""
-    return getattr(loss, "__module__", "").startswith("torch.")
+    loss = loss.func if isinstance(loss, functools.partial) else loss
+    return getattr(getattr(loss, "forward", loss), "__module__", "").startswith("torch.nn.")
 
 
 def check_loss(loss: Loss | None) -> None:
@@ -35,13 +37,6 @@ def check_loss(loss: Loss | None) -> None:
         raise TypeError(f"loss is the class {loss.__name__}. Pass an instance of it.")
     if loss is not None and loss != "model" and not callable(loss):
         raise TypeError(f'loss must be a function of (output, target) or "model", not {loss!r}.')
-    options = loss.keywords if isinstance(loss, functools.partial) else {}
-    if getattr(loss, "reduction", options.get("reduction")) == "sum":
-        warnings.warn(
-            'The loss has reduction="sum" but is taken for a mean over the batch, so reported '
-            'losses, and updates that join batches, depend on the batch size. Use "mean".',
-            stacklevel=3,
-        )
 
 
 class Supervised:
@@ -51,34 +46,58 @@ class Supervised:
         self.caller = caller
         self.loss = loss
         self._augment = augment
-        self._checks_shapes = not is_torch_loss(loss)  # Those warn of a broadcast themselves.
+        self._is_torch_loss = is_torch_loss(loss)
+        self._are_shapes_checked = False
         for module in (loss, augment):
             if isinstance(module, nn.Module) and caller.device is not None:
                 move_module(module, caller.device)
 
-    def __call__(self, batch: Any) -> tuple[Any, Any, Losses]:
-        """Return the output, the target and the losses of a batch that is on the device."""
-        if isinstance(self.loss, str):
-            inputs, target = _with_target(batch)
-            output = self.caller(inputs)
-            if type(output) is list and not torch.is_grad_enabled():  # As a detector's is.
-                return output, target, {}
-            return _logits(output), target, _losses(output, "The model")
-        inputs, target = _inputs_and_target(batch)
-        if isinstance(target, Tensor) and target.dtype in _NARROW_INTEGERS:
-            target = target.long()
-        elif _is_among(target, inputs):  # The model may write into its input.
-            target = target.clone()
-        output = _logits(self.caller(inputs))
-        if self.loss is None:
-            return output, target, {}
-        with self.caller.precision():
-            if self._checks_shapes and may_broadcast(output, target):
-                self._checks_shapes = False
-                result = call_checking_shapes(self.loss, "loss", output, target)
-            else:
-                result = self.loss(output, target)
-        return output, target, _losses(result, "loss")
+    def __call__(
+        self, batch: Any, watch: AbstractContextManager[Any] = _UNWATCHED
+    ) -> tuple[Any, Any, Losses]:
+        """Return the output, the target and the losses of a batch that is on the device.
+
+        The losses are computed within `watch`.
+        """
+        try:
+            if isinstance(self.loss, str):
+                inputs, target = _with_target(batch)
+                with watch:
+                    output = self.caller(inputs)
+                    is_detection = type(output) is list and not torch.is_grad_enabled()
+                    losses = {} if is_detection else _losses(output, "The model")
+                return _logits(output), target, losses
+            inputs, target = _inputs_and_target(batch)
+            if isinstance(target, Tensor) and target.dtype in _NARROW_INTEGERS:
+                target = target.long()
+            elif _is_among(target, inputs):  # The model may write into its input.
+                target = target.clone()
+            output = _logits(self.caller(inputs))
+            with watch:
+                return output, target, self.losses(output, target)
+        except (AttributeError, TypeError) as error:
+            if is_text(target := target_of(batch, self.loss)) and len(target):
+                raise TypeError(
+                    f"The labels are text, such as {target[0]!r:.60}, and the batch failed with: "
+                    f"{error}. A loss needs the numbers of the classes: in prepare=, map each name "
+                    "to its place in sorted(set(names)). ferry.finetune does that itself."
+                ) from error
+            raise
+
+    def losses(self, output: Any, target: Any) -> Losses:
+        """Call the loss function, which may not pair a column of outputs with a row of targets."""
+        if not callable(self.loss):
+            return {}
+        guard = _UNWATCHED
+        if not self._are_shapes_checked and may_broadcast(output, target):
+            if self._is_torch_loss:
+                target = target.reshape(output.shape)
+            elif output.numel() > 1:
+                guard = BroadcastGuard("loss", output, target)
+        with self.caller.precision(), guard:
+            result = self.loss(output, target)
+        self._are_shapes_checked |= guard is not _UNWATCHED
+        return _losses(result, "loss")
 
     def augment(self, micro_batches: list[MicroBatch]) -> None:
         """Replace the contents of each micro-batch by what the user's `augment` makes of them."""
@@ -178,50 +197,3 @@ def _losses(result: Any, source: str) -> Losses:
         first, *others = losses.values()
         losses = {"loss": sum(others, first), **losses}
     return losses
-
-
-def may_broadcast(output: Any, target: Any) -> bool:
-    """Whether the shape of one is that of the other with a last axis of size one."""
-    if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
-        return False
-    if output.ndim == target.ndim:
-        return False
-    short, long = (output, target) if output.ndim < target.ndim else (target, output)
-    return short.numel() > 1 and long.shape == (*short.shape, 1)
-
-
-def call_checking_shapes(fn: Callable[..., Any], name: str, output: Tensor, target: Tensor) -> Any:
-    """Return `fn(output, target)`, with a warning if it pairs every output with every target."""
-    with _BroadcastWatch(output, target) as watch:
-        result = fn(output, target)
-    if watch.has_broadcast:
-        warnings.warn(
-            f"{name} broadcasts an output of shape {tuple(output.shape)} against a target of shape "
-            f"{tuple(target.shape)}, comparing each row with all others. Give them one shape.",
-            stacklevel=2,
-        )
-    return result
-
-
-class _BroadcastWatch(TorchFunctionMode):
-    """Follows what is computed from the output alone, and from the target alone."""
-
-    def __init__(self, output: Tensor, target: Tensor) -> None:
-        super().__init__()
-        self._origins = {id(output): (output, output.shape), id(target): (target, target.shape)}
-        self._size = output.numel()
-        self.has_broadcast = False
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        known = [self._origins[id(arg)] for arg in args if id(arg) in self._origins]
-        origins = {shape for _, shape in known}
-        if isinstance(result, Tensor) and len(origins) == 1:
-            self._origins[id(result)] = result, origins.pop()
-        elif isinstance(result, Tensor) and origins:
-            # Axes that the function itself added are meant, as in a pairwise ranking loss.
-            are_as_given = all(tensor.shape == shape for tensor, shape in known)
-            self.has_broadcast |= are_as_given and result.numel() > self._size
-        return result

@@ -1,7 +1,7 @@
 """Metrics on the training batches."""
 
 import copy
-import warnings
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,7 +21,7 @@ class Metrics(BuiltIn):
     They get the outputs that the steps have made anyway. In a `Recipe` those are the "output" and
     "target" that the step returns. Objects are copied, so validation may use the same ones.
     A function keeps the epoch's outputs in memory and in checkpoints, so prefer an object for large
-    ones. After a resume on fewer ranks, objects lack the lost ranks' rows for that epoch.
+    ones. After a resume on fewer ranks, with an object, that epoch's values are NaN.
     """
 
     _stage = "first"
@@ -33,7 +33,7 @@ class Metrics(BuiltIn):
         copies = copy.deepcopy({k: v for k, v in named.items() if is_stateful(v)})
         self._tracked = Tracked(named | copies)
         self._names: list[str] = []  # As they are in `state.metrics`.
-        self._updates = 0
+        self._updates: float = 0  # In this epoch. NaN once a resume has lost some of them.
 
     def _added_metrics(self) -> list[str]:
         return list(self._tracked.named)
@@ -66,10 +66,15 @@ class Metrics(BuiltIn):
 
     def _report(self, state: State) -> None:
         run = run_of(state)
-        if not run.strategy.all_reduce([self._updates])[0]:
+        (updates,) = run.strategy.all_reduce([self._updates])
+        if not updates:
             return
         others = [name for name in run.training_metrics if name not in self._names]
-        values = self._tracked.compute({*others, *numbers(state.output), *run.evaluations.steps})
+        if math.isnan(updates):  # A part of the epoch would pass for the whole.
+            values = dict.fromkeys(self._names or self._tracked.named, math.nan)
+        else:
+            taken = {*others, *numbers(state.output), *run.evaluations.steps}
+            values = self._tracked.compute(taken)
         state.metrics.update(values)
         self._names = list(dict.fromkeys([*self._names, *values]))
         run.training_metrics = others + self._names
@@ -100,17 +105,15 @@ class Metrics(BuiltIn):
         if not states:
             return
         if states[0]["kinds"] != {name: type(metric).__name__ for name, metric in named.items()}:
-            warnings.warn(
-                f"The run was saved with the training metrics {list(states[0]['kinds'])}, and now "
-                "has others. In this epoch they cover only the remaining batches.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+            self._names = []
+            self._updates = math.nan
             return
         self._updates = sum(state["updates"] for state in states)
         self._tracked.kept = [Kept(*pair) for state in states for pair in state["rows"]]
         for name, saved in states[0]["objects"].items():
             _load_running_state(named[name], saved)
+        if len(states) > 1 and self._tracked.objects:  # Their states cannot be joined.
+            self._updates = math.nan
 
 
 def _running_state(metric: Any) -> dict[str, Any]:

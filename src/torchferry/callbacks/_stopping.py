@@ -1,7 +1,6 @@
 """Stop when a metric no longer improves."""
 
 import copy
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -168,12 +167,10 @@ class BestWeights:
         modules = [unwrap(module) for module in parts.modules]
         for module, frozen in zip(modules, self._frozen, strict=True):
             if frozen and (changed := parts.frozen.changed(live_state(module), frozen)):
-                return warnings.warn(
+                raise RuntimeError(
                     f"EarlyStopping cannot restore the best weights, so the last ones stay: the "
                     f"frozen weight {changed!r} has been changed in place since, and it has no "
-                    "copy of that. Make it a buffer, or leave requires_grad on.",
-                    RuntimeWarning,
-                    stacklevel=2,
+                    "copy of that. Make it a buffer, or leave requires_grad on."
                 )
         for module, state, frozen in zip(modules, self._states, self._frozen, strict=True):
             module.load_state_dict(fill_state(state, module) if frozen else state)
