@@ -16,6 +16,7 @@ nav:
       - Data:
           - Moving: reference/moving.md
           - Batches: reference/batches.md
+          - Files: reference/files.md
           - Tables: reference/tables.md
           - Images and sound: reference/images-and-sound.md
           - Devices: reference/devices.md

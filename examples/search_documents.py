@@ -7,7 +7,6 @@ import argparse
 import textwrap
 
 import numpy as np
-from sentence_transformers import SentenceTransformer
 
 import torchferry as ferry
 
@@ -19,14 +18,15 @@ parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
 parser.add_argument("--top", type=int, default=3)
 args = parser.parse_args()
 
-model = SentenceTransformer(args.model)
+embed = ferry.tasks.Embed(args.model)
 passages = ferry.read.documents(args.folder, chunk=1000)
-index = ferry.predict_table(model, passages, out=args.index, resume=True, max_errors=0.1).to_arrow()
+index = ferry.predict_table(embed, passages, out=args.index, resume=True, max_errors=0.1).to_arrow()
 index = index.filter(index["error"].is_null())
 
 vectors = np.stack(index["output"].to_numpy())
-scores = model.similarity(model.encode([args.question]), vectors)[0]
-best = index.take(scores.argsort(descending=True)[: args.top].tolist()).to_pylist()
+(question,) = ferry.predict(embed, [args.question])
+scores = vectors @ question / np.linalg.norm(vectors, axis=1)  # In the order of their cosines.
+best = index.take(np.argsort(-scores)[: args.top]).to_pylist()
 for row in best:
     page = f", page {row['page']}" if row["page"] else ""
     print(f"{row['path']}{page}\n    {textwrap.shorten(row['text'], 200)}")

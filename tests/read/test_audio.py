@@ -87,6 +87,7 @@ def with_sizes(wav, riff, data):
 WHOLE = {
     "a.wav": lambda: by_libsndfile("WAV"),
     "a.aiff": lambda: by_libsndfile("AIFF"),
+    "a.caf": lambda: by_libsndfile("CAF"),
     "a.flac": lambda: by_libsndfile("FLAC"),
     "a.ogg": lambda: by_libsndfile("OGG"),
     "a.mp3": lambda: by_libsndfile("MP3"),

@@ -45,10 +45,11 @@ def lengths(texts):
     return [len(text) for text in texts]
 
 
-def test_each_format_gives_its_words():
+@pytest.mark.parametrize("body", ["document.xml", "document2.xml"])
+def test_each_format_gives_its_words(body):
     write_pdf("a.pdf", "One\ntwo", "Café")
     with zipfile.ZipFile("b.docx", "w") as archive:
-        archive.writestr("word/document.xml", WORD)
+        archive.writestr(f"word/{body}", WORD)
         archive.writestr(
             "word/footnotes.xml", "<footnotes><p><r><t>A note.</t></r></p></footnotes>"
         )
@@ -67,6 +68,13 @@ def test_each_format_gives_its_words():
     ]
     assert len(documents(".", chunk=1000)) == 6
     assert list(ferry.predict(lengths, documents(["d.md", "e.txt"]))) == [10, 0]
+
+
+@pytest.mark.parametrize("name", ["letter.docx", "letter.pdf"])
+def test_what_libreoffice_writes(name):
+    pages = rows(Path(__file__).parents[1] / "samples/libreoffice" / name)
+    words = [word for *_, text in pages for word in text.split()]
+    assert " ".join(words) == "Café hours We open at nine. Monday closed Sunday ten"
 
 
 @pytest.mark.parametrize("name", ["bad.pdf", "bad.docx", "bad.doc", "bad.txt", "bad.html"])

@@ -3,6 +3,7 @@
 import datetime as dt
 import decimal
 import time
+from pathlib import Path
 
 import numpy as np
 import openpyxl
@@ -58,6 +59,19 @@ def test_a_sheet_comes_out_as_it_went_in(workbook, tmp_path):
     result = ferry.predict_table(lambda n: 2 * n, table(path), inputs="n", keep="*", out=out)
     assert repr(columns_in(out)) == repr(CELLS | {"output": [2, 4, 6]})
     assert result.to_arrow()["mixed"].to_pylist() == ["12", "12", "2024-01-02T03:00:00"]
+
+
+@pytest.mark.parametrize("name", ["orders.xlsx", "orders.xls", "orders.ods"])
+def test_what_libreoffice_writes(name, tmp_path):
+    data = table(Path(__file__).parents[1] / "samples/libreoffice" / name)
+    ferry.predict_table(lambda n: -n, data, inputs="total", keep="*", out=tmp_path / "out.xlsx")
+    assert columns_in(tmp_path / "out.xlsx") == {
+        "id": ["007", 1234567890123],
+        "day": [dt.datetime(2024, 2, 29), dt.datetime(1999, 12, 31)],
+        "price": [2.5, -3],
+        "total": [5, -6],  # Formulas.
+        "output": [-5, 6],
+    }
 
 
 def test_what_pandas_writes(tmp_path):

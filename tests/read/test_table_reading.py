@@ -225,3 +225,11 @@ def test_a_header_alone_gives_an_empty_result(tmp_path):
     data = table(tmp_path, types={"text": str})
     found = ferry.predict_table(lambda texts: [t.upper() for t in texts], data, inputs="text")
     assert found.to_pydict() == {"id": [], "output": []}
+
+
+def test_many_rare_keys_that_are_not_used_take_little_memory(tmp_path):
+    lines = (f'{{"n": {n}, "words": {{"w{n % 1000}": 1}}}}\n' for n in range(20_000))
+    (tmp_path / "a.jsonl").write_text("".join(lines))
+    before = pa.default_memory_pool().total_bytes_allocated()
+    assert table(tmp_path, columns=["n"]).to_arrow()["n"].to_pylist() == list(range(20_000))
+    assert pa.default_memory_pool().total_bytes_allocated() - before < 2**24

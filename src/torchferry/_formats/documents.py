@@ -34,6 +34,7 @@ _HTML_BLOCKS = (
     "p,div,h1,h2,h3,h4,h5,h6,li,dt,dd,tr,pre,blockquote,table,caption,figure,figcaption,title,hr,"
     "section,article,aside,header,footer,nav,main,address,details,summary,fieldset,center,ul,ol"
 )
+_WORD_BODY = re.compile(r"word/document\d*\.xml")  # Word on the web numbers it.
 _WORD_NOTES = re.compile(r"word/(footnotes|endnotes|header|footer|comments)\d*\.xml")
 _WORD_BREAKS = {"p": "\n\n", "br": "\n", "cr": "\n", "tab": "\t", "noBreakHyphen": "-"}
 
@@ -180,7 +181,8 @@ def _pdf(path: str) -> Iterator[Page]:
 def _word(data: bytes) -> Page:
     """The body with its tables and text boxes, then notes and margins. Changes are accepted."""
     archive = zipfile.ZipFile(io.BytesIO(data))
-    names = ["word/document.xml", *sorted(filter(_WORD_NOTES.fullmatch, archive.namelist()))]
+    body = next(filter(_WORD_BODY.fullmatch, archive.namelist()), "word/document.xml")
+    names = [body, *sorted(filter(_WORD_NOTES.fullmatch, archive.namelist()))]
     _check_size(sum(archive.getinfo(name).file_size for name in names))
     parts = (ElementTree.fromstring(archive.read(name)) for name in names)
     text = re.sub(r"\n{3,}", "\n\n", "".join(text for part in parts for text in _word_text(part)))

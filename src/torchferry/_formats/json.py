@@ -24,6 +24,7 @@ from torchferry._formats.text import blocks, end_of_lines
 
 _FIRST_BYTES = 2**15  # Python parses so many, to learn the types.
 _MAX_BYTES = 2**28  # Of a line, or of an array, which is parsed whole.
+_FEW_KEYS = 32
 _ON_THREADS = pa.json.ReadOptions(block_size=2**18)
 _is_array = re.compile(rb"\s*\[").match
 
@@ -94,7 +95,10 @@ def _parse_typed(text: bytes, types: dict[str, Any], other_keys: str) -> pa.Tabl
     """Return a block's table, or `None` unless it has nothing but objects of these types."""
     is_mixed = any(isinstance(kind, values.Mixed) for kind in types.values())
     may_crash = pa.cpp_version_info.major < 27 and b"\nnull" in text  # On a line that is null.
-    if text.startswith(b"{") and not (is_mixed or may_crash):
+    # pyarrow fills in each key that a row lacks, so many rare keys would take gigabytes.
+    keys = sum(str(kind).count(":") + 1 for kind in types.values())
+    is_sparse = keys > _FEW_KEYS and keys * text.count(b"\n") > len(text)
+    if text.startswith(b"{") and not (is_mixed or is_sparse or may_crash):
         with suppress(*values.REFUSALS):
             options = pa.json.ParseOptions(pa.schema(types), unexpected_field_behavior=other_keys)
             table = pa.json.read_json(pa.py_buffer(text), _ON_THREADS, options)
