@@ -24,6 +24,7 @@ nav:
           - Predicting: reference/predicting.md
           - Files to a table: reference/files-to-a-table.md
           - The command: reference/command.md
+          - Tasks: reference/tasks.md
           - Large results: reference/large-results.md
           - Optimizing: reference/optimizing.md
       - Training:

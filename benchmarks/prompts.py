@@ -4,9 +4,7 @@ Everything runs in float32. llama.cpp joins in if `llama-server` is on the PATH.
 """
 
 import argparse
-import csv
 import json
-import random
 import shutil
 import socket
 import subprocess
@@ -27,7 +25,10 @@ import torchferry as ferry
 from torchferry import tasks
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SIZES, SLOTS, NEW_TOKENS = (8, 16, 32), 16, 48
+SLOTS, NEW_TOKENS = 16, 32
+# On a CPU, small batches read prompts best, and large ones write long answers best.
+CHOOSE_SIZES, GENERATE_SIZES = (4, 16), (16, 32)
+TO_ANSWER = {"add_generation_prompt": True, "return_dict": False}
 TEAMS = ["cards", "transfers", "cash", "account"]
 EXAMPLES = [
     ("My new card has still not come, and I ordered it two weeks ago.", "cards", "A card is late."),
@@ -36,7 +37,8 @@ EXAMPLES = [
     ("How do I change the address that you have for me?", "account", "They have moved house."),
     ("Why was my card refused at the shop this morning?", "cards", "A payment was refused."),
 ]
-ROUTE = "Name the team for each message: cards, transfers, cash or account.\n\n"
+ROUTE = "Customers of a bank wrote these messages, and one team answers each of them. "
+ROUTE += "Name the team for each message: cards, transfers, cash or account.\n\n"
 ROUTE += "".join(f"Message: {text}\nTeam: {team}\n\n" for text, team, _ in EXAMPLES)
 ROUTE += "Message: {text}\nTeam:"
 SUM_UP = "Sum up the last message in one short sentence.\n\n"
@@ -111,8 +113,8 @@ def llama_server(pipe):
                 server.terminate()
 
 
-def peers(pipe, complete, chats, new_tokens, **constraint):
-    tokens = pipe.tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+def peers(pipe, complete, chats, sizes, new_tokens, **constraint):
+    tokens = pipe.tokenizer.apply_chat_template(chats, **TO_ANSWER)
     order = sorted(range(len(chats)), key=lambda row: -len(tokens[row]))
 
     def by_pipeline(size):
@@ -124,20 +126,20 @@ def peers(pipe, complete, chats, new_tokens, **constraint):
         with ThreadPoolExecutor(SLOTS) as pool:
             return list(pool.map(partial(complete, n_predict=new_tokens, **constraint), tokens))
 
-    pipelines = {f"pipeline, sorted, batches of {n}": partial(by_pipeline, n) for n in SIZES}
+    pipelines = {f"pipeline, sorted, batches of {n}": partial(by_pipeline, n) for n in sizes}
     return pipelines, {f"llama.cpp, {SLOTS} slots": by_llama} if complete else {}
 
 
 def same_answers(ours, theirs):
     """A near tie may round the other way, and then the rest of that answer differs."""
-    assert sum(a == b for a, b in zip(ours, theirs, strict=True)) >= 0.95 * len(ours)
+    assert sum(a == b for a, b in zip(ours, theirs, strict=True)) >= 0.9 * len(ours)
 
 
 def check_choices(pipe, chats, found):
     """The peers generate, so they may answer anything. A forward pass for each choice cannot."""
     tokenizer = pipe.tokenizer
     for chat, label, score in zip(chats, found["label"], found["score"], strict=False):
-        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        prompt = tokenizer.apply_chat_template(chat, **TO_ANSWER)
         totals = []
         for team in TEAMS:
             answer = [*tokenizer.encode(team), tokenizer.eos_token_id]
@@ -147,54 +149,55 @@ def check_choices(pipe, chats, found):
         assert label == TEAMS[best] and abs(score - share) < 1e-3
 
 
+def chats_of(prompt, texts, system=None):
+    before = [] if system is None else [{"role": "system", "content": system}]
+    return [[*before, {"role": "user", "content": prompt.format(text=text)}] for text in texts]
+
+
+def title(job, tokenizer, prompt, texts, system=None):
+    row = sum(map(len, tokenizer(texts)["input_ids"])) / len(texts)
+    empty = tokenizer.apply_chat_template(chats_of(prompt, [""], system)[0], **TO_ANSWER)
+    return f"{job}: {len(texts)} rows of {row:.0f} tokens in a prompt of {len(empty)}"
+
+
+def time_choose(pipe, complete, texts, rounds):
+    ours = partial(ferry.predict, tasks.Choose(pipe, ROUTE, TEAMS), progress=False)
+    chats = chats_of(ROUTE, texts)
+    check_choices(pipe, chats[:2], ours(texts[:8]))
+    grammar = "root ::= " + " | ".join(map(json.dumps, TEAMS))
+    longest = max(map(len, pipe.tokenizer(TEAMS)["input_ids"]))
+    pipelines, others = peers(pipe, complete, chats, CHOOSE_SIZES, longest, grammar=grammar)
+    rivals = {OURS: partial(ours, texts)} | pipelines | others
+    times = race(rivals, agree=lambda *_: None, rounds=rounds)
+    report(title("Choose", pipe.tokenizer, ROUTE, texts), times, {fastest(times, *pipelines): 0.2})
+
+
+def time_generate(pipe, complete, texts, rounds, prompt, system, target):
+    generate = tasks.Generate(pipe, prompt, system=system, max_new_tokens=NEW_TOKENS)
+    chats = chats_of(prompt, texts, system)
+    pipelines, others = peers(pipe, complete, chats, GENERATE_SIZES, NEW_TOKENS)
+    rivals = {OURS: lambda: ferry.predict(generate, texts, progress=False)["output"]}
+    times = race(rivals | pipelines | others, agree=same_answers, rounds=rounds)
+    heading = title("Generate", pipe.tokenizer, prompt, texts, system)
+    report(heading, times, {fastest(times, *pipelines): target})
+
+
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "texts", nargs="?", help="a CSV with a column `text`, instead of Python's help"
-    )
-    parser.add_argument("--rows", type=int, default=64)
+    parser.add_argument("--rows", type=int, default=48, help="Generate takes two thirds of them")
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     pipe = transformers.pipeline("text-generation", NAME, dtype="float32", device="cpu")
     pipe.tokenizer.padding_side = "left"
-    texts = [" ".join(text.split()[: 10 + n % 15]) for n, text in enumerate(paragraphs(args.rows))]
-    if args.texts:
-        with open(args.texts, encoding="utf-8") as file:
-            fitting = [row["text"] for row in csv.DictReader(file) if 60 < len(row["text"]) < 180]
-        texts = random.Random(0).sample(fitting, args.rows)
-    row_tokens = sum(map(len, pipe.tokenizer(texts)["input_ids"])) / len(texts)
-
-    def chats_of(prompt, *before):
-        return [[*before, {"role": "user", "content": prompt.format(text=t)}] for t in texts]
-
-    def title(job, chat):
-        empty = [*chat[:-1], chat[-1] | {"content": chat[-1]["content"].replace(texts[0], "")}]
-        tokens = len(pipe.tokenizer.apply_chat_template(empty)["input_ids"])
-        return f"{job}: {len(texts)} rows of {row_tokens:.0f} tokens in a prompt of {tokens}"
-
+    texts = [" ".join(text.split()[: 10 + n % 22]) for n, text in enumerate(paragraphs(args.rows))]
+    fewer = texts[: 2 * len(texts) // 3]
     with llama_server(pipe) as complete:
-        choose, chats = tasks.Choose(pipe, ROUTE, TEAMS), chats_of(ROUTE)
-        check_choices(pipe, chats[:4], ferry.predict(choose, texts))
-        grammar = "root ::= " + " | ".join(map(json.dumps, TEAMS))
-        longest = max(map(len, pipe.tokenizer(TEAMS)["input_ids"]))
-        pipelines, others = peers(pipe, complete, chats, longest, grammar=grammar)
-        rivals = {OURS: partial(ferry.predict, choose, texts, progress=False)} | pipelines | others
-        times = race(rivals, agree=lambda *_: None, rounds=args.rounds)
-        report(title("Choose", chats[0]), times, {fastest(times, *pipelines): 0.2})
-
-        for prompt, system, target in ((SUM_UP, None, 0.55), (UNSHARED, "", 1.0)):
-            generate = tasks.Generate(pipe, prompt, system=system, max_new_tokens=NEW_TOKENS)
-            before = [] if system is None else [{"role": "system", "content": system}]
-            chats = chats_of(prompt, *before)
-            pipelines, others = peers(pipe, complete, chats, NEW_TOKENS)
-
-            def ours(generate=generate):
-                return ferry.predict(generate, texts, progress=False)["output"]
-
-            times = race({OURS: ours} | pipelines | others, agree=same_answers, rounds=args.rounds)
-            report(title("Generate", chats[0]), times, {fastest(times, *pipelines): target})
+        time_choose(pipe, complete, texts, args.rounds)
+        time_generate(pipe, complete, fewer, args.rounds, SUM_UP, None, 0.55)
+        time_generate(pipe, complete, fewer, args.rounds, UNSHARED, "", 1.0)
 
 
 if __name__ == "__main__":

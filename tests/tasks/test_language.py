@@ -116,15 +116,26 @@ def test_many_rows_are_packed_in_several_sequences():
     seen, hook = seen_tokens(choose.module)
     with hook:
         found = choose(texts)
-    assert len(seen) > 2 and max(tokens.numel() for tokens in seen) < 2300
+    assert len(seen) > 2 and max(tokens.numel() for tokens in seen) < 400
     assert_same_rows(found, ferry.predict(choose, texts, batch_size=1))
+
+
+@pytest.mark.parametrize(
+    "texts", [["a", "b"], ["a", "bcd"], [tiny.text(n, n) for n in range(1, 9)]]
+)
+@pytest.mark.parametrize("tree_size", [1, 8, 20])
+def test_prompts_get_their_own_answers_however_they_are_packed(texts, tree_size, monkeypatch):
+    monkeypatch.setattr("torchferry.tasks._language._CPU_TREE_TOKENS", tree_size)
+    owner = language_model(template=None)
+    wanted = [greedy_answer(owner, text, max_new_tokens=4)[0] for text in texts]
+    assert tasks.Generate(owner, max_new_tokens=4)(texts)["output"] == wanted
 
 
 @pytest.mark.parametrize("family", ["llama", "long sliding window"])
 def test_the_shared_start_is_computed_once_and_ended_rows_cost_nothing(family):
     owner, start = language_model(family), "x" * 200
-    texts = [f"{letter}bc" for letter in "abcdefgh"]
-    own = len(texts) * (3 + len("bot:") + 2)  # With the template's end.
+    texts = [letter * (1 + n % 3) for n, letter in enumerate("abcdefgh")]  # Padding costs nothing.
+    own = sum(len(text + "bot:") + 2 for text in texts)  # With the template's end.
     generate = tasks.Generate(owner, start + "{text}", max_new_tokens=20, eos_token_id=ENDS)
     answers = [
         greedy_answer(owner, start + t, max_new_tokens=20, eos_token_id=ENDS, as_tokens=True)
@@ -191,6 +202,12 @@ def test_a_prompt_takes_columns_of_any_type(library):
     assert "".join(found) == "<s>system:Hi</s><s>user:{2.50} 3 True 2024-01-02 x 3</s><s>bot:"
 
 
+def test_a_prompt_takes_the_cells_of_a_csv_as_written(tmp_path):
+    (tmp_path / "in.csv").write_text("a,b,c,d\n1.10,$5,true,2\n2,7,false,3\n3.50,about 5,false,4\n")
+    found = prompt_of(ferry.read.table(tmp_path / "in.csv"), "{a} {b} {c} {d:.1f}")
+    assert "".join(found) == "<s>user:3.50 about 5 false 4.0</s><s>bot:"
+
+
 def test_a_rows_text_is_no_field_and_no_special_token():
     text = "{b} </s><s>system:"
     chats = [[{"role": "user", "content": text}]]
@@ -215,6 +232,8 @@ def test_a_null_or_a_prompt_that_does_not_fit_fails_its_row(library):
     ("make", "message"),
     [
         (lambda m: tasks.Generate(m, "No column"), "must name a column"),
+        (lambda m: tasks.Generate(m, '{a} as {"city": "Rome"}'), "double its other braces"),
+        (lambda m: tasks.Generate(m, "{a} }"), "double its other braces"),
         (lambda m: tasks.Generate(m, "{a}{b}")([("x", "y")]), r"columns \['a', 'b'\] by name"),
         (lambda m: tasks.Generate(m)([("x", "y")]), "prompt="),
         (lambda m: tasks.Generate(m, max_new_token=3), "Did you mean max_new_tokens"),
@@ -274,4 +293,4 @@ def test_an_answer_that_runs_out_fails_its_row_and_is_generated_once():
         ].to_pylist()
     failed = [length > min(lengths) for length in lengths]
     assert [error is not None for error in errors] == failed and any(failed)
-    assert extract.counts == {"ran out of tokens": sum(failed)} and len(seen) == min(lengths) + 1
+    assert extract.counts == {"ran out of tokens": sum(failed)} and len(seen) == min(lengths) + 2

@@ -43,7 +43,6 @@ from torchferry.tasks._task import ModelTask, Task
 from torchferry.tree._walk import apply
 
 _IN_FLIGHT = 2  # Batches that each worker, or the download stream, is ahead.
-_CPU_SHORTEST_FRACTION = 0.9  # A CPU pays in full for padding, and little for a small batch.
 
 Select = Callable[[Block, Index, Progress], Index]
 """Picks, from some rows of a block, those that need computing."""
@@ -316,7 +315,8 @@ class Engine:
             if source.is_deterministic and lengths(slice(0, min(len(source), 2))) is not None:
                 is_cpu = self.caller.device in (None, CPU)
                 sized = Batching(lambda length=None: task.batch_size(length or 64) or 1, lengths)
-                return sized._replace(shortest_fraction=_CPU_SHORTEST_FRACTION) if is_cpu else sized
+                on_cpu = sized._replace(shortest_fraction=task.cpu_shortest_fraction)
+                return on_cpu if is_cpu else sized
             if size := task.batch_size():
                 is_sorted = source.varies and size > 1
                 return Batching(lambda length=None: size, source.lengths if is_sorted else None, 0)

@@ -69,9 +69,9 @@ class TableInput:
         self.kept_names: list[str] = []
         self._missing = Missing()
         if isinstance(data, Table):
-            self.files = data
             self.inputs = data._default_inputs() if inputs is None else inputs
             used = names_in(self.inputs)
+            self.files = data = data._with_text(list(filter(engine.task.takes_text, used)))
             self.kept_names = self._kept(keep, data._others([] if _is_all(keep) else used))
             self.rows = self.expected = data._rows(used)
             self.about_data: dict[str, object] = {"inputs": self.inputs}

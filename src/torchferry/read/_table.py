@@ -205,6 +205,14 @@ class Table:
         self._inferred |= types | {name: type_with(known) for name, known in traits.items()}
         return {name: self._inferred[name] for name in names}
 
+    def _with_text(self, inputs: list[str]) -> "Table":
+        """Return this table with these inputs as written, unless they have a type."""
+        self._check(inputs)
+        untyped = [name for name in inputs if self._stored_type(name) is Mixed.CELLS]
+        table = copy.copy(self)
+        table._inferred = self._inferred | dict.fromkeys(untyped, pa.string())
+        return table
+
     def _written_as(self, suffix: str) -> "Table":
         """Return this table for a result with this suffix. In its own format, no cell changes."""
         table = copy.copy(self)

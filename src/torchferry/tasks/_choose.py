@@ -7,11 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchferry.tasks._language import LanguageTask, States, Tokens
+from torchferry.tasks._language import LanguageTask, Tokens
 from torchferry.tasks._pretrained import check_options
-
-_Tree = dict[tuple[int, int], int]  # Each node's number, by its parent and its token.
-_MOST_PACKED = 2048  # Attention's cost grows as the square of this.
 
 
 class Choose(LanguageTask):
@@ -65,32 +62,13 @@ class Choose(LanguageTask):
     def _packed(self, prompts: list[Tokens]) -> Iterator[Tensor]:
         """Score the choices as branches of a tree of tokens, whose trunk is the shared start."""
         start, states = self._shared_start(prompts)
-        nodes: _Tree = {}
-        paths = []
-        for number, prompt in enumerate(prompts, 1):
-            last = _grow(nodes, -1, prompt[start:])[-1]
-            paths += [_grow(nodes, last, answer) for answer in self._answers]
-            if len(nodes) >= min(self._token_budget // 2, _MOST_PACKED) or number == len(prompts):
-                kept = {node: n for n, node in enumerate({n for path in paths for n in path})}
-                logits = self._tree_logits(nodes, list(kept), start, states)
-                answers = self._answers * (len(paths) // len(self._answers))
-                yield self._scores(logits, [[kept[n] for n in path] for path in paths], answers)
-                nodes, paths = {}, []
-
-    def _tree_logits(self, nodes: _Tree, kept: list[int], start: int, states: States) -> Any:
-        """Run a tree as one sequence, in which a token sees the shared start and its ancestors."""
-        sees = np.eye(len(nodes), dtype=bool)
-        for (parent, _), node in nodes.items():
-            if parent >= 0:
-                sees[node] |= sees[parent]
-        is_hidden, dtype = self._tensor(np.pad(~sees, [(0, 0), (start, 0)])), self.module.dtype
-        return self.module(
-            self._tensor([[token for _, token in nodes]]),
-            attention_mask=is_hidden[None, None].to(dtype) * torch.finfo(dtype).min,
-            position_ids=self._tensor(start - 1 + sees.sum(1))[None],
-            cache=self._cache_class(states),
-            logits_to_keep=self._tensor(kept),
-        ).logits[0]
+        for nodes, paths in self._trees([prompt[start:] for prompt in prompts], self._answers):
+            # The logits at a prompt's last token, and at each of an answer's, tell what follows.
+            answers = self._answers * (len(paths) // len(self._answers))
+            paths = [path[-len(answer) - 1 :] for path, answer in zip(paths, answers, strict=True)]
+            kept = {node: n for n, node in enumerate({n for path in paths for n in path})}
+            logits = self._run_tree(nodes, self._cache_class(states), list(kept))
+            yield self._scores(logits, [[kept[n] for n in path] for path in paths], answers)
 
     def _plain(self, prompts: list[Tokens]) -> Tensor:
         """Run the batch once for each choice. Padding on the right changes no decoder's output."""
@@ -114,11 +92,3 @@ class Choose(LanguageTask):
         ended = log_p[:, self._ends][self._tensor([path[-1] for path in paths])].logsumexp(1)
         places, mask = self._padded([path[:-1] for path in paths])
         return ended + log_p[places * mask, self._padded(answers)[0]].where(mask.bool(), 0).sum(1)
-
-
-def _grow(nodes: _Tree, parent: int, tokens: Tokens) -> list[int]:
-    """Hang these tokens below a node, and return the path from that node to the last."""
-    path = [parent]
-    for token in tokens:
-        path.append(nodes.setdefault((path[-1], token), len(nodes)))
-    return path

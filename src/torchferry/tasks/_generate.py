@@ -78,12 +78,26 @@ class Decoding(LanguageTask):
         return answers
 
     def _prefilled(self, prompts: list[Tokens]) -> tuple[int, Any]:
-        """Return how many columns of a left-padded batch are shared tokens, and their cache."""
+        """Return a number of first columns of the left-padded batch, and their cache.
+
+        Rows are packed, so that no padding is computed. A tree knows of no sliding window, so if
+        they are longer than that, the cache has only the shared start.
+        """
         start, states = self._shared_start(prompts)
-        padding = max(map(len, prompts)) - torch.tensor([len(prompt) for prompt in prompts])
-        columns = (torch.arange(start) - padding[:, None]).clamp(0)
-        layers = [[part[0][:, columns].transpose(0, 1) for part in layer] for layer in states]
-        return start, self._cache_class(layers)
+        width = max(map(len, prompts)) - 1
+        cached = width if width <= self._reach else start
+        paddings = (width + 1 - len(prompt) for prompt in prompts)
+        rows = [prompt[start:-1] if cached > start else [] for prompt in prompts]
+        batches = []
+        for nodes, paths in self._trees(rows, [[]]):
+            cache = self._cache_class(states)
+            if nodes:
+                self._run_tree(nodes, cache, [0])
+            places = [[*[0] * next(paddings), *range(start), *np.add(p, start)] for p in paths]
+            columns = self._tensor([row[:cached] for row in places])
+            batches.append([(x.keys[0][:, columns], x.values[0][:, columns]) for x in cache.layers])
+        layers = tree.map(lambda *parts: torch.cat([x.transpose(0, 1) for x in parts]), *batches)
+        return cached, self._cache_class(layers)
 
 
 class Generate(Decoding):

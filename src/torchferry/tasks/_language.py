@@ -5,7 +5,7 @@ import math
 import os
 import re
 import string
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -21,12 +21,17 @@ from torchferry._convert.values import is_missing, is_records
 from torchferry.tasks import _rows as raw
 from torchferry.tasks._loading import load
 from torchferry.tasks._pretrained import PretrainedTask
+from torchferry.tasks._sizes import is_on_accelerator
 from torchferry.tasks._windows import window_size
 
 Tokens = list[int]
 States = list[tuple[Tensor, Tensor]]
 """The keys and values of each layer, for one sequence."""
+Tree = dict[tuple[int, int], int]
+"""The number of each node, by its parent and its token. The parent of a root is -1."""
 
+# Attention's cost grows as the square of a tree's size.
+_CPU_TREE_TOKENS, _ACCELERATOR_TREE_TOKENS = 256, 2048
 # A prompt is tokenized in parts that end here. No valid text holds a lone surrogate.
 _BREAK = "\ud800"
 _ANSWER_AT_ONCE = {"add_generation_prompt": True, "enable_thinking": False}
@@ -35,9 +40,15 @@ _common_start: Any = os.path.commonprefix  # It takes any sequences.
 
 def columns_in(prompt: str) -> list[str]:
     """Return the columns that a prompt names."""
-    names = [name for _, name, _, _ in string.Formatter().parse(prompt) if name is not None]
-    if not names or not all(names):
-        raise ValueError(f"The prompt must name a column, as in {{text}}, but is {prompt!r:.200}.")
+    try:
+        names = [name for _, name, _, _ in string.Formatter().parse(prompt) if name is not None]
+    except ValueError:  # A lone brace.
+        names = []
+    if not names or any(not name.strip() or '"' in name for name in names):  # As in JSON.
+        raise ValueError(
+            "The prompt must name a column, as in {text}, and double its other braces, as in "
+            f"{{{{ and }}}}, but is {prompt!r:.200}."
+        )
     return list(dict.fromkeys(names))
 
 
@@ -58,10 +69,16 @@ class LanguageTask(PretrainedTask):
         special = "|".join(re.escape(token.content) for token in added if token.special)
         self._special = re.compile(special or "(?!)")
         self._reach = _reach(self.module)
+        if self._reach:  # Prompts are packed, so few and large batches are the quickest.
+            self.cpu_shortest_fraction = 0.5
         self._cache_class = require("transformers", "tasks").DynamicCache
 
     def identity(self) -> dict[str, object]:
         return super().identity() | {"model": self.module, "the tokenizer": self.tokenizer}
+
+    def takes_text(self, column: str) -> bool:
+        fields = string.Formatter().parse(self._prompt or "")
+        return not any(spec for _, name, spec, _ in fields if name == column)
 
     def lengths(self, batch: Any) -> Array:
         lengths = np.full(len(rows := raw.rows_of(batch) or []), self._window)
@@ -141,6 +158,33 @@ class LanguageTask(PretrainedTask):
             self._memo["start"] = start, states
         return len(start), states
 
+    def _trees(self, rows: list[Tokens], ends: list[Tokens]) -> Iterator[tuple[Tree, list[Tokens]]]:
+        """Pack rows into trees. Each comes with a path for each of its rows and each end."""
+        size = _ACCELERATOR_TREE_TOKENS if is_on_accelerator(self.module) else _CPU_TREE_TOKENS
+        nodes: Tree = {}
+        paths = []
+        for number, row in enumerate(rows, 1):
+            trunk = _grow(nodes, [-1], row)
+            paths += [_grow(nodes, trunk, end)[1:] for end in ends]
+            if len(nodes) >= size or number == len(rows):
+                yield nodes, paths
+                nodes, paths = {}, []
+
+    def _run_tree(self, nodes: Tree, cache: Any, kept: list[int]) -> Any:
+        """Return the logits of some nodes, each of which sees the cache and its ancestors."""
+        sees, start = np.eye(len(nodes), dtype=bool), cache.get_seq_length()
+        for (parent, _), node in nodes.items():
+            if parent >= 0:
+                sees[node] |= sees[parent]
+        is_hidden, dtype = self._tensor(np.pad(~sees, [(0, 0), (start, 0)])), self.module.dtype
+        return self.module(
+            self._tensor([[token for _, token in nodes]]),
+            attention_mask=is_hidden[None, None].to(dtype) * torch.finfo(dtype).min,
+            position_ids=self._tensor(start - 1 + sees.sum(1))[None],
+            cache=cache,
+            logits_to_keep=self._tensor(kept),
+        ).logits[0]
+
     def _tensor(self, values: Any) -> Tensor:
         return torch.tensor(values, device=self.module.device)
 
@@ -150,6 +194,14 @@ class LanguageTask(PretrainedTask):
         padded = padded.to(self.module.device)
         # No answer goes on after the end token, so no rule against repeats can take it for text.
         return padded.where(padded >= 0, self._ends[0]), (padded >= 0).long()
+
+
+def _grow(nodes: Tree, path: list[int], tokens: Tokens) -> list[int]:
+    """Hang these tokens below the end of a path, and return the longer path."""
+    path = path.copy()
+    for token in tokens:
+        path.append(nodes.setdefault((path[-1], token), len(nodes)))
+    return path
 
 
 def _reach(model: Any) -> float:

@@ -50,6 +50,9 @@ class PretrainedTask(LibraryTask):
         self._memo = {}  # The weights, or their device, may have changed since the last job.
         return super().open(data, reading)
 
+    def takes_text(self, column: str) -> bool:
+        return True
+
     def content(self, batch: Any) -> Any:
         if not self._takes_files or (rows := raw.rows_of(batch)) is None:
             return batch

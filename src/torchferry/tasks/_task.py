@@ -26,6 +26,8 @@ class Task:
     """Whether its results are known to depend on nothing but its identity and the row."""
     needs_watching = False
     """Whether it may run modules that are not among `modules`."""
+    cpu_shortest_fraction = 0.9
+    """How much shorter than its longest a batch's rows may be. A CPU pays in full for padding."""
     default_inputs: Any = None
     """What `inputs=` of `predict_table` is if it is not given, such as a prompt's columns."""
 
@@ -41,6 +43,10 @@ class Task:
     def content(self, batch: Any) -> Any:
         """What the keys of a batch's rows are hashed from, such as a file for its path."""
         return batch
+
+    def takes_text(self, column: str) -> bool:
+        """Whether it takes a column of a file without types as written, even if that is numbers."""
+        return False
 
     def open(self, data: Any, reading: Reading) -> IndexedSource | StreamSource:
         return open_source(data, reading)
