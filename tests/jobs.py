@@ -75,7 +75,7 @@ def train(folder, make_data=columns, *, every_steps=None, callbacks=(), width=8,
     schedule = Schedule(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99), every="step")
     saving = [
         Checkpoint(folder, every_steps=every_steps, resume=options.pop("resume", True)),
-        CSVLogger(Path(folder, "log.csv"), every_steps=1),
+        CSVLogger(Path(folder, "log.csv"), every_steps=options.pop("log_steps", 1)),
     ]
     state = ferry.fit(
         model,

@@ -5,7 +5,9 @@ import gc
 import device_counts as counts
 import numpy as np
 import pytest
+import simulated_device
 import torch
+from fitting import fit
 from jobs import columns
 from torch import nn
 
@@ -25,19 +27,41 @@ def test_predict_never_waits_for_the_whole_stream(counted, options):
 
 
 @pytest.mark.parametrize("data", counts.TRAINING_DATA)
-def test_a_step_waits_once(counted, data):
-    assert counts.fit_waits_a_step(counted, data) == 1
+def test_a_step_does_not_wait(counted, data):
+    assert counts.fit_waits_a_step(counted, data) == 0
 
 
-@pytest.mark.parametrize("autocast", [None, "float16"])
-def test_an_accumulated_and_clipped_step_waits_once(counted, autocast):
-    options = {"accumulate": 2, "clip_norm": 1, "autocast": autocast}
-    assert counts.fit_waits_a_step(counted, "columns", **options) == 1
+@pytest.mark.parametrize(
+    "options", [{"accumulate": 2, "clip_norm": 1}, {"micro_batch_size": 1}, {"valid": columns()}]
+)
+def test_nor_does_one_of_several_passes(counted, options):
+    assert counts.fit_waits_a_step(counted, "prepare", **options) == 0
 
 
-@pytest.mark.parametrize("options", [{"micro_batch_size": 1}, {"augment": tuple}])
-def test_a_step_in_pieces_or_augmented_waits_once(counted, options):
-    assert counts.fit_waits_a_step(counted, "columns", **options) == 1
+WAITING = {
+    "loss scaling": {"autocast": "float16", "accumulate": 2, "clip_norm": 1},
+    "a mean of each step": {"callbacks": [ferry.callbacks.Average()]},
+    "labels that are made on the device": {"augment": tuple},
+}
+
+
+@pytest.mark.parametrize("name", WAITING)
+def test_a_step_whose_numbers_are_needed_waits_once(counted, name):
+    assert counts.fit_waits_a_step(counted, "columns", **WAITING[name]) == 1
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("options", [{}, {"autocast": "float16"}])
+def test_prepare_runs_while_the_device_is_busy_with_the_step_before(device, options):
+    def prepare(batch):
+        waits_at_prepare.append(simulated_device.host_waits())
+        return batch
+
+    model, waits_at_prepare, waits_at_backward = nn.Linear(4, 3).to(device), [], []
+    model.bias.register_hook(lambda _: waits_at_backward.append(simulated_device.host_waits()))
+    fit(model, columns(20), prepare=prepare, batch_size=2, device=device, **options)
+    assert len(waits_at_prepare) == 10
+    assert waits_at_prepare[1:] == waits_at_backward[:-1]
 
 
 def test_evaluate_waits_only_for_its_probes_and_its_result(counted):

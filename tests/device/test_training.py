@@ -1,18 +1,22 @@
 """`fit`, `evaluate` and `Recipe` on an accelerator."""
 
 import copy
+import itertools
+import signal
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 from fitting import fit
 from in_pieces import assert_same_run, tag
-from jobs import augmented_loader, columns, train
+from jobs import At, Augmented, augmented_loader, columns, train
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader
 
 import torchferry as ferry
-from torchferry.callbacks import EMA, EarlyStopping
+from torchferry.callbacks import EMA, EarlyStopping, Schedule
 
 
 def assert_equal_weights(found, wanted):
@@ -78,6 +82,61 @@ def test_a_nan_gradient_leaves_the_weights(device):
     with pytest.raises(FloatingPointError, match="A gradient"):
         ferry.fit(model, columns(), loss=cross_entropy, optimizer=optimizer, steps=1)
     assert_equal_weights(model, before)
+
+
+@pytest.mark.parametrize("bad", [0, 2, 4])
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
+def test_a_step_that_is_checked_late_is_taken_back(device, kind, bad):
+    def run(x, steps):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3)).to(device)
+        optimizer = kind(model.parameters(), lr=0.1, weight_decay=0.1)
+        decay = Schedule(torch.optim.lr_scheduler.StepLR(optimizer, 1), every="step")
+        options = {"batch_size": 4, "shuffle": False, "callbacks": [decay], "device": device}
+        message = f"at step {bad + 1}, in epoch 1"
+        with nullcontext() if steps == bad else pytest.raises(FloatingPointError, match=message):
+            fit(model, (x, y), optimizer=optimizer, steps=steps, epochs=None, **options)
+        return model.state_dict(), optimizer.state_dict()
+
+    x, y = columns(20)
+    spoilt = x.index_fill(0, torch.tensor(4 * bad), torch.nan)
+    torch.testing.assert_close(run(spoilt, 9), run(x, bad), rtol=0, atol=0)
+
+
+def noisy_on_the_host(model, inputs):
+    return model(inputs * torch.rand(()).item())
+
+
+@pytest.mark.parametrize("autocast", [None, "float16"])
+def test_running_ahead_keeps_the_order_of_random_draws(device, autocast, tmp_path):
+    options = {"device": device, "prepare": jitter, "call": noisy_on_the_host, "autocast": autocast}
+    options["log_steps"] = 3
+    watching = At(1, lambda state: None)  # No step is left early under a callback of the user's.
+    wanted, whole = train(tmp_path / "watched", steps=13, callbacks=[watching], **options)
+    for stop in (3, 7, 13):
+        found, state = train(tmp_path / "ahead", steps=stop, every_steps=4, **options)
+    assert_equal_weights(found, wanted)
+    assert state.history == whole.history
+    assert (tmp_path / "ahead/log.csv").read_text() == (tmp_path / "watched/log.csv").read_text()
+
+
+@pytest.mark.parametrize("autocast", [None, "float16"])
+def test_a_signal_during_an_early_read_is_resumed_exactly(device, autocast, tmp_path):
+    class Interrupting(Augmented):
+        def __getitem__(self, row):
+            if next(reads) == 9:
+                signal.raise_signal(signal.SIGINT)
+            return super().__getitem__(row)
+
+    def run(folder):
+        options = {"device": device, "autocast": autocast, "steps": 8, "log_steps": None}
+        return train(tmp_path / folder, lambda: DataLoader(Interrupting(), 4), **options)[0]
+
+    reads = itertools.count()
+    with pytest.raises(KeyboardInterrupt):
+        run("parts")
+    assert [path.name for path in tmp_path.glob("parts/*.pt")] == ["step-000000003.pt"]
+    assert_equal_weights(run("parts"), run("whole"))
 
 
 def test_huge_gradients_are_not_taken_for_infinite(device):

@@ -28,6 +28,7 @@ class BuiltIn:
 
     _stage: Literal["first", "evaluations", "others", "logs", "checkpoints"] = "others"
     _runs_user_code = False  # If so, it may stop one rank alone, or thaw a weight.
+    _every_steps: int | None = None  # How often it uses a step's loss or weights.
 
     def _added_metrics(self) -> list[str] | None:
         """Return the names that it adds to `metrics`, or `None` if only running it shows them."""

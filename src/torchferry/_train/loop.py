@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import ExitStack
 from typing import Any
 
+from torchferry._convert.devices import is_accelerator
 from torchferry._convert.move import detach
 from torchferry._progress import Progress
 from torchferry._train.epochs import Limits
@@ -16,6 +19,7 @@ from torchferry._train.signals import Interrupted, StopVote
 from torchferry._train.state import Run, State, StepResult, run_of
 
 Step = Callable[[list[MicroBatch], State], StepResult]
+Batches = list[list[MicroBatch]]
 UserStep = Callable[[Any], Any]
 
 
@@ -33,6 +37,10 @@ class Loop:
         self._callbacks = [callback for stage in self._stages for callback in stage]
         self._is_training = run.epochs.shard.mode == "lockstep"
         self._runs_user_code = run.loss is None or any(map(runs_user_code, run.callbacks))
+        device = run.epochs.pipeline.device
+        self._may_run_ahead = not self._runs_user_code and bool(device and is_accelerator(device))
+        self._ahead: Future[Batches] | None = None  # The next step's, if they are loaded already.
+        self._unrecorded: tuple[StepResult, int] | None = None  # With the steps before it.
         self._vote = None
         if self._is_training and run.strategy.world_size > 1:
             self._vote = StopVote(run.strategy, every_step=self._runs_user_code)
@@ -77,7 +85,8 @@ class Loop:
         """Run the remaining epochs, and return `False` if a signal came first."""
         try:
             self._run.parts.optimizer_modes.begin_run()
-            with self._progress_bar() as progress:
+            with self._progress_bar() as progress, ExitStack() as stack:
+                stack.callback(self._settle)
                 self._run_epochs(progress)
             self._end_run()
         except Interrupted:
@@ -110,23 +119,53 @@ class Loop:
                 if may_have_thawed:
                     run.parts.follow_thawing()
                     may_have_thawed = self._runs_user_code  # Ours thaw only between epochs.
+                is_quiet = self._may_run_ahead and self._plan_running_ahead()
                 self._run_step(batches)
                 self._end_step()
                 progress.advance()
                 # After an epoch's last batch, the epoch is still closed.
-                if self._is_done() and not run.epochs.is_at_end:
+                if not is_quiet and self._is_done(self._may_run_ahead) and not run.epochs.is_at_end:
                     return
+            self._settle()
             run.epochs.end_epoch(state.epoch)
             state.epoch += 1
             state.metrics.update(run.means.values(run.strategy))
             self._end_epoch()
 
-    def _fetch(self) -> list[list[MicroBatch]]:
+    def _plan_running_ahead(self) -> bool:
+        """Let the host go on before the coming step has ended, and return whether it may.
+
+        It may if the run cannot end or be saved there. Then all that draws random numbers keeps its
+        order, and no checkpoint holds a generator that is ahead of its place in the data.
+        """
+        run = self._run
+        step = self.state.steps_done + 1
+        due = {c._stage for c in self._callbacks if c._every_steps and step % c._every_steps == 0}
+        may_end = due & {"evaluations", "checkpoints"} or step >= run.limits.steps
+        is_quiet = not (may_end or self._agreed_signal())
+        run.read_ahead = self._read_ahead if is_quiet else lambda: None
+        run.may_be_late = is_quiet and not due
+        return is_quiet
+
+    def _read_ahead(self) -> None:
+        self._ahead = Future()
+        try:
+            self._ahead.set_result(self._load())
+        except Exception as error:  # It is raised in its turn, once this step has finished.
+            self._ahead.set_exception(error)
+
+    def _load(self) -> Batches:
+        is_first = not self.state.epoch_batch
+        return self._run.signals.fetch(self._run.epochs.next_step, is_first)
+
+    def _fetch(self) -> Batches:
         """Load the next step's batches into the state. There are none at the end of an epoch."""
         epochs = self._run.epochs
         signals = self._run.signals
+        ahead = self._ahead
+        self._ahead = None
         try:
-            batches = signals.fetch(epochs.next_step, is_first=not self.state.epoch_batch)
+            batches = self._load() if ahead is None else ahead.result()
         except Exception as error:
             if self._vote or not signals.has_caused(error):
                 raise
@@ -136,7 +175,7 @@ class Loop:
             self.state.batch, self.state.device_batch = epochs.for_callbacks(batches)
         return batches
 
-    def _run_step(self, batches: list[list[MicroBatch]]) -> None:
+    def _run_step(self, batches: Batches) -> None:
         """Run the step, and count and record its result."""
         state = self.state
         run = self._run
@@ -148,14 +187,30 @@ class Loop:
                 listener(output, target)
         result.predictions = ()  # Their memory is free for the next step.
         run.last_step = result
-        run.means.add(result.output, result.weight)
-        if self._stages.evaluations:
-            loss = result.output.get("loss")
-            run.evaluations.add_step(state.evaluations, state.steps_done, loss, result.weight)
+        if self._unrecorded:
+            self._record(*self._unrecorded)
+        if result.is_late:
+            self._unrecorded = result, state.steps_done
+        else:
+            self._record(result, state.steps_done)
         run.epochs.cursor.position += len(batches)
         state.output = result.output
         state.steps_done += 1
         state.epoch_batch += len(batches)
+
+    def _record(self, result: StepResult, steps_before: int) -> None:
+        run = self._run
+        self._unrecorded = None
+        run.means.add(result.output, result.weight)
+        if self._stages.evaluations:
+            loss = result.output.get("loss")
+            run.evaluations.add_step(self.state.evaluations, steps_before, loss, result.weight)
+
+    def _settle(self) -> None:
+        """Finish with a step whose numbers are late."""
+        self._run.settle()
+        if self._unrecorded:
+            self._record(*self._unrecorded)
 
     def _end_step(self) -> None:
         first, evaluations, others, logs, checkpoints = self._stages
@@ -191,15 +246,18 @@ class Loop:
 
     def _is_done(self, vote_now: bool = False) -> bool:
         """Whether a limit or a stop has been reached. After a signal, it raises `Interrupted`."""
-        state = self.state
+        if self._agreed_signal(vote_now):
+            raise Interrupted
+        return self.state._stopping or self._run.limits.are_reached(self.state)
+
+    def _agreed_signal(self, vote_now: bool = False) -> int:
+        """Return the signal that any rank has had, or 0. The ranks also agree on a stop."""
         signals = self._run.signals
         signal = signals.received
         if self._vote:
-            state._stopping, signal = self._vote(state._stopping, signal, now=vote_now)
-        if signal:
+            self.state._stopping, signal = self._vote(self.state._stopping, signal, now=vote_now)
             signals.received = signals.received or signal
-            raise Interrupted
-        return state._stopping or self._run.limits.are_reached(state)
+        return signal
 
     def _progress_bar(self) -> Progress:
         state = self.state

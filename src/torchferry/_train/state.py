@@ -66,6 +66,7 @@ class StepResult:
     grad_norm: float | None = None  # Before clipping.
     learning_rates: Sequence[float] = ()  # Of each parameter group, as the step began.
     predictions: Sequence[tuple[Any, Any]] = ()  # The output and target of each micro-batch.
+    is_late: bool = False  # Its numbers are tensors until the next step, or `Run.settle`.
 
 
 @dataclass
@@ -88,6 +89,11 @@ class Run:
     means: Means = field(default_factory=Means)  # Of the steps' outputs, over this epoch.
     evaluations: Evaluations = field(default_factory=Evaluations)
     pending_event: str | None = None  # One whose evaluation was cut short, and must be repeated.
+    may_be_late: bool = False  # Whether no callback needs the numbers of the step under way.
+    read_ahead: Callable[[], None] = lambda: None  # Loads the next step's batches, if that is safe.
+
+    # The step of `fit` sets this. It completes a result that `is_late`, or raises.
+    settle: Callable[[], None] = lambda: None
 
     # Callbacks set these.
     after_start: list[Callable[[State], None]] = field(default_factory=list)  # After on_run_start.

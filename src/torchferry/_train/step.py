@@ -1,6 +1,5 @@
 """The step of `fit`: one guarded update of the weights, from one or more micro-batches."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -9,19 +8,15 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from torchferry._base.messages import add_note
-from torchferry._base.torch_private import clone_each, flag_non_finite
-from torchferry._convert.devices import supported
 from torchferry._convert.move import detach
 from torchferry._strategy.ddp import Losses
 from torchferry._train.loss_weight import Shares
 from torchferry._train.micro_batches import MicroBatch
-from torchferry._train.parts import all_finite
+from torchferry._train.nan_guard import NanGuard
 from torchferry._train.splitter import Splitter
 from torchferry._train.state import Run, State, StepResult
 from torchferry._train.supervised import Supervised
 from torchferry.tree import leaves
-
-_MIN_LOSS_SCALE = 2.0**-14
 
 
 class _Retry(Exception):
@@ -51,11 +46,9 @@ class Trainer:
         self._has_own_zero_grad = any(
             type(optimizer).zero_grad is not Optimizer.zero_grad for optimizer in self._optimizers
         )
-        layers = [layer for module in run.parts.modules for layer in module.modules()]
-        self._norms = [layer for layer in layers if getattr(layer, "track_running_stats", False)]
-        self._found_inf = torch.zeros(1, dtype=torch.float32, device="cpu")
-        self._one = self._found_inf + 1
-        self._position = (0, 0)  # The steps and the epochs that are done, for an error.
+        # With loss scaling or LBFGS, what the host does next depends on the step's numbers.
+        self._guard = NanGuard(run, may_be_late=scaler is None and not self._is_lbfgs)
+        run.settle = self._guard.settle
 
     def train_step(self, micro_batches: list[MicroBatch]) -> StepResult:
         """Go forward and backward over each micro-batch, then check, clip and step."""
@@ -93,7 +86,7 @@ class Trainer:
         return result
 
     def __call__(self, micro_batches: list[MicroBatch], state: State) -> StepResult:
-        self._position = state.steps_done, state.epoch
+        self._guard.position = state.steps_done, state.epoch
         self._supervised.augment(micro_batches)
         if self._splitter is not None:
             self._splitter.check_sync_batch_norm(self._run.strategy.world_size)
@@ -101,6 +94,7 @@ class Trainer:
             micro_batches = [each for each in micro_batches if each.rows] or micro_batches[:1]
         self._shares.plan(micro_batches, state.epoch, may_defer=not self._is_lbfgs)
         if not self._shares.total:  # No label is in use, on any rank.
+            self._guard.settle()
             rows = sum(each.rows for each in micro_batches)
             return StepResult({"loss": 0.0}, 0.0, rows, is_skipped=True)
         if self._is_lbfgs:
@@ -110,12 +104,11 @@ class Trainer:
     def _step_or_undo(self, micro_batches: list[MicroBatch]) -> StepResult:
         """Run `train_step` until it fits in memory. A failed attempt leaves no trace."""
         while True:
-            statistics = self._copy_statistics() if self._norms else []
+            self._guard.copy_statistics()
             try:
                 return self.train_step(micro_batches)
             except (_Retry, FloatingPointError) as error:
-                for buffer, before in statistics:
-                    buffer.copy_(before)
+                self._guard.restore_statistics()
                 if isinstance(error, FloatingPointError):
                     raise
             # Only now that the traceback is gone is the failed attempt's memory free.
@@ -130,6 +123,7 @@ class Trainer:
         """Make a step of LBFGS, which calls `train_step` for gradients. Report the first call."""
         (optimizer,) = self._optimizers
         results: list[StepResult] = []
+        self._run.read_ahead = lambda: None  # The model is yet to run again, and may draw numbers.
 
         def closure() -> float:
             result = self._step_or_undo(micro_batches)
@@ -186,45 +180,15 @@ class Trainer:
             scale = scaler.scale(torch.ones((), device=gradients[0].device))
             scaler.update()
         norm: Any = 0.0
-        if self._clip_norm or self._run.needs_optimizer_stats or not self._look_finite(gradients):
+        needs_norm = self._clip_norm or self._run.needs_optimizer_stats
+        if needs_norm or not self._guard.look_finite(gradients):
             gradients = [g.coalesce().values() if g.is_sparse else g for g in gradients]
             norm = nn.utils.get_total_norm(gradients)
         losses, weight = self._shares.losses(micro_batches, passes)
-        rows = sum(each.rows for each in micro_batches)
-        *values, weight, scale, size = _read([*losses.values(), weight, scale, norm], gradients[0])
-
-        if not (weight if self._run.strategy.world_size == 1 else self._shares.total):
-            return StepResult({"loss": 0.0}, 0.0, rows, is_skipped=True), norm
-        result = StepResult(dict(zip(losses, values, strict=True)), weight, rows)
-        if not math.isfinite(result.output["loss"]):
-            raise self._not_finite(f"The loss, {result.output['loss']},")
-        if math.isfinite(size) or all_finite(gradients):  # The norm alone may overflow.
-            result.grad_norm = size if self._run.needs_optimizer_stats else None
-        elif scale > _MIN_LOSS_SCALE:
-            result.is_skipped = True
-        else:
-            raise self._not_finite("A gradient")
+        result = StepResult(dict(losses), weight, sum(each.rows for each in micro_batches))
+        result.is_skipped = not self._shares.total
+        self._guard.check(result, gradients, norm, scale)
         return result, norm
-
-    def _look_finite(self, gradients: list[Tensor]) -> bool:
-        """Whether the gradients are on the CPU and finite. It takes a fifth as long as a norm."""
-        if not gradients[0].is_cpu:
-            return False
-        try:
-            flag_non_finite(gradients, self._found_inf, self._one)
-        except RuntimeError:  # It takes no sparse or complex tensors.
-            return False
-        if self._found_inf.item():
-            self._found_inf.zero_()
-            return False
-        return True
-
-    def _not_finite(self, what: str) -> FloatingPointError:
-        steps, epochs = self._position
-        return FloatingPointError(
-            f"{what} is not finite at step {steps + 1}, in epoch {epochs + 1}. The weights are as "
-            "they were before it. Look for NaN in the data, or lower the learning rate."
-        )
 
     def _zero_grad(self, weights: Sequence[Tensor]) -> None:
         if self._has_own_zero_grad:
@@ -234,11 +198,6 @@ class Trainer:
             for weight in weights:
                 weight.grad = None
 
-    def _copy_statistics(self) -> list[tuple[Tensor, Tensor]]:
-        """Return batch norm's statistics, each with a copy. The forward pass changes them."""
-        buffers = [b for layer in self._norms if layer.training for b in layer.buffers()]
-        return clone_each([buffer for buffer in buffers if not nn.parameter.is_lazy(buffer)])
-
 
 def _zero_losses(output: Any, losses: Losses) -> Losses:
     """Return losses of zero that reach the model, for a micro-batch that has no weight."""
@@ -247,13 +206,3 @@ def _zero_losses(output: Any, losses: Losses) -> Losses:
     # A mean over no labels is NaN, and so would be its gradient, even times 0.
     terms = [losses["loss"]] if not reached or losses["loss"].isfinite() else reached
     return zeros | {"loss": sum((term.flatten()[:0].sum() for term in terms), zeros["loss"])}
-
-
-def _read(values: list[Any], like: Tensor) -> list[float]:
-    """Return the values as numbers. From a GPU they come in one copy: the step's only wait."""
-    if like.is_cpu:
-        return [value.item() if isinstance(value, Tensor) else value for value in values]
-    exact = supported(torch.float64, like.device)
-    tensors = [each.detach().to(like.device, exact) for each in values if isinstance(each, Tensor)]
-    numbers = iter(torch.stack(tensors).tolist())
-    return [next(numbers) if isinstance(value, Tensor) else value for value in values]

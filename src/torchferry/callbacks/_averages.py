@@ -18,6 +18,8 @@ class Average(BuiltIn):
     always weighted as the loss is. Under `torchrun` it covers this rank's rows.
     """
 
+    _every_steps = 1
+
     def __init__(
         self,
         key: str = "loss",

@@ -23,6 +23,7 @@ class EMA(BuiltIn):
     """
 
     _stage = "first"
+    _every_steps = 1
     _step = 0  # The last one taken in. A resume may repeat its `on_batch_end`.
     _precise: Mapping[int, Tensor] = {}  # The float32 averages, by the weight's number.
     _has_own_modes: bool | None = None
