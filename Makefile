@@ -9,8 +9,8 @@ simulated = PYTHONPATH=tests $(1) -m simulated_device $(1) -m pytest -n 2 tests/
 
 .PHONY: demo test test-quick lint docs bench bench-gpu wheels
 
-demo: .venv/dev.stamp
-	$(BIN)/python examples/digits.py
+demo: .venv/demo.stamp
+	@PATH="$(CURDIR)/$(BIN):$$PATH" examples/demo.sh
 
 test: .venv/dev.stamp
 	$(TEST_ENV) $(BIN)/python $(PYTEST)
@@ -38,6 +38,12 @@ bench-gpu: .venv/dev.stamp
 # What .ci/gpu needs on a machine with no network, besides torch, NumPy and pytest.
 wheels: .venv/dev.stamp
 	$(BIN)/python -m pip download --quiet --no-deps -c requirements/dev.txt -d wheels tqdm narwhals pytest-timeout
+
+# Only what the demo imports, at the locked versions. Python compiles the few files that it loads.
+.venv/demo.stamp: requirements/dev.txt pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --no-compile -c requirements/dev.txt -e '.[tables]' transformers
+	touch $@
 
 .venv/dev.stamp: requirements/dev.txt pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -4,33 +4,34 @@ site_description: Run any PyTorch model over any data, on any device.
 nav:
   - Home: index.md
   - Guides:
-      - Score files: guides/score-files.md
-      - Embed text: guides/embed-text.md
-      - Make a model faster: guides/faster-model.md
-      - Train: guides/train.md
-      - Fine-tune: guides/fine-tune.md
-      - Stop and resume: guides/resume.md
-      - Many machines: guides/many-machines.md
-      - Your own loop: guides/own-loop.md
+      - Score a table: guides/score-table.md
+      - Ask a language model: guides/language-model.md
+      - Search documents: guides/search-documents.md
+      - Transcribe recordings: guides/transcribe.md
+      - Label photos: guides/label-photos.md
+      - Fine-tune and judge: guides/fine-tune.md
+      - Keep results up to date: guides/up-to-date.md
+      - Go faster: guides/faster.md
+      - Use many devices: guides/many-devices.md
+      - Train your own module: guides/own-module.md
   - Reference:
-      - Data:
-          - Moving: reference/moving.md
-          - Batches: reference/batches.md
-          - Files: reference/files.md
-          - Tables: reference/tables.md
-          - Images and sound: reference/images-and-sound.md
-          - Devices: reference/devices.md
       - Inference:
-          - Predicting: reference/predicting.md
-          - Files to a table: reference/files-to-a-table.md
           - The command: reference/command.md
           - Tasks: reference/tasks.md
-          - Large results: reference/large-results.md
+          - Files: reference/files.md
+          - Tables: reference/tables.md
+          - Results on disk: reference/results.md
+          - Predicting: reference/predicting.md
           - Optimizing: reference/optimizing.md
       - Training:
+          - Fine-tuning: reference/fine-tuning.md
           - Training: reference/training.md
           - Callbacks: reference/callbacks.md
           - Checkpoints: reference/checkpoints.md
+      - Data and devices:
+          - Moving: reference/moving.md
+          - Batches: reference/batches.md
+          - Devices: reference/devices.md
           - Distributed: reference/distributed.md
       - Tools:
           - Typed tensors: reference/typed.md

@@ -1,4 +1,4 @@
-"""The README, the doc pages and the examples, with the accelerator as what "auto" means."""
+"""The doc pages and the examples, with the accelerator as what "auto" means."""
 
 import gc
 import runpy
@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from doc_pages import PAGES, ROOT, run_page
+from doc_pages import PAGES, ROOT, check_steps, steps_in
 
 pytestmark = pytest.mark.simulated
 
@@ -24,9 +24,14 @@ SMALL = {
 }
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def has_commands(page):
+    """test_tasks.py has their tasks on tiny models, and test_predicting.py their processes."""
+    return any(step.language == "bash" for step in steps_in(page))
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if not has_commands(p)], ids=lambda p: p.name)
 def test_a_page_runs(page, tmp_path):
-    run_page(page, tmp_path)
+    check_steps(steps_in(page), tmp_path)
 
 
 @pytest.mark.filterwarnings(r"ignore:1 of \d+ rows failed:RuntimeWarning")

@@ -1,15 +1,38 @@
+import re
+
 import pytest
-from doc_pages import PAGES, ROOT, run_page
-
-README = ROOT / "README.md"
+from doc_pages import GUIDES, PAGES, README, assert_shows, blocks_in, check_steps, steps_in
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if p != README], ids=lambda page: page.name)
-def test_the_code_in_the_docs_runs(page, tmp_path):
-    run_page(page, tmp_path)
+def name_of(page):
+    return page.name
 
 
-def test_the_readme_gives_the_same_when_it_is_run_twice(tmp_path):
-    first = run_page(README, tmp_path)
-    assert "valid_loss" in first
-    assert run_page(README, tmp_path) == first
+@pytest.mark.timeout(900)  # The first run downloads models.
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_a_page_runs_and_prints_what_it_shows(page, tmp_path):
+    check_steps(steps_in(page), tmp_path)
+
+
+@pytest.mark.parametrize("page", GUIDES, ids=name_of)
+def test_no_command_of_a_guide_goes_unchecked(page):
+    for block in blocks_in(page):
+        assert block.language in ("bash", "python", "sh"), block.code
+        if block.language == "bash" and re.search(r"^\s*(torchferry|torchrun) ", block.code, re.M):
+            assert block.shown, f"Show what this prints:\n{block.code}"
+
+
+def test_the_readmes_training_resumes(tmp_path):
+    (step,) = (step for step in steps_in(README) if step.language == "python")
+    accuracy = "assert (logits.argmax(1) == y.numpy()).mean() > 0.95\n"
+    rerun = f"first = logits\n{step.code}assert (logits == first).all()\n"
+    check_steps([step._replace(code=step.code + accuracy + rerun)], tmp_path)
+    assert list((tmp_path / "runs/first").glob("*.pt"))
+
+
+@pytest.mark.parametrize("shown", ["3 rows, 0.50", "2 rows, 0.60", "2 rows", "...s.\n2 rows..."])
+def test_output_that_is_out_of_date_is_noticed(shown):
+    printed = "1/2\n2 rows, 0.501\nDone in 3.0 s."
+    assert_shows("2 rows, 0.50\nDone in ... s.", printed)
+    with pytest.raises(AssertionError):
+        assert_shows(shown, printed)

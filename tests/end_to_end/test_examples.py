@@ -66,7 +66,7 @@ def without_failed_row(table, row, message):
 
 
 def test_the_docs_list_every_example():
-    listed = re.findall(r"examples/(\w+\.py)", (ROOT / "docs" / "examples.md").read_text("utf-8"))
+    listed = re.findall(r"\| `(\w+\.py)", (ROOT / "docs" / "examples.md").read_text("utf-8"))
     assert set(listed) == {path.name for path in EXAMPLES.glob("*.py")}
 
 
