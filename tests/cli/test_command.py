@@ -94,6 +94,12 @@ def test_images_are_read_and_the_other_files_counted(predict, photos, flag, size
     assert set(zip(column("height"), column("width"), strict=True)) == {size}
 
 
+def test_a_named_file_that_is_read_is_not_counted_as_left_out(predict, photos):
+    Path("photos/a.png").rename("scan")
+    assert "not read" not in predict("models.py:shape scan out.jsonl --read images")
+    assert column("path") == ["scan"]
+
+
 @pytest.mark.parametrize("flag", ["--inputs x", "--read table"])
 def test_a_table_beside_images_needs_a_choice(predict, photos, flag):
     Path("photos/labels.csv").write_text("x\n4\n")

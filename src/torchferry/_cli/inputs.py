@@ -20,17 +20,19 @@ _TASKS = {"table": _TEXT, "images": "image|object", "audio": "audio|speech", "do
 
 def open_input(args: Namespace) -> tuple[Any, Any, str]:
     """Return the data, the `inputs` of `predict_table`, and a sentence on the other files."""
-    found, space = Found(args.input), Workspace(args.output)
+    found = Found(args.input)
+    space = Workspace(args.output)
     if space.sidecar.exists() and not found.is_file:  # Only then is it known to be no input.
         found.paths = [path for path in found.paths if not _is_in(path, space.out)]
     values = {name: getattr(args, name) for names in FLAGS.values() for name in names}
     given = {name: value for name, value in values.items() if value is not None}
     kind = args.read or _kind_of(found, given, args.task or "")
-    for name in given.keys() - FLAGS[kind]:
-        raise ValueError(f"{args.input!r} is read as {kind}, so {option(name)} does not apply.")
-    if any(_is_in(path, space.out) for path in found.of_kind(kind)):
+    if unused := [option(name) for name in given if name not in FLAGS[kind]]:
+        raise ValueError(f"{args.input!r} is read as {kind}, so {unused[0]} does not apply.")
+    paths = found.require(kind)
+    if any(_is_in(path, space.out) for path in paths):
         raise ValueError(f"OUTPUT, {args.output!r}, would be read as INPUT too. Give another path.")
-    others = Counter(suffix_of(path) or "other" for path in {*found.paths} - {*found.of_kind(kind)})
+    others = Counter(suffix_of(path) or "other" for path in {*found.paths} - {*paths})
     counts = ", ".join(f"{count:,} {printable(suffix)}" for suffix, count in sorted(others.items()))
     given.pop("inputs", None)
     if args.types:
@@ -55,11 +57,11 @@ def _is_in(path: str, out: Path) -> bool:
 
 def _kind_of(found: Found, given: dict[str, Any], task: str) -> str:
     """A reader's flag decides, and then the task. Documents count only on their own."""
-    for kind in (kind for kind in FLAGS if given.keys() & {*FLAGS[kind]} - {"workers"}):
-        return kind
+    if flagged := [kind for kind in FLAGS if given.keys() & {*FLAGS[kind]} - {"workers"}]:
+        return flagged[0]
     present = [kind for kind in FLAGS if found.of_kind(kind)]
-    for kind in (kind for kind in present if re.search(_TASKS[kind], task)):
-        return kind
+    if suited := [kind for kind in present if re.search(_TASKS[kind], task)]:
+        return suited[0]
     if {"images", "audio"} & {*present} and {*map(suffix_of, found.of_kind("table"))} == {".json"}:
         present.remove("table")  # They are annotations or settings.
     if len(kinds := [kind for kind in present if kind != "documents"]) > 1:

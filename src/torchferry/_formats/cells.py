@@ -77,7 +77,8 @@ def convert(values: Any, name: str, kind: Any, file: TableFile, first_row: int) 
     except REFUSALS:
         rows = range(len(values) - 1)
     row = bisect.bisect(rows, False, key=lambda n: not _fits(values[: n + 1], kind, decimal))
-    cell, mark = values[row : row + 1], "," if decimal == "." else "."
+    cell = values[row : row + 1]
+    mark = "," if decimal == "." else "."
     fix = f"Correct it, or pass {option('types', {name: str})} to read the column as text."
     if _fits(cell, pa.float64(), decimal):
         fix = f"Pass {option('types', {name: float})}, or {option('types', {name: str})} for text."

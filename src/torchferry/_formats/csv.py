@@ -6,7 +6,6 @@ import functools
 import io
 import itertools
 import re
-import statistics
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -21,52 +20,13 @@ import pyarrow.csv
 from torchferry._base.messages import option
 from torchferry._data.ordered_map import ordered_map
 from torchferry._formats import suffix_of
+from torchferry._formats.header import HEAD_ROWS, Header, find_header, width_of
 from torchferry._formats.table_file import Run, TableFile, runs_of, slice_of
 from torchferry._formats.text import Sizes, UnfinishedRowError, blocks, end_of_lines
 from torchferry._formats.values import Mixed, as_text, rows_of
 
-HEAD_ROWS, _HEAD_BYTES = 200, 2**20
+_HEAD_BYTES = 2**20
 _UNIT_SEPARATOR = "\x1f"  # No text has it.
-_is_number = re.compile(r"\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*").fullmatch
-
-
-class Header(NamedTuple):
-    names: list[str]
-    above: int  # How many of the rows are no data.
-    doubt: str = ""
-
-
-def find_header(file: TableFile, rows: dict[int, list[str]]) -> Header:
-    """Take the first row that is as wide as the table and no comment, unless it has numbers.
-
-    `rows` has the first rows that are not blank, by the number of lines above them.
-    """
-    if file.options.names or not rows:
-        return Header(list(file.options.names or ()), 0)
-    lines, cells, is_given = list(rows), list(rows.values()), file.options.skip_rows is not None
-    body = cells[len(cells) // 2 :]
-    reach = max(*statistics.multimode(map(_reach, body)), min(len(body[-1]), 2))
-    at = next((n for n, row in enumerate(cells) if _reach(row) >= reach and row[0][:2] != "# "), 0)
-    if is_given or any(_is_number(cell) or cell.startswith(" ") for cell in cells[at]):
-        at = 0
-    header = cells[at][: max(map(_reach, cells[at:]))]
-    names = [name.strip() or f"Unnamed: {n}" for n, name in enumerate(header)]
-    # pandas numbers the columns of an array.
-    is_data = all(map(_is_number, names)) and names != [str(n) for n in range(len(names))]
-    is_prose = suffix_of(str(file)) == ".txt" and (len(names) == 1 or header[1].startswith(" "))
-    # Only a blank line, or numbers below the names, show that the lines above them are a title.
-    has_numbers = any(all(map(_is_number, c)) for c in zip(*cells[at + 1 :], strict=False))
-    is_below_row = at and lines[at] == lines[at - 1] + 1 and not has_numbers
-    is_below_hint = at == 1 and cells[0][0].startswith("sep=")  # For Excel.
-    if is_given or not (is_data or is_prose or (is_below_row and not is_below_hint)):
-        return Header(names, at + 1)
-    fix = f"Pass {option('skip_rows', lines[at])} if it has, or else {option('names')}."
-    return Header(names, at + 1, f"{file} may have no header in line {lines[at] + 1}. {fix}")
-
-
-def _reach(row: list[str]) -> int:
-    """Count the cells, less the empty ones at the end."""
-    return next((n for n in range(len(row), 0, -1) if row[n - 1].strip()), 0)
 
 
 class _Layout(NamedTuple):
@@ -101,7 +61,8 @@ class CsvFile(TableFile):
         return [(name, Mixed.CELLS) for name in self._layout.header.names]
 
     def runs(self, names: list[str], group: int) -> Iterator[Run]:
-        found, rows = self._blocks(self._layout, self.sizes) if self.columns else (), 0
+        found = self._blocks(self._layout, self.sizes) if self.columns else ()
+        rows = 0
         threads = min(pa.cpu_count(), 4)
         for table in ordered_map(self._parse, found, ThreadPoolExecutor(threads), threads):
             yield from runs_of(rows, len(table), functools.partial(slice_of, table))
@@ -114,8 +75,12 @@ class CsvFile(TableFile):
         return blocks(self, layout.skip, sizes, layout.cut, advice)
 
     def _parse(self, block: tuple[int, bytes]) -> pa.Table:
-        (line, text), layout, width = block, self._layout, len(self.columns)
-        separator, quote, misfits = layout.separator, layout.is_quoted and b'"' in text, []
+        line, text = block
+        layout = self._layout
+        width = len(self.columns)
+        separator = layout.separator
+        quote = layout.is_quoted and b'"' in text
+        misfits = []
         if layout.spaces or not separator.isascii():  # pyarrow knows neither.
             marks = f'("[^"]*")|{re.escape(separator)}{layout.spaces}'.encode()
             text = re.sub(marks, lambda found: found[1] or b"\x1f", text)
@@ -133,7 +98,8 @@ class CsvFile(TableFile):
         types.check_utf8 = False
         types.null_values = [""]
         # Writers mark a missing value that is alone in its row with quotes.
-        types.strings_can_be_null, types.quoted_strings_can_be_null = True, width == 1
+        types.strings_can_be_null = True
+        types.quoted_strings_can_be_null = width == 1
         try:
             table = pa.csv.read_csv(pa.py_buffer(text), reading, parsing, types)
         except pa.ArrowInvalid:
@@ -144,11 +110,7 @@ class CsvFile(TableFile):
         if quote and separator == "\t" and self.options.quoted is None and width > 1:
             self._check_spans_no_rows(table)
         table = table.select(range(width)).rename_columns(self.columns)
-        is_row = self.options.has_empty_rows
-        for column in table.columns:
-            if pc.all(is_row := pc.or_(is_row, _is_filled(column).fill_null(width == 1))).as_py():
-                return table
-        return table.filter(is_row)
+        return table if self.options.has_empty_rows else _without_empty_rows(table)
 
     def _misfit(self, found: str) -> ValueError:
         return ValueError(
@@ -168,7 +130,8 @@ class CsvFile(TableFile):
 
     @functools.cached_property
     def _layout(self) -> _Layout:
-        options, skip = self.options, self.options.skip_rows or 0
+        options = self.options
+        skip = options.skip_rows or 0
         separators = "\t,;|" if suffix_of(str(self)) == ".tsv" else ",;\t|"
         if options.names and len(options.names) == 1:
             separators = _UNIT_SEPARATOR
@@ -176,8 +139,10 @@ class CsvFile(TableFile):
         head = text[: end_of_lines(text[:_HEAD_BYTES])].decode()
         layouts = (self._layout_with(mark, head) for mark in options.separator or separators)
         layout = max(layouts, key=lambda layout: (layout.fit, len(layout.header.names)))
-        if layout.header.doubt or (text.strip(b" \t\r\n,;|") and not layout.header.names):
-            raise ValueError(layout.header.doubt or f"{self}'s header is misquoted, or over 1 MB.")
+        if layout.header.doubt:
+            raise ValueError(layout.header.doubt)
+        if not layout.header.names and text.strip(b" \t\r\n,;|"):
+            raise ValueError(f"{self}'s header is misquoted, or over 1 MB.")
         try:  # Many programs write a TSV with no quoting, which a malformed quote gives away.
             if layout.separator == "\t" and options.quoted is None:
                 collections.deque(self._blocks(layout, {}), 0)
@@ -190,24 +155,34 @@ class CsvFile(TableFile):
         dialect: Any = {"skipinitialspace": bool(spaces), "quotechar": '"' if is_quoted else None}
         reader = csv.reader(io.StringIO(head, ""), delimiter=separator, strict=True, **dialect)
         skip = line = self.options.skip_rows or 0
-        rows, ends = {}, [skip]
+        rows = {}
+        ends = [skip]
         with suppress(csv.Error):  # It is reported when that row is read.
             for row in itertools.islice(reader, HEAD_ROWS):
-                start, line = line, skip + reader.line_num
+                start = line
+                line = skip + reader.line_num
                 if "".join(row).strip(" \t,;|"):
                     rows[start] = row
                     ends.append(line)
         header = find_header(self, rows)
-        below, width = [*rows.values()][max(header.above - 1, 0) :], len(header.names)
-        fitting = [row for row in below if _reach(row) <= width <= len(row) > 1]
-        if (
-            fitting
-            and not (spaces or header.doubt)
-            and all(row[1].startswith(" ") for row in fitting)
-        ):
+        below = [*rows.values()][max(header.above - 1, 0) :]
+        width = len(header.names)
+        fitting = [row for row in below if width_of(row) <= width <= len(row) > 1]
+        has_spaces = fitting and all(row[1].startswith(" ") for row in fitting)
+        if has_spaces and not (spaces or header.doubt):
             return self._layout_with(separator, head, " *")
-        skip, cells = ends[header.above], len(fitting[-1]) if fitting else width
+        skip = ends[header.above]
+        cells = len(fitting[-1]) if fitting else width
         return _Layout(len(fitting), header, separator, spaces, skip, cells, is_quoted)
+
+
+def _without_empty_rows(table: pa.Table) -> pa.Table:
+    is_row = False
+    for column in table.columns:
+        is_row = pc.or_(is_row, _is_filled(column).fill_null(table.num_columns == 1))
+        if pc.all(is_row).as_py():
+            return table
+    return table.filter(is_row)
 
 
 def _is_filled(cells: Any) -> Any:

@@ -50,7 +50,8 @@ class Corpus(TableFile):
 
     def __init__(self, paths: list[str | None], chunk: int | None, overlap: int) -> None:
         self._paths, self._chunk, self._overlap = paths, chunk, overlap
-        self.options, self.partition = Options(names=[f"chunk={chunk}", f"overlap={overlap}"]), {}
+        self.options = Options(names=[f"chunk={chunk}", f"overlap={overlap}"])
+        self.partition = {}
 
     def __str__(self) -> str:
         return counted(len(self._paths), "document")
@@ -62,7 +63,8 @@ class Corpus(TableFile):
         """Each file is read at one go."""
 
     def runs(self, names: list[str], group: int) -> Iterator[Run]:
-        rows, first = (row for path in self._paths for row in self._rows_of(path)), 0
+        rows = (row for path in self._paths for row in self._rows_of(path))
+        first = 0
         while held := list(_some(rows)):
             table = pa.Table.from_pylist(held, pa.schema(_TYPES))
             errors: Any = np.array([row.get("error", "") for row in held], "O")
@@ -105,7 +107,8 @@ def chunks(text: str, size: int, overlap: int = 0) -> Iterator[tuple[int, int]]:
     >>> [text[start:end].rstrip() for start, end in chunks(text, 22)]
     ['One fish. Two fish.', 'Red fish, blue fish.']
     """
-    start, length = 0, len(text.rstrip())
+    start = 0
+    length = len(text.rstrip())
     while first := _NOT_SPACE.search(text, start):
         start = first.start()
         end = length if length - start <= size else _cut(text, start, size, overlap)
@@ -121,7 +124,8 @@ def _cut(text: str, start: int, size: int, overlap: int) -> int:
     Among equals a hash of the text there decides, and not their place. So after an edit the cuts
     soon fall where they fell before, and the later chunks keep their stored results.
     """
-    least, most = start + (size + overlap) // 2, start + size
+    least = start + (size + overlap) // 2
+    most = start + size
     for pattern in _BREAKS:
         if ends := [found.end() for found in pattern.finditer(text, least, most)]:
             return min(ends, key=lambda end: zlib.crc32(text[end : end + 32].lstrip().encode()))

@@ -14,12 +14,16 @@ import pyarrow as pa
 
 from torchferry._base.extras import require
 from torchferry._base.messages import option
-from torchferry._formats.csv import HEAD_ROWS, find_header
+from torchferry._formats.header import HEAD_ROWS, find_header
 from torchferry._formats.table_file import Run, TableFile, runs_of
 from torchferry._formats.values import EXACT, as_text, from_python, rows_of, widened
 
 _MAX_BYTES = 2**31  # Of a workbook that is read, unpacked.
-_MAX_ROWS, _MAX_COLUMNS, _MAX_CHARACTERS, _MAX_DIGITS = 2**20 - 1, 2**14, 2**15 - 1, 15  # Excel's.
+# Excel's own limits.
+_MAX_ROWS = 2**20 - 1
+_MAX_COLUMNS = 2**14
+_MAX_CHARACTERS = 2**15 - 1
+_MAX_DIGITS = 15
 _TIME_FORMATS = {dt.date: "yyyy-mm-dd", dt.time: "hh:mm:ss", dt.timedelta: "[h]:mm:ss"}
 _TIME_FORMATS[dt.datetime] = "yyyy-mm-dd hh:mm:ss"
 
@@ -41,9 +45,13 @@ class Sheet(TableFile):
         header = find_header(self, {n: [as_text(cell) or "" for cell in row] for n, row in head})
         body = [*rows.values()][header.above :]
         types = [widened(pa.null(), [*column]) for column in zip(*body, strict=True)]
-        width, self._above, self.count = len(header.names), header.above, len(body)
-        if header.doubt or 0 < len(types) < width or set(types[width:]) - {pa.null()}:
-            raise ValueError(header.doubt or f"{self} has {len(types)} columns, and {width} names.")
+        width = len(header.names)
+        self._above = header.above
+        self.count = len(body)
+        if header.doubt:
+            raise ValueError(header.doubt)
+        if 0 < len(types) < width or set(types[width:]) - {pa.null()}:
+            raise ValueError(f"{self} has {len(types)} columns, and {width} names.")
         return list(zip(header.names, types or [pa.null()] * width, strict=False))
 
     def _filled_rows(self) -> dict[int, list[Any]]:
@@ -61,15 +69,18 @@ class Sheet(TableFile):
                     raise
                 raise ValueError(f"{self} cannot be read as a spreadsheet: {error}.") from None
         rows = ((n, [_value_of(cell) for cell in row]) for n, row in enumerate(cells, above))
-        skip, keeps_empty = self.options.skip_rows or 0, self.options.has_empty_rows
+        skip = self.options.skip_rows or 0
+        keeps_empty = self.options.has_empty_rows
         return {n: r for n, r in rows if n >= skip and (keeps_empty or r.count(None) < len(r))}
 
     def _cells(self, calamine: Any, book: Any) -> tuple[int, list[list[Any]]]:
         """Return the number of empty rows above the chosen sheet's cells, and those."""
-        loading, reading = {"load_merged_cells": False}, {"preserve_errors": True}
+        loading = {"load_merged_cells": False}
+        reading = {"preserve_errors": True}
         if not hasattr(calamine, "CellError"):  # The last release for Python 3.10.
             loading = reading = {}
-        chosen, visible = self.options.sheet, calamine.SheetVisibleEnum.Visible
+        chosen = self.options.sheet
+        visible = calamine.SheetVisibleEnum.Visible
         sheets = (
             book.get_sheet_by_index(n, **loading)
             for n, about in enumerate(book.sheets_metadata)

@@ -115,7 +115,8 @@ def _opaque_8_bit(image: Image.Image, range: Range) -> Image.Image:
         shades = np.nan_to_num((values - black) / (white - black)).clip(0, 1)
         return Image.fromarray(np.rint(255 * shades).astype(np.uint8))
     if image.has_transparency_data:
-        layer, image = image.convert("RGBA"), Image.new("RGB", image.size, "white")
+        layer = image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
         image.paste(layer, mask=layer)
     return image if image.mode in ("L", "RGB", "CMYK") else image.convert("RGB")
 
@@ -124,7 +125,8 @@ def _opaque_8_bit(image: Image.Image, range: Range) -> Image.Image:
 def _to_srgb(profile: bytes, mode: str) -> Any:
     """Return `None` for sRGB itself, and as viewers do, for a profile that cannot be applied."""
     with contextlib.suppress(ImageCms.PyCMSError, OSError):
-        source, srgb = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        srgb = ImageCms.createProfile("sRGB")
         if not ImageCms.getProfileDescription(source).startswith("sRGB IEC61966"):
             # Without its cache of one pixel, threads can share a transform.
             return ImageCms.buildTransform(source, srgb, mode, "RGB", flags=ImageCms.Flags.NOCACHE)

@@ -33,7 +33,8 @@ class JsonFile(TableFile):
     may_lack_columns = True
 
     def runs(self, names: list[str], group: int) -> Iterator[Run]:
-        types, first = {name: self.types[name] for name in names}, 0
+        types = {name: self.types[name] for name in names}
+        first = 0
 
         def read(table: Any, objects: Any, rows: slice, name: str, wanted: Any) -> Any:
             if wanted == types[name] and table() is not None:
@@ -75,7 +76,8 @@ class JsonFile(TableFile):
         return blocks(self, self.options.skip_rows or 0, self.sizes, cut, advice, _MAX_BYTES)
 
     def _parse(self, first_line: int, text: bytes) -> list[dict[str, Any]]:
-        objects, is_array = list[Any](), _is_array(text)
+        objects = list[Any]()
+        is_array = _is_array(text)
         for line, row in enumerate([text] if is_array else text.splitlines(), first_line):
             try:
                 found = json.loads(row) if is_array else [json.loads(row)] if row.strip() else []

@@ -21,7 +21,8 @@ class Found:
 
     def __init__(self, place: PathLike) -> None:
         self.place = place = os.path.expanduser(place)
-        self.is_folder, self.is_file = os.path.isdir(place), os.path.isfile(place)
+        self.is_folder = os.path.isdir(place)
+        self.is_file = os.path.isfile(place)
         matches = [place] if os.path.exists(place) else glob.glob(place, recursive=True)
         if not matches:
             raise FileNotFoundError(f"No file or folder matches {place!r}.")

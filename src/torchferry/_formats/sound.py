@@ -55,7 +55,8 @@ def _check_length(seconds: float) -> float:
 
 def _resampled(frames: Iterator[Any], rate: int, wanted_rate: int) -> Iterator[Any]:
     # FFmpeg's own converter starts threads, for which a forked loader's worker would wait forever.
-    waiting, stream = av.AudioFifo(), soxr.ResampleStream(rate, wanted_rate, 1)
+    waiting = av.AudioFifo()
+    stream = soxr.ResampleStream(rate, wanted_rate, 1)
     for frame in itertools.chain(frames, [None]):
         if frame is not None:
             frame.pts = None
@@ -77,7 +78,8 @@ def _frames(file: IO[bytes]) -> Iterator[Any]:
     with _open(file, ignore_length=str(int(_wav_goes_on(file)))) as container:
         if not container.streams.audio:
             raise ValueError("it has no sound")
-        track, kind = container.streams.audio[0], container.format.name.split(",")[0]
+        track = container.streams.audio[0]
+        kind = container.format.name.split(",")[0]
         stated = _check_length((container.duration or 0) / av.time_base) if kind in _TIMED else 0
         reached, decoded = 0.0, 0.0
         for packet in container.demux():
@@ -91,7 +93,8 @@ def _frames(file: IO[bytes]) -> Iterator[Any]:
                     decoded += frame.samples / frame.sample_rate
                     yield frame
         if kind == "mp3":
-            stated, reached = _seconds_in_xing(file, track.rate), decoded
+            stated = _seconds_in_xing(file, track.rate)
+            reached = decoded
         if reached < stated - (2 if container.streams.video and kind != "mp3" else 0.2):
             raise ValueError(f"it is cut short, after {reached:.1f} of {stated:.1f} seconds")
 
@@ -106,7 +109,8 @@ def _seconds_in_xing(file: IO[bytes], rate: int) -> float:
 
 def _wav_goes_on(file: IO[bytes]) -> bool:
     """Whether a recorder wrote more than its header says. Raise if a WAV has less."""
-    size, start = file.seek(0, io.SEEK_END), _bytes_at(file, 0, 8)
+    size = file.seek(0, io.SEEK_END)
+    start = _bytes_at(file, 0, 8)
     stated = int.from_bytes(start[4:], "little") + 8 if start[:4] == b"RIFF" else size
     is_stand_in = abs(stated - 2**31) < 2**16 or stated > 2**32 - 2**16
     if size < stated - 16 and not is_stand_in:
@@ -121,11 +125,15 @@ def _bytes_at(file: IO[bytes], offset: int, size: int) -> bytes:
 
 def _chained(file: IO[bytes]) -> Iterator[IO[bytes]]:
     """Yield each recording of a chained Ogg, as FFmpeg cannot change its form. Others are one."""
-    size, starts, at, was_first = file.seek(0, io.SEEK_END), [0], 0, True
+    size = file.seek(0, io.SEEK_END)
+    starts = [0]
+    at = 0
+    was_first = True
     while (page := _bytes_at(file, at, 27)).startswith(b"OggS"):
         if (at_first := len(page) == 27 and page[5] & 2 > 0) and not was_first:
             starts.append(at)
-        at, was_first = at + 27 + page[-1] + sum(file.read(page[-1])), at_first
+        at = at + 27 + page[-1] + sum(file.read(page[-1]))
+        was_first = at_first
     if at > size:
         raise ValueError("it is cut short")
     for start, stop in itertools.pairwise([*starts, size]):

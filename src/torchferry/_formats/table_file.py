@@ -57,7 +57,9 @@ class TableFile:
     may_lack_columns = False  # Whether a column that only other files have is null here.
 
     def __init__(self, path: str | Path, options: Options, member: str = "") -> None:
-        self.path, self.options, self.member = Path(path).absolute(), options, member
+        self.path = Path(path).absolute()
+        self.options = options
+        self.member = member
         self.partition: dict[str, str | None] = {}
         self.sizes: dict[int, Any] = {}  # Of the blocks of a text file that have been read.
         self._stat = self.path.stat()

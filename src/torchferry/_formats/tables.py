@@ -51,7 +51,7 @@ def open_files(found: Found, options: Options) -> list[TableFile]:
         raise ValueError(f"{found.place!r} holds several formats: {[*examples.values()]}. {fix}")
     folders = {folder for path in paths for folder in Path(path).absolute().parents}
     for folder in () if found.is_file else folders:
-        for name in (name for log, name in _LOGS.items() if any(folder.glob(log))):
+        if name := next((name for log, name in _LOGS.items() if any(folder.glob(log))), None):
             raise ValueError(
                 f"{folder} is a table of {name}, whose files also hold deleted rows. "
                 f"Read it with a library for {name}, and pass the frame or export it."

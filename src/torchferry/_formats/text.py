@@ -47,7 +47,8 @@ def blocks(
     `cut` finds the end of the last whole row in some text, which may be the file's last. `sizes`
     notes that for later passes. `advice` is for a row that does not end within `limit` bytes.
     """
-    line, text = 1, bytearray()
+    line = 1
+    text = bytearray()
     try:
         for number, (more, is_last) in enumerate(_in_utf8(file)):
             text += more
@@ -58,7 +59,8 @@ def blocks(
                 sizes[number] = _checked_size(text, cut(text, is_last) if line > skip else 0)
             end, lines = sizes[number]
             if end:
-                block, text = text, text[end:]
+                block = text
+                text = text[end:]
                 del block[end:]
                 yield line, block
                 line += lines
@@ -92,7 +94,8 @@ def _in_utf8(file: TableFile) -> Iterator[tuple[bytes, bool]]:
         if encoding == "utf-8" and b"\0" in data[:4]:  # UTF-16 with no mark is valid UTF-8.
             raise UnicodeError
         while data:
-            text, data = data, raw.read(BLOCK_BYTES)
+            text = data
+            data = raw.read(BLOCK_BYTES)
             file.check_unchanged()
             text = text if encoding == "utf-8" else decode(text, not data).encode()
             yield text if data or text.endswith(b"\n") else text + b"\n", not data

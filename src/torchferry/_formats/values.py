@@ -58,7 +58,8 @@ def widen(types: dict[str, Any], records: list[dict[str, Any]], depth: int = 0) 
 def widened(known: Any, values: list[Any], depth: int = 0) -> Any:
     """Return the type that holds these values and those of type `known`, or a kind of `Mixed`."""
     values = [value for value in values if value is not None]
-    classes, is_new = set(map(type, values)), known == pa.null()
+    classes = set(map(type, values))
+    is_new = known == pa.null()
     if not values:
         return known
     if classes == {list} and depth < _MAX_DEPTH and (is_new or type(known) is pa.ListType):

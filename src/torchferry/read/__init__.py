@@ -62,7 +62,8 @@ def table(
     if wrong := {n: kind for n, kind in declared.items() if not isinstance(kind, pa.DataType)}:
         raise TypeError(f"types must be str, int, float, bool or pyarrow types, not {wrong}.")
     skip_rows = optional_integer("skip_rows", skip_rows, least=0)
-    chosen, header = _names("columns", columns), _names("names", names)
+    chosen = _names("columns", columns)
+    header = _names("names", names)
     options = Options(separator, decimal, skip_rows, encoding, False, header, sheet, quoted)
     return Table(open_files(search(path), options), chosen, declared)
 
@@ -139,7 +140,8 @@ def documents(paths: Paths, *, chunk: int | None = None, overlap: int = 0) -> "T
     from torchferry._formats.documents import Corpus
     from torchferry.read._table import Table
 
-    chunk, overlap = optional_integer("chunk", chunk), check_integer("overlap", overlap, least=0)
+    chunk = optional_integer("chunk", chunk)
+    overlap = check_integer("overlap", overlap, least=0)
     if 2 * overlap > (chunk or 0):
         raise ValueError(f"overlap must be at most half of chunk, which is {chunk}, not {overlap}.")
     return Table([Corpus(listed(paths, "documents")[1], chunk, overlap)])

@@ -160,13 +160,16 @@ def _column(paths: Any) -> tuple[list[Item], list[str | None]]:
         raise TypeError(
             f"paths must be a folder, a glob or one column of paths, not a {type(paths).__name__}."
         )
-    items, names = [], []
+    items = []
+    names = []
     for row, value in enumerate(paths):
         path, content = value, None
         if isinstance(value, bytes | bytearray | memoryview):
-            path, content = None, bytes(value)
+            path = None
+            content = bytes(value)
         elif isinstance(value, Mapping) and value.keys() & {"bytes", "path"}:  # Hugging Face's.
-            path, content = value.get("path"), value.get("bytes")
+            path = value.get("path")
+            content = value.get("bytes")
         if not (isinstance(path, str | os.PathLike) or is_missing(path)):
             raise TypeError(f"paths[{row}] must be a path, bytes or None, not {value!r:.200}.")
         names.append(None if is_missing(path) else str(os.fsdecode(path)))

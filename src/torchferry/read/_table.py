@@ -43,7 +43,9 @@ class Table:
     _mixed_kept = pa.string()  # The type of a kept column whose cells have no one type.
 
     def __init__(self, files: list[TableFile], columns: Any = None, types: Any = None) -> None:
-        self._files, self._chosen, self._types = files, columns, types or {}
+        self._files = files
+        self._chosen = columns
+        self._types = types or {}
         self._inferred: dict[str, Any] = {}
 
     @property
@@ -118,7 +120,8 @@ class Table:
         self._check(keep)
         stored = {name: self._stored_type(name) for name in keep}
         kept = {n: self._mixed_kept if isinstance(t, Mixed) else t for n, t in stored.items()}
-        types, run = self._input_types(inputs), None
+        types = self._input_types(inputs)
+        run = None
 
         def read(file: TableFile, run: Run) -> tuple[Any, Any]:
             return _read(file, run, types), _read(file, run, kept)
@@ -180,7 +183,8 @@ class Table:
         for file in self._files:
             if (own := file.find(name)) is not None:
                 found = Mixed.CELLS if file.is_partition(own) else file.types[own]
-                before, kind = kind, common_type(kind, found)
+                before = kind
+                kind = common_type(kind, found)
                 if isinstance(kind, Mixed) and isinstance(file, ParquetFile) and found != kind:
                     raise ValueError(
                         f"{file} has {found} in the column {name!r}, but the files before it have "
@@ -191,7 +195,8 @@ class Table:
     def _input_types(self, names: list[str]) -> dict[str, Any]:
         self._check(names)
         types = {name: self._stored_type(name) for name in names if name not in self._inferred}
-        for name in (name for name, kind in types.items() if kind is Mixed.NESTED):
+        if nested := [name for name, kind in types.items() if kind is Mixed.NESTED]:
+            name = nested[0]
             raise ValueError(
                 f"The column {name!r} of {self._files[0]} has lists or mappings that fit no one "
                 f"type. Correct them, or pass {option('types', {name: str})} for their JSON."
@@ -267,7 +272,8 @@ def _shown(cell: object) -> str:
 
 def reopened(path: Path, suffix: str, schema: pa.Schema) -> Table:
     """Return a table that we wrote. Nothing is inferred of its layout, and text stays text."""
-    options, types = Options(), {}
+    options = Options()
+    types = {}
     if suffix in (*SEPARATORS, ".xlsx"):
         options = Options(SEPARATORS.get(suffix), skip_rows=0, has_empty_rows=True)
     if suffix in SEPARATORS:
@@ -283,7 +289,8 @@ class _TableWindows(Windows):
     """The source for `predict`, `fit`, `evaluate` and `Batches`. Each window is one frame."""
 
     def __init__(self, table: Table, reading: Reading) -> None:
-        self._table, self._inputs = table, table._default_inputs()
+        self._table = table
+        self._inputs = table._default_inputs()
         self._names = [self._inputs] if isinstance(self._inputs, str) else self._inputs
         rows = table._rows(self._names)
         super().__init__((), reading, is_length_exact=False, resumes="replay", expected_rows=rows)
@@ -296,11 +303,14 @@ class _TableWindows(Windows):
         rows = size = 0
         for piece in self._slices(random):
             held.append(piece)
-            rows, size = rows + len(piece), size + piece.nbytes
+            rows = rows + len(piece)
+            size = size + piece.nbytes
             whole = rows - rows % (multiple or 1)
             if whole and (rows >= most_rows or size >= most_bytes):
                 joined = pa.concat_tables(held)
-                held, rows, size = [joined[whole:]] if whole < rows else [], rows - whole, 0
+                held = [joined[whole:]] if whole < rows else []
+                rows = rows - whole
+                size = 0
                 yield self._window(joined[:whole])
         if held:
             yield self._window(pa.concat_tables(held))
