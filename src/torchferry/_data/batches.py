@@ -113,10 +113,6 @@ class Batches(OwnLoader, EpochSeeded):
         return BatchesSource(self, self._rows)
 
 
-def batches_of(source: IndexedSource | Windows, batch_size: int, **order: Any) -> Batches:
-    return Batches(source, batch_size, **order)
-
-
 def batched(
     data: Any, batch_size: int, reading: Reading, same_encoding: SameEncoding, **order: Any
 ) -> Iterable[Any]:

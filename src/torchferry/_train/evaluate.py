@@ -14,7 +14,7 @@ from torchferry._batch.fields import Prepare, columns_used
 from torchferry._batch.index import count, positions
 from torchferry._batch.placing import Placer
 from torchferry._convert.devices import Device, as_device
-from torchferry._data.batches import batches_of
+from torchferry._data.batches import Batches
 from torchferry._data.blocks import Block, Blocks
 from torchferry._data.generators import preserving_generators
 from torchferry._data.iterable import IterableSource, Windows
@@ -98,7 +98,7 @@ def evaluate(
         if isinstance(source, StreamSource) and not isinstance(source, Windows):
             stream = open_loader(data)
         elif step is not None:  # It may keep counts of its own, so it is never probed.
-            stream = open_loader(batches_of(source, batch_size or UNMEASURED_ROWS))
+            stream = open_loader(Batches(source, batch_size or UNMEASURED_ROWS))
         else:
             blocks = Blocks(source, shard, reading)
             own_size = batch_size and math.ceil(batch_size / strategy.world_size)

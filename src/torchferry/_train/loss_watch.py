@@ -93,10 +93,9 @@ def may_broadcast(output: Any, target: Any) -> bool:
     """Whether the shape of one is that of the other with a last axis of size one."""
     if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
         return False
-    if output.ndim == target.ndim:
-        return False
-    short, long = (output, target) if output.ndim < target.ndim else (target, output)
-    return long.shape == (*short.shape, 1)
+    first = output.shape
+    second = target.shape
+    return first == (*second, 1) or second == (*first, 1)
 
 
 class BroadcastGuard(TorchFunctionMode):

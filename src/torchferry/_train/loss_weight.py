@@ -24,7 +24,6 @@ from torchferry._model.compare import agree, rounding_of
 from torchferry._model.discovery import find_modules
 from torchferry._model.modes import EvalMode
 from torchferry._model.probe import probe_context
-from torchferry._strategy import Strategy
 from torchferry._strategy.ddp import Losses, wrappers_in
 from torchferry._train.loss_watch import IGNORED, LossWatch, count_labels
 from torchferry._train.micro_batches import MicroBatch
@@ -35,7 +34,7 @@ Weigh = Callable[[Any], Any]
 
 # How the losses of parts give that of the whole: as a mean by the denominators that a `LossWatch`
 # sees, as a mean by rows, or as their sum. The first that fits is used.
-_JOINS = ("watched", "rows", "sum")
+JOINS = ("watched", "rows", "sum")
 TRIAL_ROWS = 6
 _PROMPTS = ("PROMPT_TUNING", "P_TUNING", "MULTITASK_PROMPT_TUNING")
 _on_host = Placer(None)
@@ -113,7 +112,7 @@ class LossWeight:
                 self._try_on_parts((output, target) if is_function else batch.inputs)
         weights = {}
         for name, loss in losses.items():
-            joins = self.joins.setdefault(name, list(_JOINS))
+            joins = self.joins.setdefault(name, list(JOINS))
             if joins[0] == "watched" and watch.denominator(loss) is None and loss.item():
                 joins = self.joins[name] = joins[1:] or ["rows"]
             weights[name] = _weight(loss, watch, batch.rows, joins[0])
@@ -151,7 +150,7 @@ class LossWeight:
         tolerance /= 5 if is_function else 1  # The model's outputs are then the very same.
         for name, loss in whole.items():
             pair = first[name], second[name]
-            joins = self.joins.get(name, list(_JOINS))
+            joins = self.joins.get(name, list(JOINS))
             fit = [j for j in joins if is_joined(loss, pair, _weights(pair, watch, j), tolerance)]
             is_settled = "sum" not in joins or joins == ["sum"]  # Batches were weighed by it.
             if not fit or (is_settled and joins[0] not in fit):
@@ -191,120 +190,6 @@ def is_joined(whole: Tensor, parts: Any, weights: list[float] | None, tolerance:
     if not math.isfinite(joined + whole.item()):
         return True
     return agree(np.array([whole.item(), *values]), np.array([joined, *values]), tolerance)
-
-
-class Shares:
-    """What the loss of each micro-batch of a step counts for in the update of all ranks.
-
-    `source` is the training data, if its batches reach the loss unchanged. Where its targets show
-    that every batch weighs its rows, no batch is looked at, and ranks need not add up weights.
-    `may_join` says that a step may have several micro-batches, on this rank or on all.
-    """
-
-    def __init__(
-        self, weigh: LossWeight, source: StreamSource | None, strategy: Strategy, may_join: bool
-    ) -> None:
-        self._weigh = weigh
-        self._source = source
-        self._strategy = strategy
-        self._may_join = may_join
-        self._is_watched = may_join and not weigh.is_known
-        self._epoch = -1
-        self._weighs_rows = False  # In that epoch, on all ranks.
-        self._unit: float | None = None  # Of a watched loss: the weight of a row in the first pass.
-        self._planned = self.total = 0.0  # The step's weight on all ranks, before and after it.
-
-    def plan(self, micro_batches: list[MicroBatch], epoch: int, may_defer: bool) -> None:
-        """Set the `weight` and `share` of each micro-batch, and `total`.
-
-        With `may_defer`, a weight that is on the device and is the step's only one stays there.
-        """
-        strategy = self._strategy
-        weigh = self._weigh
-        if epoch != self._epoch:  # Each epoch, since a callback may write labels into the data.
-            self._epoch = epoch
-            is_rows = weigh.is_always_rows(self._source, self._may_join)
-            self._weighs_rows = not strategy.all_reduce([not is_rows])[0]
-        if not self._may_join:  # Its share is all.
-            (only,) = micro_batches
-            only.weight = only.rows if self._weighs_rows else weigh(only)
-            is_deferred = may_defer and isinstance(only.weight, Tensor)
-            self.total = 1.0 if is_deferred else float(only.weight)
-            return
-        for each in micro_batches:
-            each.weight = each.rows if self._weighs_rows else float(weigh(each))
-        totals: list[Any] = [each.total_rows for each in micro_batches]
-        if not self._weighs_rows or None in totals:
-            totals = strategy.all_reduce([sum(each.weight for each in micro_batches)])
-        self._planned = self.total = sum(totals)
-        self._unit = None
-        for each in micro_batches:
-            each.share = self._share(each.weight)
-
-    def plan_again(self, micro_batches: list[MicroBatch], weight: float) -> None:
-        """Weigh micro-batches that were loaded again, so that together they keep `weight`."""
-        # The other ranks count on this one's weight, whatever a random `prepare` has drawn now.
-        weights = [float(self._weigh(each)) for each in micro_batches]
-        for each, own in zip(micro_batches, weights, strict=True):
-            each.weight = own * (weight / (sum(weights) or 1))
-            each.share = self._share(each.weight)
-
-    def _share(self, weight: float) -> float:
-        ranks = self._strategy.world_size  # DDP takes a mean.
-        if self._weigh.is_sum():
-            return ranks if weight else 0
-        return weight * ranks / (self._planned or 1)
-
-    def forward(self, batch: MicroBatch) -> tuple[Any, Any, Losses]:
-        """Run the forward pass, and weigh the micro-batch anew if only that shows its weight."""
-        weigh = self._weigh
-        if not self._is_watched:
-            return weigh.supervised(batch.inputs)
-        output, target, losses, weights = weigh.score(batch)
-        batch.weight = weights["loss"]
-        if self._unit is None:  # Counted in rows, the shares stay near 1, as float16 needs.
-            unit = batch.weight / (batch.rows or 1)
-            own = _JOINS.index(weigh.joins["loss"][0])
-            unit, join = self._strategy.all_reduce([unit, own], largest=True)
-            self._unit = 1.0 if join or not unit else unit
-            if join != own:  # Another rank's rows have shown more.
-                weigh.joins["loss"] = list(_JOINS[int(join) :])
-                batch.weight = batch.rows
-        batch.share = self._share(batch.weight / self._unit)
-        return output, target, losses
-
-    def correct(self, micro_batches: list[MicroBatch], weights: list[Tensor]) -> None:
-        """After the last backward pass, scale the gradients to the weights that were seen."""
-        if not self._is_watched:
-            return
-        assert self._unit is not None
-        own = sum(each.weight for each in micro_batches)
-        seen, passes = self._strategy.all_reduce([own, len(micro_batches)])
-        if passes > 1:
-            self._weigh.check_is_divisible(
-                "To average the losses of the parts all the same, give "
-                "loss_weight=lambda batch: len(batch[1])."
-            )
-        self.total = self._planned if seen else 0.0
-        for each in micro_batches:  # In the epoch's mean the step counts by its rows, as if whole.
-            each.weight *= self._planned / (seen or 1)
-        factor = self._planned * self._unit / (seen or 1)
-        if factor != 1 and not self._weigh.is_sum():
-            for weight in weights:
-                if weight.grad is not None:
-                    weight.grad *= factor
-
-    def losses(self, micro_batches: list[MicroBatch], passes: list[Losses]) -> tuple[Any, Any]:
-        """Return this rank's losses and its weight. Their mean over the ranks is the step's."""
-        if not self._may_join:
-            return passes[0], micro_batches[0].weight
-        weight = sum(each.weight for each in micro_batches)
-        joined: dict[str, Any] = {"loss": 0.0}
-        for micro_batch, losses in zip(micro_batches, passes, strict=True):
-            for name, loss in losses.items():
-                part = self.total if self._weigh.is_sum(name) else micro_batch.weight
-                joined[name] = joined.get(name, 0) + loss.detach() * (part / (weight or 1))
-        return joined, weight
 
 
 def _checked(weight: Any) -> float | Tensor:

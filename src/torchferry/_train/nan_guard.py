@@ -66,12 +66,13 @@ class NanGuard:
 
     def check(self, result: StepResult, gradients: list[Tensor], norm: Any, scale: Any) -> None:
         """Make floats of the result's tensors and judge them: now, or else in `settle`."""
-        run = self._run
-        self.settle()
         values = [*result.output.values(), result.weight, norm, scale]
-        judge = functools.partial(self._judge, result, gradients, self.position)
         if gradients[0].is_cpu:
-            return judge([value.item() if isinstance(value, Tensor) else value for value in values])
+            read = [value.item() if isinstance(value, Tensor) else value for value in values]
+            return self._judge(result, gradients, self.position, read)
+        self.settle()
+        run = self._run
+        judge = functools.partial(self._judge, result, gradients, self.position)
         exact = supported(torch.float64, norm.device)
         tensors = [v.detach().to(norm.device, exact) for v in values if isinstance(v, Tensor)]
         stacked = torch.stack(tensors)

@@ -142,8 +142,9 @@ class Splitter:
             rows = count_rows(batch)
             if self._pipeline.prepare is not None:
                 batch = self._pipeline.prepare(batch)
-            kind = LoaderBatch if rows in (None, count_rows(unmarked(batch))) else _ReshapedBatch
-            source = kind(batch, has_label=False)
+            source = LoaderBatch(batch, has_label=False)
+            if rows not in (None, count_rows(unmarked(batch))):  # As when it puts time first.
+                source.keep_whole()
         return source, slice(0, len(source))
 
     def _cut(self, source: IndexedSource, rows: Index) -> list[BatchRef]:
@@ -233,13 +234,6 @@ def split_cheaply(row_bytes: Array, overhead: float, ceiling: float) -> list[int
     while bounds[-1]:
         bounds.append(starts[bounds[-1]])
     return bounds[::-1]
-
-
-class _ReshapedBatch(LoaderBatch):
-    """A loader's batch whose first axis `prepare` has changed, as it does to put time first."""
-
-    def can_split(self) -> bool:
-        return False
 
 
 class _TextBatch(LoaderBatch):

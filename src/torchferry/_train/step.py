@@ -10,9 +10,9 @@ from torch.optim import LBFGS, Optimizer
 from torchferry._base.messages import add_note
 from torchferry._convert.move import detach
 from torchferry._strategy.ddp import Losses
-from torchferry._train.loss_weight import Shares
 from torchferry._train.micro_batches import MicroBatch
 from torchferry._train.nan_guard import NanGuard
+from torchferry._train.shares import Shares
 from torchferry._train.splitter import Splitter
 from torchferry._train.state import Run, State, StepResult
 from torchferry._train.supervised import Supervised
@@ -185,8 +185,8 @@ class Trainer:
             gradients = [g.coalesce().values() if g.is_sparse else g for g in gradients]
             norm = nn.utils.get_total_norm(gradients)
         losses, weight = self._shares.losses(micro_batches, passes)
-        result = StepResult(dict(losses), weight, sum(each.rows for each in micro_batches))
-        result.is_skipped = not self._shares.total
+        rows = sum([each.rows for each in micro_batches])
+        result = StepResult(losses, weight, rows, is_skipped=not self._shares.total)
         self._guard.check(result, gradients, norm, scale)
         return result, norm
 

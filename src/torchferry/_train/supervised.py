@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torchferry._convert.values import is_text
 from torchferry._model.caller import Caller
 from torchferry._model.modes import EvalMode
 from torchferry._strategy.ddp import Losses
-from torchferry._train.loss_watch import BroadcastGuard, may_broadcast
+from torchferry._train.loss_watch import BroadcastGuard, LossWatch, may_broadcast
 from torchferry._train.micro_batches import MicroBatch
 from torchferry.tree import leaves
 
@@ -23,7 +23,6 @@ Augment = Callable[[Any], Any]
 
 # Labels from a frame often have these dtypes, which torch's losses refuse.
 _NARROW_INTEGERS = (torch.int8, torch.int16, torch.int32)
-_UNWATCHED: AbstractContextManager[Any] = nullcontext()
 
 
 def is_torch_loss(loss: Loss | None) -> bool:
@@ -52,9 +51,7 @@ class Supervised:
             if isinstance(module, nn.Module) and caller.device is not None:
                 move_module(module, caller.device)
 
-    def __call__(
-        self, batch: Any, watch: AbstractContextManager[Any] = _UNWATCHED
-    ) -> tuple[Any, Any, Losses]:
+    def __call__(self, batch: Any, watch: LossWatch | None = None) -> tuple[Any, Any, Losses]:
         """Return the output, the target and the losses of a batch that is on the device.
 
         The losses are computed within `watch`.
@@ -62,7 +59,7 @@ class Supervised:
         try:
             if isinstance(self.loss, str):
                 inputs, target = _with_target(batch)
-                with watch:
+                with watch or nullcontext():
                     output = self.caller(inputs)
                     is_detection = type(output) is list and not torch.is_grad_enabled()
                     losses = {} if is_detection else _losses(output, "The model")
@@ -73,6 +70,8 @@ class Supervised:
             elif _is_among(target, inputs):  # The model may write into its input.
                 target = target.clone()
             output = _logits(self.caller(inputs))
+            if watch is None:
+                return output, target, self.losses(output, target)
             with watch:
                 return output, target, self.losses(output, target)
         except (AttributeError, TypeError) as error:
@@ -88,15 +87,18 @@ class Supervised:
         """Call the loss function, which may not pair a column of outputs with a row of targets."""
         if not callable(self.loss):
             return {}
-        guard = _UNWATCHED
         if not self._are_shapes_checked and may_broadcast(output, target):
             if self._is_torch_loss:
                 target = target.reshape(output.shape)
             elif output.numel() > 1:
-                guard = BroadcastGuard("loss", output, target)
-        with self.caller.precision(), guard:
+                with self.caller.precision(), BroadcastGuard("loss", output, target):
+                    result = self.loss(output, target)
+                self._are_shapes_checked = True
+                return _losses(result, "loss")
+        if self.caller.autocast is None:  # An empty context shows in the step of a small model.
+            return _losses(self.loss(output, target), "loss")
+        with self.caller.precision():
             result = self.loss(output, target)
-        self._are_shapes_checked |= guard is not _UNWATCHED
         return _losses(result, "loss")
 
     def augment(self, micro_batches: list[MicroBatch]) -> None:
