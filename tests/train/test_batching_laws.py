@@ -48,6 +48,9 @@ JOINABLE = {
     "masked by hand": masked_by_hand,
     "zero without labels": zero_without_labels,
     "by rows": lambda o, t: (o[:, 0] - t).square().sum() * (1 / len(t)),
+    "often zero": lambda o, t: (-1.2 - o[:, 0] * t).relu().sum() * (1 / len(t)),
+    "mean of columns": lambda o, t: (o[:, 0] - t).square().mean(0).mean(),
+    "stacked": lambda o, t: torch.stack([F.mse_loss(o[:, n], 1.0 * t) for n in range(3)]).mean(),
     "summed": nn.CrossEntropyLoss(reduction="sum"),
     "summed by hand": lambda o, t: (o[:, 0] - t).square().sum() / 20,
     "named parts": with_accuracy,
@@ -133,6 +136,28 @@ def test_a_loss_that_compares_rows_is_not_divided(name, seed, size):
     weights, losses = by_hand(model, lambda model: loss(model(x), y))
     found = one_step(model, (x, y), loss, micro_batch_size="auto", valid=(x, y))
     torch.testing.assert_close(found, (weights, losses["loss"]), **CLOSE)
+
+
+@settings(max_examples=20)
+@given(seed=st.integers(0, 999), size=st.integers(1, 8))
+def test_a_penalty_on_weights_joins_but_a_second_denominator_does_not(seed, size):
+    def penalized(output, target):
+        return model.weight.square().mean() + JOINABLE["ignored"](output, target)
+
+    def two_means(output, target):
+        return JOINABLE["ignored"](output, target) + output.square().mean()
+
+    def at_least_one(output, target):
+        return output[:, 0][target > 1].square().sum() / max((target > 1).sum().item(), 1)
+
+    model, x, y = tagging(seed)
+    for loss in (penalized, two_means, at_least_one):
+        try:
+            found = ferry.evaluate(model, (x, y), loss=loss, batch_size=size)
+        except ValueError:
+            assert loss is not penalized
+        else:
+            assert found["loss"] == pytest.approx(loss(model(x), y).item(), rel=1e-4)
 
 
 def test_the_cures_average_such_a_loss_over_the_batches():

@@ -148,7 +148,7 @@ def test_a_column_that_is_broadcast_against_a_vector_is_refused(loss, size):
 )
 def test_a_loss_that_minds_the_shapes_runs(loss):
     x = torch.arange(4.0)
-    assert ferry.evaluate(torch.abs, (x[:, None], x), loss=loss) == {"loss": 0}
+    assert ferry.evaluate(torch.abs, ferry.Batches((x[:, None], x)), loss=loss) == {"loss": 0}
 
 
 def test_class_weights_that_a_callback_sets_are_followed():

@@ -2,73 +2,90 @@
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 IGNORED = -100
-_SUM = object()  # Stands for the denominator of a sum that has yet to be divided.
 _SHORT = 1024  # Up to this many labels, a list beats NumPy.
 _DISTANCES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss", "kl_div")
 
 
 class LossWatch(TorchFunctionMode):
-    """Follows each single number that is computed within the block back to the mean that gave it.
+    """Follows each single number that is computed within the block back to the means that gave it.
 
     >>> values = torch.arange(5.0)
     >>> with LossWatch() as watch:
     ...     loss = 0.5 * values[values > 1].mean()
-    >>> watch.denominator(loss)
-    3
+    >>> watch.denominators(loss)
+    [3]
     """
 
     def __init__(self) -> None:
         super().__init__()
-        # By `id`, which holding the tensor reserves.
-        self._denominators: dict[int, tuple[Tensor, Any]] = {}
+        # By `id`, which holding the tensor reserves. A sum that is yet to be divided has none.
+        self._denominators: dict[int, tuple[Tensor, list[Any]]] = {}
         self._unclamped: dict[int, tuple[Tensor, Any]] = {}
+        self._blanks: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+        self._of_weights: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
-    def denominator(self, loss: object) -> Any:
-        """Return the denominator as a number or a tensor, or `None` if no mean was seen."""
-        found = self._known(loss)
-        return None if found is _SUM else found
+    def denominators(self, loss: Tensor) -> list[float]:
+        """Return the denominator of each mean in a loss, but for those over weights alone."""
+        found = self._known(loss) or ()
+        if not found and id(loss) in self._blanks and not loss.item():
+            return [0]  # As in `if not mask.any(): return 0 * output.sum()`.
+        return [abs(each.item() if isinstance(each, Tensor) else each) for each in found]
 
-    def _known(self, value: object) -> Any:
+    def _known(self, value: object) -> list[Any] | None:
         return self._denominators.get(id(value), (value, None))[1]
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if torch.compiler.is_compiling() or not args:
+        if torch.compiler.is_compiling() or not (args and isinstance(result, Tensor)):
             return result
-        if isinstance(result, Tensor) and result.numel() == 1:
-            name = getattr(func, "__name__", "").strip("_")
+        name = getattr(func, "__name__", "").strip("_")
+        is_times_zero = name in ("mul", "rmul") and type(args[-1]) in (int, float) and not args[-1]
+        if is_times_zero or name in ("tensor", "zeros", "new_tensor", "new_zeros"):
+            self._blanks[id(result)] = result
+        args = args[0] if name == "stack" else args
+        tensors = [arg for arg in args if isinstance(arg, Tensor)]
+        if tensors and all(
+            isinstance(t, nn.Parameter) or id(t) in self._of_weights for t in tensors
+        ):
+            self._of_weights[id(result)] = result  # A penalty on them is the same in every batch.
+        elif (found := self._find(name, args, kwargs or {}, result)) is not None:
+            self._denominators[id(result)] = result, found
             if name in ("clamp", "clamp_min", "clip"):  # As in `total / count.clamp(min=1)`.
                 self._unclamped[id(result)] = result, args[0]
-            self._denominators[id(result)] = result, self._find(name, args, kwargs or {}, result)
         return result
 
-    def _find(self, name: str, args: Sequence[Any], options: dict[str, Any], result: Tensor) -> Any:
+    def _find(
+        self, name: str, args: Sequence[Any], options: dict[str, Any], result: Tensor
+    ) -> list[Any] | None:
+        if result.numel() > 1 and name != "stack":
+            return None
         first = args[0]
         second = args[1] if len(args) > 1 else None
         if name in ("div", "truediv", "itruediv") and (before := self._known(first)) is not None:
             divisor = self._unclamped.get(id(second), (second, second))[1]
-            return divisor if before is _SUM else before * divisor
-        known = [found for each in (first, second) if (found := self._known(each)) is not None]
+            return [each * divisor for each in before or [1]]
+        known = [found for arg in args if (found := self._known(arg)) is not None]
         if known or result.ndim:
-            return next((found for found in known if found is not _SUM), _SUM if known else None)
+            return [each for found in known for each in found] if known else None
         if name == "sum" or options.get("reduction") == "sum":
-            return _SUM
+            return []
         if name == "mean":
-            return first.numel()
+            return [first.numel()]
         if options.get("reduction") != "mean" or not isinstance(second, Tensor):
             return None
         if name in ("cross_entropy", "nll_loss"):
-            return count_labels(second, options["ignore_index"], options["weight"])
-        return first.numel() if first.shape == second.shape else None
+            return [count_labels(second, options["ignore_index"], options["weight"])]
+        return [first.numel()] if first.shape == second.shape else None
 
 
 def count_labels(target: Tensor, ignored: int, class_weights: Tensor | None) -> float | Tensor:

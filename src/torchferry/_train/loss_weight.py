@@ -68,6 +68,7 @@ class LossWeight:
             self.joins["loss"] = ["sum"]
         self.is_divisible = True  # Until the loss of some rows is seen not to follow from parts.
         self._passes = 0
+        self._first: tuple[list[float], int] | None = None  # The loss's denominators, and rows.
         self._first_row: Any = None  # Of a first batch that has no other, to try beside the next.
         self.modules = [*supervised.caller.modules, *find_modules(loss)]
 
@@ -106,17 +107,39 @@ class LossWeight:
         watch = LossWatch()
         output, target, losses = self.supervised(batch.inputs, watch)
         self._passes += 1
-        if self._passes.bit_count() == 1:
+        seen = {name: watch.denominators(loss) for name, loss in losses.items()}
+        # A loss of zero over one item may be one over none, as in `total / max(count, 1)`.
+        is_in_doubt = seen.get("loss") == [1] and not losses["loss"].item()
+        if self._passes.bit_count() == 1 or is_in_doubt:
             with self._without_trace(), suppress(Exception):  # It may not run on fewer rows.
                 is_function = callable(self.supervised.loss)
                 self._try_on_parts((output, target) if is_function else batch.inputs)
-        weights = {}
-        for name, loss in losses.items():
-            joins = self.joins.setdefault(name, list(JOINS))
-            if joins[0] == "watched" and watch.denominator(loss) is None and loss.item():
-                joins = self.joins[name] = joins[1:] or ["rows"]
-            weights[name] = _weight(loss, watch, batch.rows, joins[0])
+        weights = {name: self._weight(name, losses[name], seen[name], batch.rows) for name in seen}
         return Scored(output, target, losses, weights)
+
+    def _weight(self, name: str, loss: Tensor, denominators: list[float], rows: int) -> float:
+        joins = self.joins.setdefault(name, list(JOINS))
+        if joins[0] == "watched" and not denominators:
+            if name == "loss" and self._first and not loss.item():
+                return 0  # It has had a mean, and now has nothing to take one over.
+            joins = self.joins[name] = joins[1:] or ["rows"]
+        if name == "loss" and rows and any(denominators):
+            self._check_ratios(denominators, rows)
+        return denominators[0] if joins[0] == "watched" and rows else rows
+
+    def _check_ratios(self, denominators: list[float], rows: int) -> None:
+        """One weight serves a loss only if each of its denominators stays in proportion to it."""
+        earlier, earlier_rows = self._first = self._first or (denominators, rows)
+        if len(earlier) != len(denominators):
+            return
+        is_watched = self.joins["loss"][0] == "watched"
+        weight, earlier_weight = (
+            (denominators[0], earlier[0]) if is_watched else (rows, earlier_rows)
+        )
+        for now, before in zip(denominators, earlier, strict=True):
+            is_constant = not is_watched and now == before  # As in a mean over columns.
+            is_in_proportion = math.isclose(now * earlier_weight, before * weight, rel_tol=1e-4)
+            self.is_divisible &= is_constant or is_in_proportion
 
     @contextmanager
     def _without_trace(self) -> Iterator[None]:
@@ -151,7 +174,13 @@ class LossWeight:
         for name, loss in whole.items():
             pair = first[name], second[name]
             joins = self.joins.get(name, list(JOINS))
-            fit = [j for j in joins if is_joined(loss, pair, _weights(pair, watch, j), tolerance)]
+            total, *seen = (sum(watch.denominators(each)[:1]) for each in (loss, *pair))
+            weights = {"rows": [2.0, TRIAL_ROWS - 2], "sum": None}
+            if math.isclose(total, sum(seen), rel_tol=tolerance, abs_tol=1e-4):
+                weights["watched"] = seen
+            fit = [
+                j for j in joins if j in weights and is_joined(loss, pair, weights[j], tolerance)
+            ]
             is_settled = "sum" not in joins or joins == ["sum"]  # Batches were weighed by it.
             if not fit or (is_settled and joins[0] not in fit):
                 self.is_divisible &= name != "loss"
@@ -166,20 +195,6 @@ class LossWeight:
                 "contrastive or a Dice loss does, or add up means over different things. If it is "
                 f"a mean, give its denominator as loss_weight=. {cure}"
             )
-
-
-def _weight(loss: Tensor, watch: LossWatch, rows: int, join: str) -> float:
-    if join != "watched" or not rows:
-        return rows
-    denominator = watch.denominator(loss)
-    if denominator is None:  # As in `if not mask.any(): return 0 * output.sum()`.
-        return 0
-    return abs(denominator.item() if isinstance(denominator, Tensor) else denominator)
-
-
-def _weights(losses: tuple[Tensor, Tensor], watch: LossWatch, join: str) -> list[float] | None:
-    pairs = zip(losses, (2, TRIAL_ROWS - 2), strict=True)
-    return None if join == "sum" else [_weight(loss, watch, rows, join) for loss, rows in pairs]
 
 
 def is_joined(whole: Tensor, parts: Any, weights: list[float] | None, tolerance: float) -> bool:
