@@ -17,8 +17,8 @@ def test_a_page_runs_and_prints_what_it_shows(page, tmp_path):
 @pytest.mark.parametrize("page", GUIDES, ids=name_of)
 def test_no_command_of_a_guide_goes_unchecked(page):
     for block in blocks_in(page):
-        assert block.language in ("bash", "python", "sh"), block.code
-        if block.language == "bash" and re.search(r"^\s*(torchferry|torchrun) ", block.code, re.M):
+        assert block.language in ("bash", "python"), block.code
+        if re.search(r"^\s*(torchferry|torchrun) ", block.code, re.M):
             assert block.shown, f"Show what this prints:\n{block.code}"
 
 
