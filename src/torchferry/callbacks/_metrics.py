@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -21,10 +21,11 @@ class Metrics(BuiltIn):
     They get the outputs that the steps have made anyway. In a `Recipe` those are the "output" and
     "target" that the step returns. Objects are copied, so validation may use the same ones.
     A function keeps the epoch's outputs in memory and in checkpoints, so prefer an object for large
-    ones. After a resume on fewer ranks, with an object, that epoch's values are NaN.
+    ones. After a resume on fewer ranks, an object's value for that epoch is NaN.
     """
 
     _stage = "first"
+    _lost: Sequence[str] = ()  # The metrics that a resume has left with a part of this epoch.
 
     def __init__(self, metrics: Mapping[str, Metric]) -> None:
         named = Tracked(metrics).named
@@ -33,7 +34,7 @@ class Metrics(BuiltIn):
         copies = copy.deepcopy({k: v for k, v in named.items() if is_stateful(v)})
         self._tracked = Tracked(named | copies)
         self._names: list[str] = []  # As they are in `state.metrics`.
-        self._updates: float = 0  # In this epoch. NaN once a resume has lost some of them.
+        self._updates = 0
 
     def _added_metrics(self) -> list[str]:
         return list(self._tracked.named)
@@ -66,21 +67,19 @@ class Metrics(BuiltIn):
 
     def _report(self, state: State) -> None:
         run = run_of(state)
-        (updates,) = run.strategy.all_reduce([self._updates])
-        if not updates:
+        if not run.strategy.all_reduce([self._updates])[0]:
             return
         others = [name for name in run.training_metrics if name not in self._names]
-        if math.isnan(updates):  # A part of the epoch would pass for the whole.
-            values = dict.fromkeys(self._names or self._tracked.named, math.nan)
-        else:
-            taken = {*others, *numbers(state.output), *run.evaluations.steps}
-            values = self._tracked.compute(taken)
+        values = self._tracked.compute({*others, *numbers(state.output), *run.evaluations.steps})
+        lost = tuple(f"{name}_" for name in run.strategy.on_rank_zero(lambda: self._lost))
+        values |= {name: math.nan for name in values if f"{name}_".startswith(lost)}
         state.metrics.update(values)
         self._names = list(dict.fromkeys([*self._names, *values]))
         run.training_metrics = others + self._names
 
     def _reset(self) -> None:
         self._tracked.reset()
+        self._lost = ()
         self._updates = 0
 
     def state_dict(self) -> dict[str, Any]:
@@ -95,7 +94,8 @@ class Metrics(BuiltIn):
         objects = {name: _running_state(metric) for name, metric in named if is_stateful(metric)}
         kinds = {name: type(metric).__name__ for name, metric in named}
         rows = [(batch.output, batch.target) for batch in self._tracked.kept]
-        return {"updates": self._updates, "kinds": kinds, "objects": objects, "rows": rows}
+        counts = {"updates": self._updates, "lost": list(self._lost)}
+        return {**counts, "kinds": kinds, "objects": objects, "rows": rows}
 
     def _load_rank_states(self, states: list[dict[str, Any]]) -> None:
         """Take over from saved ranks: from one, unless the number of ranks has changed."""
@@ -105,15 +105,15 @@ class Metrics(BuiltIn):
         if not states:
             return
         if states[0]["kinds"] != {name: type(metric).__name__ for name, metric in named.items()}:
-            self._names = []
-            self._updates = math.nan
+            self._lost = list(named)
             return
         self._updates = sum(state["updates"] for state in states)
         self._tracked.kept = [Kept(*pair) for state in states for pair in state["rows"]]
         for name, saved in states[0]["objects"].items():
             _load_running_state(named[name], saved)
-        if len(states) > 1 and self._tracked.objects:  # Their states cannot be joined.
-            self._updates = math.nan
+        self._lost = states[0].get("lost", ())
+        if len(states) > 1:  # The states of objects cannot be joined.
+            self._lost = [*self._lost, *states[0]["objects"]]
 
 
 def _running_state(metric: Any) -> dict[str, Any]:
