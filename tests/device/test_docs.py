@@ -14,7 +14,6 @@ SMALL = {
     "detection.py": ["--epochs=1", "--scenes=4"],
     "digits.py": ["--epochs=1", "--timed-rows=100"],
     "embed_parquet.py": [],
-    "finetune.py": ["--steps=1", "--max-length=8"],
     "gan.py": ["--steps=3"],
     "ner.py": ["We sail to Oslo."],
     "score_frame.py": ["--epochs=1"],

@@ -59,3 +59,14 @@ def test_a_model_that_a_device_map_has_spread_is_not_moved(tmp_path, device):
     tiny.assert_same_rows(ferry.predict(choose, tiny.TEXTS, device="auto"), wanted)
     ferry.predict(functools.partial(pipeline, max_new_tokens=1), ["a"], device="auto")
     assert model.device == pipeline.device == torch.device("cpu")
+
+
+def test_fine_tuning_gives_the_model_of_the_cpu(tmp_path, device):
+    base = tiny.bert(tmp_path / "base", hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    texts = [tiny.text(3 + seed % 9, seed) for seed in range(40)]
+    data, found = {"text": texts, "label": ["a", "b"] * 20}, []
+    for place in (device, "cpu"):
+        ferry.set_default_device(place)
+        task = ferry.finetune(base, data, out=tmp_path / str(len(found)), epochs=1, lr=1e-3)
+        found.append(task(texts)["score"])
+    torch.testing.assert_close(*found, atol=0.01, rtol=0)

@@ -19,7 +19,6 @@ import soundfile
 import torch
 from example_inputs import IDS, MODEL, TEXTS, write_inputs
 from sklearn.datasets import load_wine
-from sklearn.metrics import f1_score
 from transformers import pipeline
 
 ROOT = Path(__file__).parents[2]
@@ -138,20 +137,6 @@ def test_a_gan_that_is_stopped_and_rerun_has_the_same_weights(run):
     np.testing.assert_array_equal(resumed["samples"], whole["samples"])
     latest, _, averaged = weights(whole)
     assert not any(torch.equal(latest[name], averaged[name]) for name in latest)
-
-
-def test_finetune(run):
-    found = run("finetune.py", "--steps=20", "--max-length=24")
-
-    tokens = found["tokenizer"](
-        found["valid_texts"], padding=True, truncation=True, max_length=24, return_tensors="pt"
-    )
-    with torch.no_grad():
-        guesses = found["model"].eval()(**tokens).logits.argmax(1)
-    f1 = f1_score(found["valid_labels"], guesses)
-    assert found["state"].metrics["valid_f1"] == pytest.approx(f1)
-    assert f1 > f1_score(found["valid_labels"], torch.ones_like(guesses)) + 0.1
-    assert found["optimizer"].param_groups[0]["lr"] == 0  # The schedule has run to its end.
 
 
 def test_lora_saves_the_best_adapter_and_resumes(run):

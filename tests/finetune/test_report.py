@@ -73,7 +73,13 @@ def test_the_prediction_and_its_score_are_found_beside_a_truth_named_label(colum
 
 
 @pytest.mark.parametrize(
-    ("true", "predicted"), [([1.0, 2.0], ["1", "1"]), ([True, False], ["True", "True"])]
+    ("true", "predicted"),
+    [
+        ([1.0, 2.0], ["1", "1"]),
+        ([True, False], ["True", "True"]),
+        (["1.0", "2.0"], [1, 1]),
+        (["true", "false"], ["True", "True"]),
+    ],
 )
 def test_a_class_is_the_same_whatever_its_type(true, predicted):
     assert ferry.report({"y": true, "label": predicted}, truth="y").accuracy == 0.5

@@ -116,13 +116,13 @@ def _add_train_and_report(commands: Any) -> None:
     train.set_defaults(is_code=False, task=None, keep=None)
     add = train.add_argument
     add("model", metavar="MODEL", help="a Hugging Face name or folder")
-    add("input", metavar="INPUT", help="a table, or a folder of images with a subfolder a class")
+    add("input", metavar="INPUT", help="a table, or a folder with a subfolder for each class")
     add("output", metavar="FOLDER", help="gets the model and report.html")
     add("--label", metavar="COLUMN", help="the class names (default: label)")
     held_out = "the share of each class to validate on (default: 0.1), or another INPUT"
     add("--valid", metavar="FRACTION|INPUT", type=_number_or_path, default=0.1, help=held_out)
     add("--epochs", metavar="N", type=_positive, help="default: 4, and down to 2 for many rows")
-    add("--lr", metavar="RATE", type=float, help="the highest learning rate (default: 1e-4)")
+    add("--lr", metavar="RATE", type=float, help="at its peak (default: 1e-4, or 2e-5 for images)")
     add("--batch-size", metavar="N", type=_positive, help="default: 16, or 32 for many rows")
     add("--seed", metavar="N", type=int, default=0, help="of the split and the run (default: 0)")
     add("--processes", metavar="N", type=_processes, default=1, help="or auto: one for each GPU")

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
 
 from torchferry import read, rng
 from torchferry._base.files import PathLike
@@ -24,9 +25,8 @@ from torchferry._strategy import choose_strategy
 from torchferry._train.fit import fit
 from torchferry.callbacks import Checkpoint, EarlyStopping, Schedule
 from torchferry.tasks import Classify
-from torchferry.tasks._loading import quietly
 
-_RATE = 1e-4
+_TEXT_RATE, _IMAGE_RATE = 1e-4, 2e-5
 _ROWS_TO_SEE, _LEAST_EPOCHS, _MOST_EPOCHS = 12_000, 2, 4
 _CHECKPOINT_STEPS = 250
 
@@ -55,15 +55,13 @@ def finetune(
         out: Becomes a Hugging Face folder with the best epoch's weights and `report.html`.
         valid: The share of each class to hold out, or data like `data`.
         epochs: By default 4, and down to 2 for many rows.
-        lr: The highest learning rate, by default 1e-4.
+        lr: The highest learning rate, by default 1e-4, and 2e-5 for images.
         batch_size: By default 16, and 32 from 2,000 rows on.
         overwrite: Replace the model or the unfinished work of another run.
     """
     name = os.fspath(model)
-    epochs, batch_size = (
-        optional_integer("epochs", epochs),
-        optional_integer("batch_size", batch_size),
-    )
+    epochs = optional_integer("epochs", epochs)
+    batch_size = optional_integer("batch_size", batch_size)
     if lr is not None and not 0 < lr < math.inf:
         raise ValueError(f"lr must be above 0, not {lr!r}.")
     if valid is None or (isinstance(valid, int | float) and not 0 < valid < 1):
@@ -83,9 +81,10 @@ def finetune(
             table, held_out = read_examples(valid, columns, label, takes_images)
             left_out += len(table) - len(held_out)
         classes = check_classes(train, held_out)
-        epochs = epochs or min(max(_ROWS_TO_SEE // len(train), _LEAST_EPOCHS), _MOST_EPOCHS)
+        epochs = epochs or default_epochs(len(train))
         batch_size = batch_size or (16 if len(train) < 2000 else 32)
-        settings: Any = {"epochs": epochs, "lr": lr or _RATE, "batch_size": batch_size}
+        lr = lr or (_IMAGE_RATE if takes_images else _TEXT_RATE)
+        settings: Any = {"epochs": epochs, "lr": lr, "batch_size": batch_size}
         network = Network(name, classes, takes_images)
         rows = [[(example.key, example.label) for example in side] for side in (train, held_out)]
         job = {"the model": network.model.state_dict(), "the rows": [rows, reading], "seed": seed}
@@ -104,6 +103,10 @@ def finetune(
     return Classify(folder.out)
 
 
+def default_epochs(rows: int) -> int:
+    return min(max(_ROWS_TO_SEE // rows, _LEAST_EPOCHS), _MOST_EPOCHS)
+
+
 def _fit(
     network: Network, sides: list[Any], folder: Folder, epochs: int, lr: float, batch_size: int
 ) -> None:
@@ -114,17 +117,17 @@ def _fit(
     groups: Any = [{"params": body}, {"params": head, "lr": head_rate}]
     optimizer = torch.optim.AdamW(groups, lr, fused=True)
 
-    def up_and_down(steps: int) -> Any:
-        rise = steps // 10 + 1
-        return torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda step: min((step + 1) / rise, (steps - step) / (steps - rise + 1))
-        )
+    def up_and_down(steps: int) -> LambdaLR:
+        up = steps // 10 + 1
+        return LambdaLR(optimizer, lambda n: min((n + 1) / up, (steps - n) / (steps - up + 1)))
 
+    saving: Any = {"every_steps": _CHECKPOINT_STEPS, "trainable_only": True}
     fit(
         model,
         sides[0],
         valid=sides[1],
         prepare=lambda batch: (network.collate(batch[0]), batch[1]),
+        call=network.logits,
         loss=nn.functional.cross_entropy,
         metrics={"accuracy": _accuracy, "brier": _brier},
         optimizer=optimizer,
@@ -135,13 +138,7 @@ def _fit(
         callbacks=[
             Schedule(up_and_down),
             EarlyStopping("valid_brier", mode="min", patience=3),
-            # The folder has checked that this is the same job.
-            Checkpoint(
-                folder.checkpoints,
-                every_steps=_CHECKPOINT_STEPS,
-                trainable_only=True,
-                resume="force",
-            ),
+            Checkpoint(folder.checkpoints, resume="force", **saving),  # `folder` checked the job.
         ],
     )
 
@@ -160,9 +157,7 @@ def _save(
     network: Network, folder: Folder, table: Any, valid: list[Example], label: str, reading: Any
 ) -> None:
     """Write the folder, with a report on what the model that is saved there predicts."""
-    with quietly():
-        network.model.to(memory_format=torch.contiguous_format).save_pretrained(folder.draft)
-        network.processor.save_pretrained(folder.draft)
+    network.save(folder.draft)
     inputs: Any = [example.input for example in valid]
     inputs = Rows(inputs) if isinstance(inputs[0], tuple) else read.images(inputs, **reading)
     found = predict(Classify(folder.draft), inputs, device="auto")

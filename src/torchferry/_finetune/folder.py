@@ -12,6 +12,7 @@ from torchferry._base.messages import option
 from torchferry._model.identity import Identity, changes
 
 _RECORD = ".torchferry.json"  # The job, and in a finished folder the names of its files.
+_PARTS = ["checkpoints", "model", "replaced"]
 
 
 class Folder(ExitStack):
@@ -21,19 +22,22 @@ class Folder(ExitStack):
         super().__init__()
         self.out = Path(out).resolve()
         self._work = self.out.with_name(f"{self.out.name}.partial")
-        self.checkpoints = self._work / "checkpoints"
-        self.draft = self._work / "model"
+        self.checkpoints, self.draft, self._replaced = map(self._work.joinpath, _PARTS)
         self._overwrite = overwrite
 
     def check(self) -> None:
         """Refuse a folder with anything in it that training did not write."""
+        if self.out.is_mount() or self.out == Path.cwd():
+            raise FileExistsError(
+                f"Training cannot replace {str(self.out)!r}. Name a folder in it."
+            )
         for folder in filter(Path.exists, (self.out, self._work)):
             names = {path.name for path in folder.iterdir()} if folder.is_dir() else {folder.name}
             own = {_RECORD, f"{_RECORD}.lock", *_record(folder).get("files", ())}
             if others := sorted(name for name in names - own if not name.startswith(f".{_RECORD}")):
                 raise FileExistsError(
                     f"Training did not write {others[0]!r}, and so does not replace "
-                    f"{str(folder)!r}. Name a new folder."
+                    f"{str(folder)!r}. Move that away, or name a new folder."
                 )
 
     def begin(self, job: Identity) -> bool:
@@ -53,10 +57,8 @@ class Folder(ExitStack):
             self.enter_context(exclusive_lock(self._work / f"{_RECORD}.lock"))
         except BlockingIOError:
             raise RuntimeError(f"Another run is training {str(self.out)!r}. Wait for it.") from None
-        stale = [self.draft, self._work / "replaced", *([self.checkpoints] if changed else [])]
-        for folder in filter(Path.exists, stale):
-            shutil.rmtree(folder)
-        self._write_record(self._work, ["checkpoints", "model", "replaced"])
+        self._clear(_PARTS if changed else _PARTS[1:])
+        self._write_record(self._work, _PARTS)
         return True
 
     def publish(self) -> None:
@@ -67,10 +69,15 @@ class Folder(ExitStack):
         self.check()
         if self.out.exists():
             shutil.copymode(self.out, self.draft)
-            self.out.rename(self._work / "replaced")
+            self.out.rename(self._replaced)
         self.draft.rename(self.out)
         sync(self.out.parent)
+        self._clear(_PARTS)  # The record goes last, as it vouches for the rest.
         shutil.rmtree(self._work)
+
+    def _clear(self, parts: list[str]) -> None:
+        for folder in filter(Path.exists, map(self._work.joinpath, parts)):
+            shutil.rmtree(folder)
 
     def _write_record(self, folder: Path, files: list[str]) -> None:
         with atomic_write(folder / _RECORD) as path:

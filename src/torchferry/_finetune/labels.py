@@ -28,7 +28,8 @@ def as_table(data: Any) -> Any:
     if isinstance(data, str | os.PathLike):
         data = read.table(data)
     if not hasattr(data, "with_format"):
-        return data.to_arrow() if hasattr(data, "to_arrow") else pa.table(data)
+        table = data.to_arrow() if hasattr(data, "to_arrow") else pa.table(data)
+        return table.drop_columns([n for n in table.column_names if n.startswith("__index_level_")])
     table = data.with_format("arrow")[:]
     for number, name in enumerate(table.column_names):
         if hasattr(feature := data.features[name], "int2str"):  # It stores -1 for no label.
@@ -48,9 +49,12 @@ def class_name(value: Any) -> str | None:
     """Return a cell as the name of a class, or `None` if it is empty."""
     if isinstance(value, list | dict | bytes):
         raise TypeError(f"A row has one class, which is a name or a number, not {value!r:.200}.")
-    if isinstance(value, float) and value.is_integer():  # A gap makes floats of a frame's ints.
-        value = int(value)
-    return None if is_missing(value) or not str(value).strip() else str(value)
+    if is_missing(value) or not (name := str(value)).strip():
+        return None
+    # One file's 1.0 and true are another's "1" and "TRUE", since only some formats have types.
+    if name.lower() in ("true", "false"):
+        return name.capitalize()
+    return name.removesuffix(".0") if is_number(name) else name
 
 
 def check_spelling(names: Iterable[str]) -> None:
@@ -73,7 +77,11 @@ def read_examples(
         data = data if os.path.isfile(data) else read.images(data)
     if isinstance(data, Files):
         data = {"path": data.paths, "label": [data._class_of(str(path)) for path in data.paths]}
-    table, label = as_table(data), label or "label"
+    table = as_table(data)
+    if label is None and table.column_names == ["path", "page", "start", "text"]:  # Documents.
+        folders = [os.path.basename(os.path.dirname(path)) for path in table["path"].to_pylist()]
+        table, inputs = table.append_column("label", [folders]), ["text"]
+    label = label or "label"
     cells = column(table, label, "label")
     for value in cells:
         if isinstance(value, float) and not (value.is_integer() or is_missing(value)):

@@ -19,7 +19,7 @@ from torchferry.tasks._windows import split_into_windows, window_size
 
 _BERTS = ("bert", "roberta", "xlm-roberta", "camembert", "distilbert")
 _CROP = 0.875  # A processor may scale an image to its size over this, and crop it.
-_PROBE_ROWS, _LEAST_PROBE_ROWS_A_CLASS = 2000, 24
+_PROBE_ROWS = 20_000
 _INVERSE_PENALTY = 10  # scikit-learn's C, for features at a mean distance of 1 from their centre.
 
 
@@ -39,6 +39,7 @@ class Network:
 
     def __init__(self, name: str, classes: list[str], takes_images: bool) -> None:
         self._takes_images = takes_images
+        self._pooled_layers: Any = None  # Of a sentence encoder that takes the mean of its tokens.
         self._numbers = {label: number for number, label in enumerate(classes)}
         with quietly() as hf:
             kinds = hf.AutoModelForSequenceClassification, hf.AutoTokenizer
@@ -74,12 +75,16 @@ class Network:
         modes = json.loads(Path(pooling).read_bytes()) if pooling else {}
         is_mean = modes.get("pooling_mode_mean_tokens") or modes.get("pooling_mode") == "mean"
         if is_mean and config.model_type in _BERTS:
-            _append_mean_pooling(self.model)
+            self._pooled_layers = next(m for m in self.model.modules() if type(m) is nn.ModuleList)
+            # The layer before the head is untrained. This passes the mean through its tanh or ReLU.
+            dense = _linear_layers(self.model)[-2].requires_grad_(False)
+            nn.init.eye_(dense.weight).mul_(0.25)
+            dense.bias.fill_(config.model_type == "distilbert")
 
     def _freeze_lower_part(self) -> None:
         """Freeze the layers nearest the input, and batch norm, and put those in eval mode."""
         weights = list(self.model.base_model.parameters())
-        for weight in weights[: len(weights) * 2 // 3 if self._takes_images else len(weights) // 2]:
+        for weight in weights[: len(weights) * 3 // 4 if self._takes_images else len(weights) // 2]:
             weight.requires_grad_(False)
         for layer in self.model.train().modules():
             if isinstance(layer, nn.BatchNorm2d):
@@ -111,9 +116,30 @@ class Network:
             return dict(self.processor.pad(rows, return_tensors="pt"))
         return dict(self.processor(rows, input_data_format="channels_first", return_tensors="pt"))
 
+    def logits(self, model: nn.Module, batch: dict[str, Tensor]) -> Any:
+        """Run the model. BERT's head reads the first token, so that gets an encoder's mean."""
+        if self._pooled_layers is None:
+            return model(**batch).logits
+
+        def pool(layer: nn.Module, args: Any, tokens: Tensor) -> Tensor:
+            total = (tokens * batch["attention_mask"][..., None]).sum(1, keepdim=True)
+            return nn.functional.layer_norm(total, total.shape[-1:])
+
+        with self._pooled_layers[-1].register_forward_hook(pool):
+            return model(**batch).logits
+
+    def save(self, folder: Path) -> None:
+        """Write a folder from which plain transformers computes what `logits` does."""
+        if self._pooled_layers is not None:
+            self._pooled_layers.append(_mean_pooling_like(self._pooled_layers[-1]))
+            self.model.config.num_hidden_layers += 1
+        with quietly():
+            self.model.to(memory_format=torch.contiguous_format).save_pretrained(folder)
+            self.processor.save_pretrained(folder)
+
     def fit_head(self, examples: list[Example], reading: dict[str, Any]) -> None:
         """Set the last layer to a logistic regression on what it gets from a sample of the rows."""
-        most = max(_PROBE_ROWS // len(self._numbers), _LEAST_PROBE_ROWS_A_CLASS)
+        most = _PROBE_ROWS // len(self._numbers) + 1 if len(examples) > _PROBE_ROWS else _PROBE_ROWS
         seen: Counter[str] = Counter()
         sample = []
         for example in sorted(examples, key=lambda example: example.key):
@@ -126,7 +152,7 @@ class Network:
                 self.model,
                 inputs,
                 prepare=self.collate,
-                call=lambda model, batch: model(**batch).logits,
+                call=self.logits,
                 device="auto",
                 tensors=True,
                 distributed=True,
@@ -139,26 +165,15 @@ def _linear_layers(module: nn.Module) -> list[Any]:
     return [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
 
 
-@torch.no_grad()
-def _append_mean_pooling(model: Any) -> None:
-    """Give the first token the mean of all, by one more layer, whose attention is uniform.
-
-    A sentence encoder has learnt to put a text's meaning in that mean, but BERT's classifier reads
-    the first token. This way the folder still holds a model that transformers knows.
-    """
-    layers = next(each for each in model.modules() if isinstance(each, nn.ModuleList))
-    layer = copy.deepcopy(layers[-1]).requires_grad_(False).eval()
+def _mean_pooling_like(layer: nn.Module) -> nn.Module:
+    """Return a transformer layer whose attention is uniform, and gives each token the mean."""
+    layer = copy.deepcopy(layer).requires_grad_(False)
     for name, weight in layer.named_parameters():
-        weight.fill_(name.endswith("weight") and weight.ndim == 1)  # Layer norm's scale stays.
+        weight.fill_(name.endswith("weight") and weight.ndim == 1)  # Layer norm's scale is 1.
     _, _, value, output, *_ = _linear_layers(layer)
     nn.init.eye_(value.weight)
-    nn.init.eye_(output.weight).mul_(100)  # It drowns the token's own vector, which is added.
-    layers.append(layer)
-    model.config.num_hidden_layers += 1
-    # The dense layer before the head is untrained. These pass through its tanh or its ReLU.
-    dense = _linear_layers(model)[-2].requires_grad_(False)
-    nn.init.eye_(dense.weight).mul_(0.25)
-    dense.bias.fill_(model.config.model_type == "distilbert")
+    nn.init.eye_(output.weight).mul_(1000)  # It drowns the token's own vector, and fits float16.
+    return layer
 
 
 @torch.enable_grad()
