@@ -19,7 +19,8 @@ import torch
 
 import torchferry as ferry
 
-CHECKED_ROWS = 4  # Of each rank: two to recognise the model, and two to see that rows do not mix.
+# Of each rank: two to recognise the model, and one or two pairs to see that rows do not mix.
+CHECKED_ROWS = 6
 
 
 class Diary(contextlib.AbstractContextManager):
@@ -150,6 +151,23 @@ def check_equal_rows_keep_their_samples(folder):
     assert len(set(more)) == 50 and set(first) < set(more)
 
 
+def clipped(x):
+    return x.clamp(max=float(os.environ["MOST"]))
+
+
+def check_ranks_reuse_nothing_that_one_finds_stale(folder):
+    def run(most):
+        os.environ["MOST"] = str(most)
+        options = {"out": f"{folder}/clipped.parquet", "resume": True, "distributed": True}
+        return ferry.predict_table(clipped, np.arange(8.0), **options).to_arrow()["output"]
+
+    run(7)
+    with contextlib.suppress(RuntimeError):  # Only the last rank's rows show the change.
+        run(6)
+        raise AssertionError("One rank has reused the rows of another job.")
+    assert run(6).to_pylist() == [*range(7), 6]
+
+
 def sample(rows):
     return np.random.default_rng().random(len(rows))
 
@@ -161,3 +179,4 @@ if __name__ == "__main__":
         folder.mkdir(exist_ok=True)
         check_law(folder, name, seed=number, steps=6)
     check_equal_rows_keep_their_samples(sys.argv[1])
+    check_ranks_reuse_nothing_that_one_finds_stale(sys.argv[1])

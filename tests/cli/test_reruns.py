@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 
 import jobs
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
@@ -68,6 +70,35 @@ def test_an_input_of_another_name_must_hold_most_of_the_rows(predict):
         assert "another name" in predict(FRAGILE.replace("long", "other"), 1)
     assert written() == EXPECTED
     assert "40 reused, 1 computed" in predict(FRAGILE.replace("long", "tomorrow"))
+
+
+def test_an_empty_result_has_no_rows_for_another_input_to_lose(predict):
+    pq.write_table(pa.table({"x": pa.array([], pa.int64())}), "empty.parquet")
+    predict(FRAGILE.replace("long.csv", "empty.parquet"))
+    assert "40 computed" in predict(FRAGILE)
+
+
+def try_out(arguments, capsys):
+    assert main(["predict", *arguments.split(), "--limit", "5"]) == 0
+    return capsys.readouterr().err
+
+
+def test_a_trial_takes_the_place_of_a_deleted_output(predict, capsys):
+    predict(FRAGILE)
+    assert "Left out.csv as it is" in try_out(FRAGILE, capsys)
+    Path("out.csv").unlink()
+    try_out(FRAGILE, capsys)
+    assert written() == EXPECTED[:6]
+    assert "5 reused, 35 computed" in predict(FRAGILE)
+
+
+def test_a_trial_never_blocks_the_job(predict, monkeypatch, capsys):
+    Path("scaled.py").write_text("import os\nmodel = lambda x: x * int(os.environ['FACTOR'])")
+    monkeypatch.setenv("FACTOR", "3")
+    try_out("scaled.py:model long.csv out.csv --inputs x", capsys)
+    monkeypatch.setenv("FACTOR", "2")
+    assert "0 reused, 40 computed" in predict("scaled.py:model long.csv out.csv --inputs x")
+    assert written() == EXPECTED
 
 
 def test_an_interrupted_run_resumes(predict):

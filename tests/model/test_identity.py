@@ -646,6 +646,14 @@ def differs(first, second):
     return changes(identity_of({"model": first}), identity_of({"model": second}))
 
 
+@pytest.mark.parametrize("decorate", [functools.cache, functools.partialmethod, torch.no_grad()])
+def test_a_decorated_call_counts(decorate):
+    def scorer(factor):
+        return type("Scorer", (), {"__call__": decorate(lambda self, x: factor * x)})()
+
+    assert differs(scorer(1), scorer(2)) and not differs(scorer(1), scorer(1))
+
+
 def test_an_entry_may_match_any_earlier_identity():
     before, after = {"calls": "0", "code": "a"}, {"calls": "9", "code": "a", "cache": "c"}
     assert changes(before, before, after) == changes(after, before, after) == []

@@ -87,6 +87,16 @@ def test_rows_that_mix_are_refused(make, size):
         ferry.predict(make(), torch.randn(9, 4, 3), batch_size=size)
 
 
+@pytest.mark.parametrize("first", [[2.0, 2.0], [-1.0, 2.0]], ids=["equal", "failing"])
+def test_the_first_rows_do_not_hide_that_rows_mix(first, size):
+    def centred(x):
+        assert x.min() > 0
+        return x - x.mean()
+
+    with pytest.raises(ValueError, match="depends on the other rows"):
+        ferry.predict_table(centred, np.array([*first, 3, 4, 5]), batch_size=size, max_errors=1)
+
+
 def test_a_loaders_batches_stay_whole_where_rows_mix(size, tmp_path):
     def shares(x):
         return x.softmax(0)

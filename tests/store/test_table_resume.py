@@ -83,7 +83,7 @@ def test_a_resumed_run_equals_the_unbroken_one(tmp_path_factory, stops, bad, sou
     model = Scaled(bad=bad)
     resumed = run(model, data, folder / "out.parquet", **options)
     assert resumed == run(Scaled(bad=bad), data, folder / "whole.parquet", **options)
-    assert len(model.seen & set(range(stops[-1] - batch_size))) <= 4
+    assert len(model.seen & set(range(stops[-1] - batch_size))) <= 2 + 2 * len(stops) + 2
     assert not (folder / "out.parquet.partial").exists()
 
 
@@ -94,7 +94,7 @@ def test_the_limit_holds_over_resumes_and_loses_no_finished_row(tmp_path):
         run(Scaled(bad=10), numbers(), out, max_errors=3)
     model = Scaled(bad=10)
     assert run(model, numbers(), out, max_errors=4)["output"].null_count == 4
-    assert len(model.seen) <= 4  # They show that the model is the same.
+    assert len(model.seen) <= 6  # Two of each run show that the model is the same.
 
 
 def test_a_repaired_file_is_tried_again(tmp_path):
@@ -162,9 +162,11 @@ def test_a_full_disk_raises_and_the_run_can_be_finished(tmp_path):
     assert result["output"].to_pylist() == list(range(0, 2000, 2))
 
 
-def test_a_stored_unfinished_table_is_finished(tmp_path):
+@pytest.mark.parametrize("index", [None, "named"])
+def test_a_stored_unfinished_table_is_finished(tmp_path, index):
+    frame = numbers().to_pandas().rename_axis(index)
     shutil.copytree(SAMPLES / "unfinished-table-v1.parquet.partial", tmp_path / "a.parquet.partial")
     model = Scaled(bad=10)
-    result = run(model, numbers(), tmp_path / "a.parquet", max_errors=4)
+    result = run(model, frame, tmp_path / "a.parquet", max_errors=4)
     assert result["output"].to_pylist() == [None if n % 10 == 9 else 2 * n for n in range(40)]
     assert 10 not in model.seen

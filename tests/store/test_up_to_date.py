@@ -147,6 +147,19 @@ def test_what_the_code_reads_from_a_file_is_noticed(capsys):
         run(from_a_file, out="new.csv")
 
 
+def test_the_rows_of_each_earlier_run_are_checked():
+    Path("factor").write_text("1")
+    run(from_a_file)
+    Path("factor").write_text("2")
+    pq.write_table(numbers(200)[::-1], "in.parquet", row_group_size=50)  # New rows come first.
+    TALLY.reset(budget=60)
+    with pytest.raises(KeyboardInterrupt):
+        options = {"inputs": "x", "out": "out.parquet", "resume": True, "batch_size": 10}
+        ferry.predict_table(from_a_file, ferry.read.table("in.parquet"), **options)
+    with pytest.raises(ValueError, match="other values"):
+        run(from_a_file, ferry.read.table("in.parquet"))
+
+
 def crashing(x):
     assert x.max() < 30
     return 3 * x
@@ -190,6 +203,9 @@ def test_what_is_kept_beside_the_result_is_private(name):
     assert (last in hidden.read_bytes()) == (name != "out.parquet")
     run(lambda x, option="very-private": x + 0.125, numbers(49), out=name)
     assert last not in hidden.read_bytes()
+    os.chmod(name, 0o600)
+    run(lambda x, option="very-private": x + 0.125, numbers(49), out=name)
+    assert hidden.stat().st_mode & 0o777 == 0o600
     run(out=name, resume=False)
     assert os.listdir() == [name]
 
@@ -211,6 +227,19 @@ def test_a_kill_between_the_last_two_renames_loses_nothing(monkeypatch):
         killed_at_the_sidecar()
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
     assert run(data=numbers(60)) == (list(range(0, 120, 2)), 2)
+
+
+def test_ctrl_c_while_a_folder_is_swapped_loses_nothing(monkeypatch):
+    def interrupted(source, target, replace=os.replace):
+        replace(source, target)
+        if target.name == "replaced":
+            raise KeyboardInterrupt
+
+    run(out="out/")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(os, "replace", interrupted)
+        run(data=numbers(40), out="out/")
+    assert run(data=numbers(40), out="out/") == (list(range(0, 80, 2)), 2)
 
 
 def mean(pixels):

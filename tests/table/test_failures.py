@@ -102,7 +102,7 @@ def test_a_job_in_which_nothing_works_stops_early():
     with pytest.raises(KeyError, match="weights") as caught:
         ferry.predict_table(broken, np.arange(100_000), max_errors=0.5, batch_size=100)
     assert "The first 1,000 rows" in caught.value.__notes__[-1]
-    assert len(seen) == 1000
+    assert 1000 <= len(seen) <= 1002  # A probe tries two more.
 
 
 def test_much_missing_text_is_not_a_job_in_which_nothing_works():

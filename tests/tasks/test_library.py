@@ -18,6 +18,7 @@ import torchferry as ferry
 hf = pytest.importorskip("transformers")
 st = pytest.importorskip("sentence_transformers")
 datasets = pytest.importorskip("datasets")
+tiny_models = pytest.importorskip("tiny_models")
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c", "d", "extraordinarily"]
 TEXTS = ["a b c d a", "extraordinarily", "", "b", "c d", "d c b a d c b a", "d a", "b b c"]
@@ -270,6 +271,18 @@ def test_the_other_entry_points(encoder, ranker, classifier):
     score = pickle.loads(pickle.dumps(ferry.Predictor(ranker)))
     for rows in (8, 1, 3):
         assert_close(score(FIRST[:rows], SECOND[:rows]), ranker.predict(PAIRS[:rows]))
+
+
+def test_a_path_that_a_pipeline_opens_counts_by_the_files_bytes(tmp_path):
+    classify = hf.pipeline("image-classification", tiny_models.vit(tmp_path / "vit"), device="cpu")
+    paths = [str(tmp_path / f"{number}.png") for number in range(5)]
+    for number, path in enumerate(paths):
+        tiny_models.photo(number).save(path)
+    run = partial(ferry.predict_table, classify, paths, out=tmp_path / "out.parquet", resume=True)
+    before = run().to_arrow()["output"].to_pylist()
+    tiny_models.photo(9).save(paths[2])
+    after = run().to_arrow()["output"].to_pylist()
+    assert [row for row in range(5) if before[row] != after[row]] == [2]
 
 
 def test_a_resume_knows_the_keywords(classifier, tmp_path):

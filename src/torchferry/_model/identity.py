@@ -572,7 +572,7 @@ def _special_members(cls: type, is_called: bool) -> dict[str, Any]:
     members = {
         name: member
         for name, member in vars(cls).items()
-        if name.startswith("__") and type(member) in (FunctionType, staticmethod)
+        if name.startswith("__") and (callable(member) or type(member) is functools.partialmethod)
     }
     if is_called:
         return members | {name: vars(cls).get(name) or None for name in _FIELDS}

@@ -54,11 +54,15 @@ class RowCheck:
         """Whether a row's output depends on the other rows of its batch."""
         findings = self.findings
         if findings.mixes_rows is None and len(source) > 1 and source.can_split():
+            last = len(source) - 1
+            # Equal rows show little, and rows that fail nothing.
+            pairs = sorted({(0, 1), (last // 2, last)}, key=lambda p: (_are_equal(source, p), p))
+            for pair in pairs:
+                if (mixes := self._mixes(source, pair)) is not None:
+                    break
             # A near tie may round the other way for one row, but not for two.
-            others = (1, 0), (0, len(source) - 1)
-            findings.mixes_rows = self._mixes(source, (0, 1)) and any(
-                self._mixes(source, pair) for pair in others if pair != (0, 1)
-            )
+            others = (other for other in (pair[::-1], (0, last)) if other != pair)
+            findings.mixes_rows = bool(mixes) and any(self._mixes(source, p) for p in others)
         return bool(findings.mixes_rows)
 
     def check_source(self, source: IndexedSource) -> None:
@@ -87,7 +91,7 @@ class RowCheck:
             by_shape.setdefault(shapes, []).append(number)
         return [np.array(group) for group in by_shape.values()] if len(by_shape) > 1 else []
 
-    def _mixes(self, source: IndexedSource, rows: tuple[int, int]) -> bool:
+    def _mixes(self, source: IndexedSource, rows: tuple[int, int]) -> bool | None:
         """Whether the second row changes beside the first, with no padding to blame."""
         if len({self._shapes(source, row) for row in rows}) > 1:
             rows = rows[-1], rows[-1]
@@ -128,8 +132,10 @@ class RowCheck:
             return tuple(_shape(leaf) for leaf in leaves)
         return row
 
-    def _differs(self, source: IndexedSource, rows: tuple[int, ...], tolerance: float) -> bool:
-        """Whether the last row's output is another alone. Not if the model samples, or raises."""
+    def _differs(
+        self, source: IndexedSource, rows: tuple[int, int], tolerance: float
+    ) -> bool | None:
+        """Whether the last row's output is another alone, not by sampling. `None` if it raises."""
 
         def compared(again: bool) -> list[tuple[Any, Any]]:
             together, alone = (self.run(source, picked, again) for picked in (rows, rows[-1:]))
@@ -141,7 +147,14 @@ class RowCheck:
                 return False
             before = digest(rng.state())
             return agree(pairs, compared(again=True), 0) and digest(rng.state()) == before
-        return False
+        return None
+
+
+def _are_equal(source: IndexedSource, rows: tuple[int, int]) -> bool:
+    with suppress(Exception):  # Its batch will show the fault.
+        if source.is_deterministic:  # Other rows may be slow to read.
+            return len({digest(source.take(slice(row, row + 1))) for row in rows}) == 1
+    return False
 
 
 def _row(read: Any, number: Any) -> list[Any] | None:

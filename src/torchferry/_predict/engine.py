@@ -86,7 +86,7 @@ class Engine:
         self.options, self.strategy, self._allows_failures = options, strategy, allows_failures
         self.task = task = task_of(options)
         device = as_device(options.device)
-        self.caller = Caller(task, _call_whole, device, options.autocast, task.modules)
+        self.caller = Caller(task, type(task).__call__, device, options.autocast, task.modules)
         self.caller.needs_watching = task.needs_watching
         if device is not None and self.caller.device == device:
             task.moved_to(device)
@@ -352,10 +352,6 @@ class _Labels:
 
     def __init__(self, values: tuple[Any, ...]) -> None:
         self.values = values
-
-
-def _call_whole(task: Task, inputs: Any) -> Any:
-    return task(inputs)
 
 
 def _by_column(leaf: Any) -> Any:

@@ -1,5 +1,6 @@
 """`Job`: compute the rows that a store lacks."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
@@ -30,6 +31,7 @@ from torchferry._store.store import Codec, KeyIndex, Outputs, Store
 _FIRST_HASHED, _MOST_HASHED = 2**6, 2**16
 _HASHING_SECONDS = 0.02
 _REPEATS = 3
+_OTHER_VALUES = "the model now gives other values for rows that are stored"
 
 
 class ResultKind(Codec, Protocol):
@@ -65,7 +67,7 @@ class Job:
         self.rows = self.reused = 0
         self.earlier = Earlier({}, [], has_unfinished=False)
         self.store = Store(kind)
-        self._is_checked = engine.task.is_self_contained
+        self._unchecked: list[range] = []
         self._trusts_store = True
         self._is_recorded = saving is None
         self._exits = ExitStack()
@@ -77,6 +79,7 @@ class Job:
                 log = saving.space.logs / f"{time.time_ns():x}-{self.strategy.rank}"
                 claims = saving.space.scratch / "claims" if self.strategy.world_size > 1 else None
                 self.store = Store(self.kind, log, self.earlier.parts, claims)
+                self._unchecked = [] if self.engine.task.is_self_contained else self.store.logs()
                 self._exits = stack.pop_all()
             self.engine.keys_of = self._keys_of if saving.has_keys else None
         return self
@@ -84,14 +87,10 @@ class Job:
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         # The error that brought us here says more than another, and the device may be what failed.
         with self._exits, suppress(OSError, RuntimeError):
-            if error_type is not None and self.saving is not None:
+            if error_type is not None and (saving := self.saving) is not None:
                 self.store.flush()
-                if (
-                    self.strategy.rank == 0
-                    and self._is_recorded
-                    and self.saving.space.logs.exists()
-                ):
-                    self.saving.space.write_record(self.final_record())
+                if self.strategy.rank == 0 and self._is_recorded and saving.space.logs.exists():
+                    saving.space.write_record(self.final_record())
 
     def compute(
         self, blocks: Iterable[Block], expected: int | None, keep: Callable[[Result], None]
@@ -122,10 +121,14 @@ class Job:
                     self._is_recorded = True
                 self.store.flush_if_due()
         self.store.flush()
-        everyone = self.strategy.all_gather_object((self.rows, self.reused, self.store.written))
-        self.rows = max(rows for rows, _, _ in everyone)
-        self.reused = sum(reused for _, reused, _ in everyone)
-        return self.store.arrange([part for *_, parts in everyone for part in parts], self.rows)
+        record = self.earlier.record
+        own = self.rows, self.reused, self._trusts_store, record.get("is_mixed"), self.store.written
+        rows, reused, trusts, mixed, parts = zip(*self.strategy.all_gather_object(own), strict=True)
+        self.rows, self.reused, record["is_mixed"] = max(rows), sum(reused), any(mixed)
+        if self.reused and not all(trusts):  # One rank's rows showed what another's did not.
+            record["reuses_out"], self._is_recorded = False, True
+            raise RuntimeError(f"Some rows were reused, but {_OTHER_VALUES}. Run it again.")
+        return self.store.arrange(list(itertools.chain(*parts)), self.rows)
 
     def check_input_name(self, blocks: Iterable[Block]) -> None:
         """Refuse the command an input of another name, unless it holds most of the stored rows."""
@@ -133,13 +136,13 @@ class Job:
         if saving is None or saving.command is None:
             return
         is_renamed = record["input"] not in ("", saving.command.input_name)
-        if is_renamed and saving.resume != "force":
+        if is_renamed and saving.resume != "force" and self.earlier.parts:
             index, found = KeyIndex(self.earlier.parts), 0
             for block in blocks:
                 for rows in own_rows(block, self.strategy):
                     for batch in _in_growing_batches(block, rows):
                         found += (index.claim(self._lenient_keys(batch), batch.places) >= 0).sum()
-            if 2 * self.strategy.all_reduce([int(found)])[0] <= index.count_with_content():
+            if 2 * self.strategy.all_reduce([int(found)])[0] <= index.hashed:
                 reason = "it was made from an input of another name, and with other rows"
                 raise saving.refusal(reason, is_finished=not self.earlier.has_unfinished)
         record["input"] = saving.command.input_name
@@ -203,13 +206,15 @@ class Job:
         for batch in _in_growing_batches(block, rows):
             places = positions(batch.places)
             entries = np.full(len(places), -1)
-            if index.has_content:
+            if index.hashed:
                 entries = index.claim(self._lenient_keys(batch), places)
             if saving.resume == "force" or self._old_work is not None:
                 left = entries < 0
                 entries[left] = index.claim(position_keys(places[left]), places[left])
-            if not self._is_checked and entries.max() >= 0:
-                self._check_stored_rows(saving, batch, entries)
+            for log in self._unchecked.copy():
+                if len(picked := np.flatnonzero((log.start <= entries) & (entries < log.stop))):
+                    self._unchecked.remove(log)
+                    self._check_rows(saving, batch, entries, picked)
             if not self._trusts_store or (entries.min() < 0 and not block.source.can_split()):
                 return rows
             is_stored.append(entries >= 0)
@@ -218,10 +223,8 @@ class Job:
         self.reused += count(rows) - len(left)
         return rows if len(left) == count(rows) else left
 
-    def _check_stored_rows(self, saving: Saving, batch: BatchRef, entries: Array) -> None:
-        """Compute two stored rows again: the code may read what its identity does not show."""
-        self._is_checked = True
-        picked = np.flatnonzero(entries >= 0)
+    def _check_rows(self, saving: Saving, batch: BatchRef, entries: Array, picked: Array) -> None:
+        """Compute two rows of one run again: the code may read what its identity does not show."""
         if batch.source.can_split():
             picked = np.unique(picked[[0, -1]])
             batch = batch._replace(rows=positions(batch.rows)[picked])
@@ -233,11 +236,9 @@ class Job:
         if saving.resume == "force":
             record["is_mixed"] = True  # Or every later run would have to be forced too.
             return
-        reason = "the model now gives other values for rows that are stored"
         try:
-            if self.earlier.has_unfinished:
-                raise saving.refusal(reason)
-            saving.give_up_finished(reason)
+            if not self.earlier.is_trial:
+                saving.give_up(_OTHER_VALUES, is_finished=not self.earlier.has_unfinished)
         except ValueError:
             self.store.discard_written()  # They are the other job's.
             raise

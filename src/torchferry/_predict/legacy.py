@@ -30,6 +30,7 @@ from torchferry._store.npy import NpyFile
 from torchferry._store.store import Outputs
 from torchferry.tree import _spec
 
+CUT_SHORT = "one of its files has been cut short"
 _DECODED_FILES = 3
 _ROWS_AT_ONCE = 256
 # Where a ragged row is: in which writer's log, at which byte, and with which dtype and shape.
@@ -79,9 +80,7 @@ class OldWork:
         run, rows = self.run, self._rows
         is_alike = None in (run["rows"], rows) or run["rows"] == rows
         self.refuse_unless(is_alike, f"it had {run['rows']} rows and the data has {rows}")
-        precision = sorted(
-            {name for found in optimizations_in(modules) for name in found.precision}
-        )
+        precision = sorted({name for each in optimizations_in(modules) for name in each.precision})
         self.refuse_unless(precision == run.get("precision", []), "the model's precision differs")
         layers = enumerate(layer for root in modules for layer in all_modules(root))
         weights = [
@@ -143,7 +142,7 @@ def _column(work: OldWork, node: Node, rows: slice) -> Any:
             work.saving.space.in_place / f"{node['name']}.npy", node["dtype"], node["shape"]
         )
         if not file.has_rows(rows.stop):
-            raise work.saving.refusal("one of its files has been cut short", may_force=False)
+            raise work.saving.refusal(CUT_SHORT, may_force=False)
         return file.read(rows)
     found = _rows(work, node, rows)
     return Ragged(found) if node["kind"] == "ragged" else column_of(found)
@@ -159,7 +158,7 @@ def _rows(work: OldWork, node: Node, rows: slice) -> list[Any]:
         log = scratch / f"{node['name']}.{entry['log']:x}.log"
         row = np.fromfile(log, entry["dtype"].decode(), shape.prod(), offset=entry["at"])
         if not entry["axes"] or row.size != shape.prod():
-            raise work.saving.refusal("one of its files has been cut short", may_force=False)
+            raise work.saving.refusal(CUT_SHORT, may_force=False)
         if node["kind"] in ("text", "values"):
             found.append(values.decode(row.tobytes()))
         else:

@@ -48,9 +48,10 @@ class Saving(NamedTuple):
             advice += f", or {option('resume', 'force')} to keep the rows that are stored"
         return ValueError(f"{work}: {reason}. {advice}.")
 
-    def give_up_finished(self, reason: str) -> None:
-        if self.command is not None:
-            raise self.refusal(reason, is_finished=True)
+    def give_up(self, reason: str, *, is_finished: bool) -> None:
+        """Raise, unless this is a finished result that the library may compute afresh."""
+        if self.command is not None or not is_finished:
+            raise self.refusal(reason, is_finished=is_finished)
         announce(f"{self.space.out} is computed afresh: {reason}.", self.progress)
 
 
@@ -60,6 +61,7 @@ class Earlier(NamedTuple):
     record: dict[str, Any]
     parts: list[Part]
     has_unfinished: bool
+    is_trial: bool = False
 
 
 def check_resume(resume: object, out: object) -> None:
@@ -96,7 +98,7 @@ def find_earlier(
         "contents": finished.record["contents"] if finished else {},
     }
     parts = [part for stored in (finished, unfinished) if stored for part in stored.parts]
-    return Earlier(record, parts, unfinished is not None or is_begun)
+    return Earlier(record, parts, unfinished is not None or is_begun, before.get("is_trial", False))
 
 
 def with_identity(identities: list[Identity], latest: Identity) -> list[Identity]:
@@ -112,14 +114,9 @@ def _unfinished(
     stored = saving.space.unfinished() if saving.resume else None
     if stored is None or not (parts := usable(stored.parts)):
         return None
-    if saving.resume != "force":
-        if not stored.record["has_keys"]:
-            raise saving.refusal("it was begun without resume=True, so its rows cannot be checked")
-        if reason := _what_changed(identity, stored):
-            if stored.record["is_trial"]:
-                return None
-            raise saving.refusal(reason)
-    return stored._replace(parts=parts)
+    if saving.resume != "force" and not stored.record["has_keys"]:
+        raise saving.refusal("it was begun without resume=True, so its rows cannot be checked")
+    return _if_same_job(saving, identity, stored._replace(parts=parts), is_finished=False)
 
 
 def _finished(saving: Saving, identity: Identity) -> Stored | None:
@@ -132,15 +129,16 @@ def _finished(saving: Saving, identity: Identity) -> Stored | None:
             f"{space.out} was not written by this command, or has been changed since. "
             f"Pass {option('resume', False)} to replace it."
         )
-    if stored and saving.resume != "force" and (reason := _what_changed(identity, stored)):
-        if not stored.record["is_trial"]:
-            saving.give_up_finished(reason)
-        return None
-    return stored
+    return stored and _if_same_job(saving, identity, stored, is_finished=True)
 
 
-def _what_changed(identity: Identity, stored: Stored) -> str:
-    changed = changes(identity, *stored.record["identities"])
+def _if_same_job(
+    saving: Saving, identity: Identity, stored: Stored, *, is_finished: bool
+) -> Stored | None:
+    if saving.resume == "force" or not (changed := changes(identity, *stored.record["identities"])):
+        return stored
     if len(changed) > _CHANGES_NAMED:
         changed[_CHANGES_NAMED:] = [f"{len(changed) - _CHANGES_NAMED} more"]
-    return f"there is a change in {', '.join(changed)}" if changed else ""
+    if not stored.record["is_trial"]:
+        saving.give_up(f"there is a change in {', '.join(changed)}", is_finished=is_finished)
+    return None

@@ -17,9 +17,7 @@ from typing import Any
 import xxhash
 
 _MAGIC = b"\x89ferry\r\n"
-_HEADER = struct.Struct(
-    "<8sQQQ"
-)  # The magic, the checksum, and the sizes of the JSON and the rest.
+_HEADER = struct.Struct("<8sQQQ")  # The magic, a checksum, and the sizes of the JSON and the rest.
 _ALIGNMENT = 8
 _READ_BYTES = 2**22
 _MAPPED_BYTES = 2**20  # A map takes a file descriptor, so smaller sections are read.

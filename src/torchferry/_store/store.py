@@ -1,5 +1,6 @@
 """`Store`: the outputs of rows, found by their keys."""
 
+import itertools
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -106,6 +107,11 @@ class Store:
         self.parts = parts
         self._starts = np.cumsum([0, *(part.about["rows"] for part in parts)])
 
+    def logs(self) -> list[range]:
+        """The entries of each log, which one run has written."""
+        ends = {part.home: end for part, end in zip(self.parts, self._starts[1:], strict=True)}
+        return list(itertools.starmap(range, itertools.pairwise([0, *ends.values()])))
+
     def put(self, outputs: Outputs) -> None:
         self._waiting.setdefault(outputs.form, []).append(outputs)
         self._waiting_bytes += outputs.nbytes
@@ -202,7 +208,7 @@ class KeyIndex:
         self._high = high[self._entries]
         del high
         self._low = self._half(1)[self._entries]
-        self.has_content = bool(self._low.any())
+        self.hashed = int(np.count_nonzero(self._low))  # How many keys are not by position.
         # For each entry, the number plus one of the row that has claimed it. And for the first of
         # a run of equal keys, how many of them have been claimed.
         dtype = np.dtype([("row", "<i8"), ("taken", "<u4")])
@@ -213,12 +219,6 @@ class KeyIndex:
                 file.truncate(dtype.itemsize * len(self._low))
             self._claims = np.memmap(shared, dtype, "r+")
 
-    def __len__(self) -> int:
-        return len(self._entries)
-
-    def count_with_content(self) -> int:
-        return int(np.count_nonzero(self._low))
-
     def _half(self, number: int) -> Array:
         return np.concatenate([keys_in(part)[:, number].copy() for part in self._parts])
 
@@ -227,7 +227,7 @@ class KeyIndex:
         order = np.argsort(keys[:, 0], kind="stable")  # A search in order stays in the cache.
         high, low = keys[order].T
         first = np.searchsorted(self._high, high)
-        last = len(self) - 1
+        last = len(self._entries) - 1
         is_known = (self._high[first.clip(max=last)] == high) & (high != 0)
         order, high, low, first = (each[is_known] for each in (order, high, low, first))
         occurrence = np.arange(len(high)) - np.searchsorted(high, high)
@@ -245,7 +245,7 @@ class KeyIndex:
     def fill_claimed(self, entries: Array) -> None:
         """Write each claimed entry into `entries`, at the number of its row."""
         with self._exclusively():
-            for start in range(0, len(self), 2**20):
+            for start in range(0, len(self._entries), 2**20):
                 rows = self._claims["row"][start : start + 2**20]
                 entries[rows[rows > 0] - 1] = self._entries[start : start + 2**20][rows > 0]
 

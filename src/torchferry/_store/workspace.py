@@ -14,6 +14,7 @@ from torchferry._store import log
 from torchferry._store.log import Part
 
 VERSION = 3
+_ABOUT_THE_JOB = ("identities", "input", "notes", "is_mixed", "is_trial")
 
 
 class Stored(NamedTuple):
@@ -62,6 +63,7 @@ class Workspace:
             finally:
                 if not any(self.logs.glob("*")) and not (self.folder / "run.json").exists():
                     with suppress(OSError):
+                        self._finish_publishing()  # Ctrl-C may have come between the renames.
                         self.clear()
                         self._lock.unlink()
                         self.folder.rmdir()
@@ -94,13 +96,12 @@ class Workspace:
     def finished(self) -> Stored | None:
         """The rows of `out`, if we wrote it and nobody has changed it since."""
         stored = _read(self.sidecar)
-        return (
-            stored if stored.record and stored.record["files"] == self.digests(self.out) else None
-        )
+        return stored if self._describes_out(stored.record) else None
 
     def records(self) -> list[dict[str, Any]]:
         """The records of the unfinished and the finished job, unchecked."""
-        return [record for path in (self._record, self.sidecar) if (record := _read(path).record)]
+        paths = [self._record, self.sidecar] if self.out.exists() else [self._record]
+        return [record for path in paths if (record := _read(path).record)]
 
     def holds_real_work(self) -> bool:
         """Whether `out`, or unfinished work on it, is anything but a trial."""
@@ -108,13 +109,11 @@ class Workspace:
             return True
         return not all(record["is_trial"] for record in self.records())
 
-    def digests(self, result: Path) -> dict[str, str]:
-        """A hash of a result's file, or of each file in its folder."""
-        if result.is_dir():
-            return {
-                path.name: file_digest(path) if path.is_file() else "" for path in result.iterdir()
-            }
-        return {"": file_digest(result)} if result.exists() else {}
+    def _describes_out(self, record: dict[str, Any]) -> bool:
+        """Whether a record has the hash of `out`, or of each file in that folder."""
+        names = os.listdir(self.out) if self.out.is_dir() else [""]
+        found = ((n, file_digest(self.out / n)) for n in names if (self.out / n).is_file())
+        return bool(record) and record["files"] == dict(found)
 
     def state_of_out(self) -> list[int] | None:
         """What tells whether `out` is still the same file."""
@@ -145,19 +144,17 @@ class Workspace:
     def keep_out(self, record: dict[str, Any]) -> None:
         """End a run that has found `out` up to date."""
         before = _read(self.sidecar).record
-        if any(
-            record[key] != before[key]
-            for key in ("identities", "input", "notes", "is_mixed", "is_trial")
-        ):
+        if any(record[key] != before[key] for key in _ABOUT_THE_JOB):
             self.write_record(record | {"files": before["files"]}, self.sidecar)
+        with suppress(PermissionError):  # It may be another user's.
+            self.sidecar.chmod(self.out.stat().st_mode & 0o666)
         self.clear()
 
     def _finish_publishing(self) -> None:
         """Make the renames that a kill has cut short."""
         if (self.scratch / "replaced").exists() and not self.out.exists():
             os.replace(self.draft, self.out)
-        record = _read(self.draft_sidecar).record
-        if record and not self.draft.exists() and record["files"] == self.digests(self.out):
+        if not self.draft.exists() and self._describes_out(_read(self.draft_sidecar).record):
             os.replace(self.draft_sidecar, self.sidecar)
             self.clear()
 

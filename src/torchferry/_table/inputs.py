@@ -59,7 +59,7 @@ class TableInput:
         if isinstance(keep, str) and keep != "*":
             raise TypeError(f"keep must be a list of names or a frame. Write keep=[{keep!r}].")
         self.inputs, self._engine = inputs, engine
-        self._is_saved = is_saved
+        self._is_saved, self._limit = is_saved, limit
         # `prepare` may fill gaps itself, but not in text that was named as the input.
         self._gaps = "any" if engine.prepare is None else "none" if inputs is None else "text"
         self.files: Table | None = None
@@ -81,7 +81,6 @@ class TableInput:
             self.about_data = {"inputs": self.inputs} | self._blocks.about_data
         if self.beside is not None:
             self._take_beside(self.beside)
-        self._limit = limit
         if limit is not None:
             self.beside = None if self.beside is None else self.beside.head(limit)
             self.rows = self.expected = None if self.rows is None else min(self.rows, limit)

@@ -38,15 +38,15 @@ class KeptColumns:
         self.schema = block.kept.schema.remove_metadata()
         if len(block.kept) and self._strategy.rank == (block.owner or 0):
             data = serialized(block.kept)
-            about = {"first": block.start, "rows": len(block.kept), "digest": _digest(data)}
+            digest = xxhash.xxh3_128_hexdigest(data)
+            about = {"first": block.start, "rows": len(block.kept), "digest": digest}
             self._parts.append(log.append(self._path, about, [data]))
 
     def gather(self) -> None:
         """Learn of the other ranks' blocks."""
         everyone = self._strategy.all_gather_object((self.starts, self._parts))
         self.starts = sorted(start for starts, _ in everyone for start in starts)
-        parts = (part for _, own in everyone for part in own)
-        self._parts = sorted(parts, key=_first_row)
+        self._parts = sorted((part for _, own in everyone for part in own), key=_first_row)
 
     def bytes_a_row(self) -> float:
         if self._table is not None:
@@ -67,9 +67,7 @@ class KeptColumns:
     def digest(self, start: int, stop: int) -> str:
         """Equal if these rows are as they were. It may differ although they are."""
         if self._table is None:
-            return _digest(
-                str([p.about["digest"] for _, p in self._overlapping(start, stop)]).encode()
-            )
+            return "".join(part.about["digest"] for _, part in self._overlapping(start, stop))
         digest = xxhash.xxh3_128()
         rows = max(int(_HASHED_BYTES / max(self.bytes_a_row(), 1)), 1)
         for batch in self._table.slice(start, stop - start).to_batches(rows):
@@ -84,7 +82,3 @@ class KeptColumns:
 
 def _first_row(part: Part) -> int:
     return int(part.about["first"])
-
-
-def _digest(data: pa.Buffer | bytes) -> str:
-    return xxhash.xxh3_128_hexdigest(data)

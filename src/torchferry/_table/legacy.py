@@ -4,12 +4,13 @@ import functools
 import hashlib
 import struct
 from collections.abc import Iterator
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.csv
 
 from torchferry._batch.digest import digest, sampled_rows
-from torchferry._predict.legacy import OldWork
+from torchferry._predict.legacy import CUT_SHORT, OldWork
 from torchferry._store.earlier import Saving
 from torchferry._store.store import Outputs
 from torchferry._table.inputs import TableInput
@@ -43,9 +44,7 @@ def _read(table: TableInput, work: OldWork) -> Iterator[Outputs]:
             while left > 0:
                 size, rows, _ = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size, b"\0"))
                 if not rows or len(data := file.read(size)) < size:
-                    raise work.saving.refusal(
-                        "one of its files has been cut short", may_force=False
-                    )
+                    raise work.saving.refusal(CUT_SHORT, may_force=False)
                 part, left = deserialized(data), left - rows
                 outputs = part.drop_columns([_ROW, *kept_names])
                 if not outputs.num_columns:
@@ -53,9 +52,11 @@ def _read(table: TableInput, work: OldWork) -> Iterator[Outputs]:
                 yield outputs_at(part[_ROW].to_numpy(), None, outputs)
 
 
-def _is_same_data(stored: list[object], table: TableInput) -> bool:
+def _is_same_data(stored: list[Any], table: TableInput) -> bool:
     kept = table.kept_table
-    beside = [[] if kept is None else table.kept_names, _fingerprint(kept)]
+    if kept is not None and table.files is None:  # A named index is kept now, and was not then.
+        kept = kept.select([name for name in kept.column_names if name in stored[1]])
+    beside: list[Any] = [[] if kept is None else kept.column_names, _fingerprint(kept)]
     if table.files is not None:
         names = table.kept_names if kept is None else []
         files = table.files._fingerprint(whole_text=True)

@@ -110,16 +110,15 @@ def run_table(options: Options, data: Any, table_options: TableOptions) -> Outco
 
 def check_out(out: PathLike) -> None:
     if _suffix(out) == FOLDER:
-        return check_folder(Path(out))
-    if _suffix(out) not in WRITERS:
+        check_folder(Path(out))
+    elif _suffix(out) not in WRITERS:
         formats = ", ".join(WRITERS)
         raise ValueError(
             f"{option('out', os.fspath(out))} must end in one of {formats}, or in / for a folder "
             "of Parquet files."
         )
-    if os.path.isdir(out):
+    elif os.path.isdir(out):
         raise FileExistsError(f"The folder {os.fspath(out)!r} is in the way of the file.")
-    return None
 
 
 def _suffix(out: PathLike | None) -> str:
@@ -136,9 +135,8 @@ def _saving(options: TableOptions, data: Any, progress: bool | None) -> Saving |
     if isinstance(data, Table) and _holds_input(options.out, data):
         out = option("out", os.fspath(options.out))
         raise ValueError(f"{out} is one of the input's files, or holds one. Give it another path.")
-    space = Workspace(options.out)
     is_trial = options.limit is not None
-    return Saving(space, options.resume, progress, True, options.command, is_trial)
+    return Saving(Workspace(options.out), options.resume, progress, True, options.command, is_trial)
 
 
 def _holds_input(out: PathLike, table: Table) -> bool:
@@ -151,8 +149,7 @@ class _Keeper:
 
     def __init__(self, job: Job, failures: Failures, layout: Layout, suffix: str) -> None:
         self._job, self._failures, self._layout, self._suffix = job, failures, layout, suffix
-        forms = {form for part in job.earlier.parts for form in part.about["forms"]} - {FAILED}
-        self._stored_schemas = [schema_of(form) for form in forms]
+        self._stored_forms = {form for part in job.earlier.parts for form in part.about["forms"]}
         self._forms: set[str] = set()
         self._schema = pa.schema([])
 
@@ -192,7 +189,7 @@ class _Keeper:
         check_writable(self._suffix, outputs.values)
         if not self._failures.are_allowed:
             self._schema = widened(self._schema, outputs.form)
-        fits = [_are_alike(stored, outputs.form) for stored in self._stored_schemas]
+        fits = [_are_alike(schema_of(form), outputs.form) for form in self._stored_forms - {FAILED}]
         if saving and saving.resume == "force" and fits and not any(fits):
             is_finished = not self._job.earlier.has_unfinished
             reason = "the output has other columns"

@@ -1,6 +1,7 @@
 """The tasks of a pipeline or an encoder that the user built, which give what its own call gives."""
 
 import functools
+import os
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from types import MethodType
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchferry._base.files import FileContent
 from torchferry._batch.fields import Marked
 from torchferry._batch.rows import Rows
 from torchferry._convert.arrays import Array, as_array
@@ -82,7 +84,7 @@ class LibraryTask(Task):
     """
 
     takes_raw_rows, needs_probes = True, False
-    takes_pairs = False
+    takes_pairs = _takes_files = False
 
     def __init__(
         self,
@@ -117,6 +119,24 @@ class LibraryTask(Task):
     def open(self, data: Any, reading: Reading) -> IndexedSource | StreamSource:
         self._reads_files = bool(raw.check_files(data, self.sample_rate))
         return raw.open_rows(data, reading, self.takes_pairs, self.takes_tensors)
+
+    def content(self, batch: Any) -> Any:
+        if not self._takes_files or (rows := raw.rows_of(batch)) is None:
+            return batch
+        return Rows([self._with_file_contents(row) for row in rows])
+
+    def _with_file_contents(self, row: Any) -> Any:
+        if (path := self._path(row)) and os.path.isfile(path):
+            return FileContent(path)
+        if isinstance(row, Mapping):  # Such as a picture and a question.
+            return {key: self._with_file_contents(value) for key, value in row.items()}
+        return row
+
+    def _path(self, row: Any) -> Any:
+        """Return the path of the file that a row stands for, if any."""
+        if isinstance(row, Mapping) and not row.get("bytes"):
+            return row.get("path")
+        return row if isinstance(row, str | os.PathLike) else None
 
     def lengths(self, batch: Any) -> Array | None:
         rows = self._raw_rows(batch) or []
@@ -195,6 +215,7 @@ class Pipeline(LibraryTask):
         cls: type = type(owner)
         self._tasks = library_bases(cls)
         self.takes_tensors = self._tasks <= {"Pipeline", "_ScikitCompat", "PushToHubMixin"}
+        self._takes_files = any((owner.image_processor, owner.feature_extractor))
         self._is_batched = self._fixed_size is None and self._may_pad()
         if self._fixed_size is None and not self._is_batched:
             self._fixed_size = getattr(owner, "_batch_size", None) or 1

@@ -4,19 +4,16 @@ import copy
 import difflib
 import inspect
 import itertools
-import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from torchferry._base.extras import require
-from torchferry._base.files import FileContent
 from torchferry._base.pickling import public_call
 from torchferry._batch.fields import Marked
 from torchferry._batch.rows import Rows
 from torchferry._model.modes import EvalMode
-from torchferry.tasks import _rows as raw
 from torchferry.tasks._library import LibraryTask, Pipeline
 from torchferry.tasks._windows import window_size
 
@@ -30,7 +27,7 @@ class PretrainedTask(LibraryTask):
     `arguments` are its constructor's keywords. `_memo` holds what a batch leaves for the next.
     """
 
-    generates = _takes_files = False
+    generates = False
     _prepare: Callable[[list[Any]], Any]
     _run: Callable[[Any], dict[str, Any]]
 
@@ -52,17 +49,6 @@ class PretrainedTask(LibraryTask):
 
     def takes_text(self, column: str) -> bool:
         return True
-
-    def content(self, batch: Any) -> Any:
-        if not self._takes_files or (rows := raw.rows_of(batch)) is None:
-            return batch
-        return Rows([FileContent(path) if (path := self._path(row)) else row for row in rows])
-
-    def _path(self, row: Any) -> Any:
-        """Return the path of the file that a row stands for, if any."""
-        if isinstance(row, Mapping) and not row.get("bytes"):
-            return row.get("path")
-        return row if isinstance(row, str | os.PathLike) else None
 
     def prepare(self, batch: Any) -> Any:
         if type(rows := super().prepare(batch)) is not Marked:
@@ -88,7 +74,6 @@ class PipelineTask(PretrainedTask, Pipeline):
     def __init__(self, pipeline: Any, arguments: dict[str, Any], options: dict[str, Any]) -> None:
         super().__init__(copy.copy(pipeline), arguments | options)  # It may be the caller's.
         self._options = dict(options)
-        self._takes_files = (pipeline.image_processor or pipeline.feature_extractor) is not None
         if not self._takes_files:
             size = window_size(self.module, self.tokenizer, self._options.pop("max_length", None))
             self.tokenizer = self.owner.tokenizer = copy.copy(self.tokenizer)
