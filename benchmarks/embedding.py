@@ -51,7 +51,7 @@ def main():
         "SentenceTransformer.encode, batches of 8": lambda: theirs.encode(texts, batch_size=8),
         "hand loop, sorted, 1,024 tokens": by_budget,
     }
-    report("Embedding 400 paragraphs", race(rivals, rounds=5), {"SentenceTransformer.encode": 0.67})
+    report("Embedding 400 paragraphs", race(rivals, rounds=3), {"SentenceTransformer.encode": 0.67})
 
 
 if __name__ == "__main__":

@@ -25,9 +25,9 @@ import torchferry as ferry
 from torchferry import tasks
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SLOTS, NEW_TOKENS = 16, 32
+SLOTS, NEW_TOKENS = 8, 32
 # On a CPU, small batches read prompts best, and large ones write long answers best.
-CHOOSE_SIZES, GENERATE_SIZES = (4, 16), (16, 32)
+CHOOSE_SIZES, GENERATE_SIZES = (4, 16), (12, 24)
 TO_ANSWER = {"add_generation_prompt": True, "return_dict": False}
 TEAMS = ["cards", "transfers", "cash", "account"]
 EXAMPLES = [
@@ -91,10 +91,11 @@ def llama_server(pipe):
         return
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def complete(tokens, **options):
         body = json.dumps({"prompt": tokens, "temperature": 0, "cache_prompt": True} | options)
-        with urllib.request.urlopen(f"http://127.0.0.1:{port}/completion", body.encode()) as reply:
+        with direct.open(f"http://127.0.0.1:{port}/completion", body.encode()) as reply:
             return json.load(reply)["content"]
 
     with tempfile.TemporaryDirectory() as folder:
@@ -185,7 +186,7 @@ def time_generate(pipe, complete, texts, rounds, prompt, system, target):
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=48, help="Generate takes two thirds of them")
+    parser.add_argument("--rows", type=int, default=48, help="Generate takes half of them")
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
@@ -193,7 +194,7 @@ def main():
     pipe = transformers.pipeline("text-generation", NAME, dtype="float32", device="cpu")
     pipe.tokenizer.padding_side = "left"
     texts = [" ".join(text.split()[: 10 + n % 22]) for n, text in enumerate(paragraphs(args.rows))]
-    fewer = texts[: 2 * len(texts) // 3]
+    fewer = texts[: len(texts) // 2]
     with llama_server(pipe) as complete:
         time_choose(pipe, complete, texts, args.rounds)
         time_generate(pipe, complete, fewer, args.rounds, SUM_UP, None, 0.55)
