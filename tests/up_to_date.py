@@ -180,3 +180,6 @@ if __name__ == "__main__":
         check_law(folder, name, seed=number, steps=6)
     check_equal_rows_keep_their_samples(sys.argv[1])
     check_ranks_reuse_nothing_that_one_finds_stale(sys.argv[1])
+    torch.distributed.destroy_process_group()
+    # A thread that is left may abort the process while Python exits.
+    assert not any("gloo" in path.read_text() for path in Path("/proc/self/task").glob("*/comm"))

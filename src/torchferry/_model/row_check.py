@@ -99,8 +99,7 @@ class RowCheck:
 
     def _look_for_a_leak(self, batch: BatchRef, read: Any) -> None:
         """Try the smallest row beside a larger one, whenever a batch has new extremes."""
-        source = batch.source
-        findings = self.findings
+        source, findings = batch.source, self.findings
         sizes = source.lengths(batch.rows) if source.varies else _sizes(read, count(batch.rows))
         least, most = sizes.min(), sizes.max()
         if least == most or (findings.least <= least and most <= findings.most):

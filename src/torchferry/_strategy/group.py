@@ -4,6 +4,7 @@ import atexit
 import os
 from datetime import timedelta
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -12,7 +13,8 @@ from torchferry._convert.devices import default_device, is_accelerator, ranks_sh
 
 RENDEZVOUS = "TORCHFERRY_RENDEZVOUS"  # The command sets it for the ranks that it starts.
 _PATIENCE = timedelta(days=365)
-_host_groups: dict[Any, Any] = {}
+# A group that outlived `destroy_process_group` would keep threads, which may abort Python's exit.
+_host_groups: WeakValueDictionary[Any, Any] = WeakValueDictionary()
 
 
 def _is_running() -> bool:
