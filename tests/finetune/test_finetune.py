@@ -162,6 +162,13 @@ def test_photos_in_subfolders(make):
     assert found == [row[0]["label"] for row in plain]
 
 
+def test_a_damaged_photo_is_named(capsys):
+    Path(colours("photos")[3]).write_bytes(b"No image.")
+    assert main(["train", tiny_models.vit("vision"), "photos", "sorter"]) == 1
+    error = capsys.readouterr().err
+    assert "photos/blue/3.png" in error and "--max-errors" not in error
+
+
 def test_photos_and_class_numbers_in_a_hugging_face_dataset():
     paths = colours("photos")
     names = datasets.ClassLabel(names=["blue", "green", "red"])
@@ -275,6 +282,21 @@ def test_what_training_did_not_write_is_never_replaced(out, overwrite):
     with pytest.raises(FileExistsError, match=r"Training (did not write|cannot replace)"):
         train(out=out, overwrite=overwrite)
     assert contents(".") == before
+
+
+def test_a_replacement_that_fails_at_the_end_leaves_the_old_model_and_goes_on(monkeypatch, capsys):
+    train()
+    before = contents("router")
+    wrong = tickets(12, seed=1).assign(team=lambda rows: np.roll(rows["team"], 1))
+    options = {"valid": wrong, "epochs": 3, "lr": 3e-3}  # The last epoch is not the best.
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(api, "Report", lambda *_: 1 / 0)
+        train(overwrite=True, **options)
+    assert contents("router") == before
+    train(**options)
+    assert "Resuming from" in capsys.readouterr().err
+    train(out="whole", **options)
+    torch.testing.assert_close(weights("router"), weights("whole"), rtol=0, atol=0)
 
 
 @pytest.mark.slow

@@ -18,7 +18,11 @@ def train(args: Namespace) -> None:
     options = {name: getattr(args, name) for name in names}
     data = _opened(args, args.input)
     valid = args.valid if isinstance(args.valid, float) else _opened(args, args.valid)
-    finetune(args.model, data, out=args.output, valid=valid, **options)
+    try:
+        finetune(args.model, data, out=args.output, valid=valid, **options)
+    except OSError as error:  # It names its file. The advice for a row of `predict` does not apply.
+        vars(error).pop("__notes__", None)
+        raise
     page = os.path.join(args.output, "report.html")
     say(f"Done in {time.monotonic() - start:.1f} s. See {page}.")
 
