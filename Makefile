@@ -36,8 +36,9 @@ bench-gpu: .venv/dev.stamp
 	$(BIN)/python benchmarks/gpu.py
 
 # What .ci/gpu needs on a machine with no network, besides torch, NumPy and pytest.
+# For another Python there: ARGS="--python-version 3.12".
 wheels: .venv/dev.stamp
-	$(BIN)/python -m pip download --quiet --no-deps -c requirements/dev.txt -d wheels tqdm narwhals pytest-timeout
+	$(BIN)/python -m pip download --quiet --no-deps -c requirements/dev.txt $(ARGS) -d wheels tqdm narwhals xxhash pytest-timeout
 
 # Only what the demo imports, at the locked versions. Python compiles the few files that it loads.
 .venv/demo.stamp: requirements/dev.txt pyproject.toml
