@@ -137,7 +137,7 @@ def test_fit_works_on_the_callers_stream(device, work):
         work()
         rows = torch.arange(12, device=device).half()[:, None]  # Cast by the upload thread.
         loader = DataLoader([*zip(rows, rows, strict=True)], 2)
-        ferry.evaluate(model, loader, loss=loss)
+        ferry.evaluate(model, loader, loss=loss, loss_weight=len)  # So the loss is not tried out.
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         options = {"batch_size": 2, "shuffle": False, "epochs": 1}
         ferry.fit(model, (rows, rows), loss=loss, optimizer=optimizer, **options)
