@@ -97,23 +97,24 @@ def check_law(folder, name, seed, steps=10):
     source = Path(folder, "in.parquet") if seed % 2 else None
     rows = [(f"id{n}", f"t{draw.randrange(10**4)}") for n in range(60)]
     options = {"inputs": "text", "max_errors": 1000, "distributed": True, "progress": False}
-    stored, is_alone = Counter(), ferry.dist.world_size() == 1
+    stored = Counter()
 
     def run(data, out, **more):
         return ferry.predict_table(
-            model, data, out=out, batch_size=draw.randint(1, 9), **options, **more
+            model, data, out=out, batch_size=sizes.randint(1, 9), **options | more
         )
 
     for step in range(steps):
         edit(rows, draw)
+        sizes = random.Random(draw.random())
         data, before_kill = as_data(rows, source), set()
         wanted = Counter(text for _, text in rows if text and int(text[1:]) % 17)
         needed = set(wanted - stored)
-        # On several ranks, the others would wait for one that is interrupted.
-        if is_alone and draw.random() < 0.5:
+        if draw.random() < 0.5:
             with Diary(draw.randint(3, 30)) as diary, contextlib.suppress(KeyboardInterrupt):
-                run(data, out, resume=True)
-            before_kill = diary.seen
+                if ferry.dist.is_main():  # Alone, as others would wait for one that is interrupted.
+                    run(data, out, resume=True, distributed=False)
+            before_kill, sizes = everyones(diary.seen), random.Random(draw.random())
         if is_damaged := draw.random() < 0.25:
             damage([*Path(folder).glob("*.partial/parts/*"), *Path(folder).glob(".*")], draw)
         with Diary() as diary:

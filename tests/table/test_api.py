@@ -286,3 +286,11 @@ def test_views_are_kept_beside_sorted_text():
     keep = pa.table({"id": pa.array(list("abcd"), pa.string_view())})
     result = ferry.predict_table(lengths, ["x", "xxxx", "xx", "xxx"], keep=keep)
     assert result.to_pydict() == {"id": list("abcd"), "output": [1, 4, 2, 3]}
+
+
+def test_an_integer_is_not_rounded_to_join_a_column_of_floats():
+    def model(x):
+        return ferry.Rows([{"n": 2**60 + 1 if row else 0.5} for row in x.tolist()])
+
+    with pytest.raises(ValueError, match="'n' has floats, and an integer that they would round"):
+        ferry.predict_table(model, [0, 1])

@@ -128,7 +128,13 @@ def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
         if column is None or column.null_count == len(column):
             column = pa.nulls(len(table), field.type)
         elif column.type != field.type:  # Arrow's own cast neither adds nor drops nested fields.
-            column = pa.array(column.to_pylist(), field.type)
+            try:
+                column = pa.array(column.to_pylist(), field.type)
+            except pa.ArrowInvalid as error:
+                raise ValueError(
+                    f"The output's column {field.name!r} has floats, and an integer that they "
+                    f"would round: {error}. Return one type in every row, such as text."
+                ) from None
         columns.append(column)
     return pa.table(columns, schema=schema)
 
