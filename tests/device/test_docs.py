@@ -17,6 +17,7 @@ SMALL = {
     "gan.py": ["--steps=3"],
     "ner.py": ["We sail to Oslo."],
     "score_frame.py": ["--epochs=1"],
+    "search_documents.py": [str(ROOT / "examples/data/handbook"), "When does my parcel come?"],
     "semi_supervised.py": ["--epochs=2"],
     "train_folder.py": ["--epochs=1", "--digits=50"],
     "transfer.py": ["--epochs=1", "--digits=50", "--size=14"],
