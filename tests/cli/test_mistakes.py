@@ -90,7 +90,7 @@ def test_an_error_in_the_model_offers_its_traceback(predict):
 def test_too_many_errors_name_the_flag(predict):
     Path("in.csv").write_text("id,text\n1,\n2,\n3,a\n")
     said = predict("models.py:slow_length in.csv out.csv --inputs text --max-errors 1", 1)
-    assert "the limit is --max-errors 1" in said
+    assert "the limit is --max-errors 1. This is the error of row 0, counting from 0." in said
 
 
 def test_a_missing_library_is_named(python):

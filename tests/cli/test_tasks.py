@@ -103,6 +103,21 @@ def test_a_trial_is_printed_and_gone_on_from(predict, capsys):
     assert out == printed and "Left out.parquet as it is" in err and len(result()["label"]) == 3
 
 
+def test_a_trial_shortens_a_vector(predict, capsys):
+    tiny.bert(MODEL, hf.BertModel)
+    assert main(["predict", *shlex.split(f"{EMBED} --limit 1")]) == 0
+    vector = result()["output"][0]
+    shown = f"[{vector[0]:.6g}, {vector[1]:.6g}, {vector[2]:.6g}, ... {len(vector)} values]"
+    assert shown in capsys.readouterr().out
+
+
+def test_another_model_is_refused_by_its_weights(predict):
+    tiny.bert(MODEL)
+    predict(CLASSIFY)
+    tiny.bert(MODEL, hf.BertModel)
+    assert "the weights of model" in predict(EMBED, 1)
+
+
 def test_embed_and_rerank(predict):
     tiny.bert(MODEL, hf.BertModel)
     assert "Pass --task" in predict(ON_TEXT, 1)

@@ -53,17 +53,20 @@ def test_entities():
 
 
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
-def test_transcribe(tmp_path):
+def test_transcribe(tmp_path, caplog, monkeypatch):
     paths = [tmp_path / "0.wav", tmp_path / "1.wav"]
     for path, words in zip(paths, ["Good morning to you.", "Thank you very much."], strict=True):
         subprocess.run(["espeak-ng", "-v", "en-us", "-w", path, words], check=True)
     first, last = ferry.read.audio(paths)
     long = np.r_[first, np.zeros(30 * 16000, np.float32), last]
     transcribe = tasks.Transcribe("openai/whisper-tiny", language="en", num_beams=1)
+    monkeypatch.setattr(hf.logging.get_logger(), "propagate", True)
+    found = transcribe([*paths, long])
+    assert not caplog.messages
     options = {"language": "en", "num_beams": 1}
     wanted = [transcribe.owner(sound, **options)["text"] for sound in (first, last)]
     wanted.append(transcribe.owner(long, return_timestamps=True, **options)["text"])
-    assert transcribe([*paths, long]) == {"text": wanted}
+    assert found == {"text": wanted}
     assert "morning" in wanted[2] and "very much" in wanted[2]
 
 

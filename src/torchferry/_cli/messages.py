@@ -19,7 +19,7 @@ _SPELLINGS = {
     "labels": "--choices",
     "max_new_tokens": "--option max_new_tokens=N",
 }
-_LONGEST_CELL, _WIDEST_COLUMN = 400, 60
+_LONGEST_CELL, _LONGEST_VECTOR, _WIDEST_COLUMN = 400, 5, 60
 
 
 def as_flag(name: str, value: object) -> str:
@@ -54,10 +54,24 @@ def show_rows(table: Any) -> None:
     """Print an Arrow table on standard output, a row a line."""
     columns = []
     for name, values in table.to_pydict().items():
-        texts = (f"{value:.6g}" if type(value) is float else str(value) for value in values)
-        cells = [printable(text)[:_LONGEST_CELL] for text in (name, *texts)]
+        cells = [printable(text)[:_LONGEST_CELL] for text in (name, *map(_cell, values))]
         columns.append([cell.ljust(min(max(map(len, cells)), _WIDEST_COLUMN)) for cell in cells])
     print(*("  ".join(row).rstrip() for row in zip(*columns, strict=True)), sep="\n")
+
+
+def _cell(value: object) -> str:
+    """Shorten numbers and vectors, and leave a null empty.
+
+    >>> _cell([1 / 3] * 384), _cell([0.5, 0.25]), _cell(["a", "b"]), _cell(None)
+    ('[0.333333, 0.333333, 0.333333, ... 384 values]', '[0.5, 0.25]', "['a', 'b']", '')
+    """
+    if isinstance(value, list) and all(type(item) is float for item in value):
+        if len(value) > _LONGEST_VECTOR:
+            value = [*value[:3], f"... {len(value):,} values"]
+        return f"[{', '.join(map(_cell, value))}]"
+    if value is None:
+        return ""
+    return f"{value:.6g}" if type(value) is float else str(value)
 
 
 def show_warning(message: Warning | str, *_: object, **__: object) -> None:

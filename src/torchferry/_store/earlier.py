@@ -45,7 +45,7 @@ class Saving(NamedTuple):
             work = f"{self.space.out} is the result of another job"
         advice = f"Pass {option('resume', False)} to start afresh"
         if may_force:
-            advice += f", or {option('resume', 'force')} to keep the rows that are stored"
+            advice += f", or {option('resume', 'force')} if the stored rows are still right"
         return ValueError(f"{work}: {reason}. {advice}.")
 
     def give_up(self, reason: str, *, is_finished: bool) -> None:
@@ -138,6 +138,8 @@ def _if_same_job(
     if saving.resume == "force" or not (changed := changes(identity, *stored.record["identities"])):
         return stored
     if len(changed) > _CHANGES_NAMED:
+        # "the weights of model" tells more than any of the attributes that changed with them.
+        changed.sort(key=lambda name: not name.startswith("the "))
         changed[_CHANGES_NAMED:] = [f"{len(changed) - _CHANGES_NAMED} more"]
     if not stored.record["is_trial"]:
         saving.give_up(f"there is a change in {', '.join(changed)}", is_finished=is_finished)

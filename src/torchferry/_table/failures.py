@@ -68,7 +68,7 @@ class Failures:
     def _first_error(self, reason: str) -> Exception:
         assert self._first is not None
         row, error = self._first
-        add_note(error, f"{reason}. This is the error of row {row}.")
+        add_note(error, f"{reason}. This is the error of row {row}, counting from 0.")
         error.__suppress_context__ = True
         return error
 

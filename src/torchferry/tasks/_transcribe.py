@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from torchferry.tasks._loading import load
+from torchferry.tasks._loading import load, quietly
 from torchferry.tasks._pretrained import Call, PipelineTask, check_pipeline_options
 from torchferry.tasks._rows import sound_of
 from torchferry.tasks._windows import WINDOWED
@@ -53,7 +53,8 @@ class Transcribe(PipelineTask):
         return calls
 
     def _run(self, calls: list[tuple[Call, bool]]) -> dict[str, Any]:
-        results = [result for (finish, _), _ in calls for result in finish()]
+        with quietly():  # Whisper's pipeline warns of its own arguments, which no user can change.
+            results = [result for (finish, _), _ in calls for result in finish()]
         self.counts[WINDOWED] += sum(len(counts) for (_, counts), is_long in calls if is_long)
         names = ("text", "chunks") if self._has_chunks else ("text",)
         return {name: [result[name] for result in results] for name in names}
