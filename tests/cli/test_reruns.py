@@ -56,7 +56,7 @@ def test_another_model_is_refused_unless_forced(predict, is_finished):
     )
     said = predict(FRAGILE, 1)
     assert "the code of fragile" in said.replace("models.", "")
-    assert "Pass --overwrite to start afresh, or --force-resume to keep" in said
+    assert "Pass --overwrite to start afresh, or --force-resume if the stored rows" in said
     predict(f"{FRAGILE} --force-resume")
     assert written()[30:32] == ["58", "60" if is_finished else "900"]
     assert "up to date" in predict(FRAGILE)
