@@ -13,10 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from embedding import NAME, paragraphs
 from harness import OURS, duration, race, report, same_arrays, verdict
-from networks import resnet
 from photos import crop_and_normalize, write_photos
 from PIL import Image
 from sentence_transformers import SentenceTransformer
+from torch import nn
 
 import torchferry as ferry
 
@@ -88,7 +88,7 @@ def cost_of_keys(model, folder, count=2000):
 
 def unchanged_photos(folder, count=10_000):
     """Decoding is counted in Pillow, since a counter in `transform` would be part of the job."""
-    photos, model = folder / "photos", resnet(18)
+    photos, model = folder / "photos", nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
     photos.mkdir()
     write_photos(photos, (500, 375), 2)
     for number in range(2, count):  # Bytes after its end make each file differ.
@@ -106,7 +106,7 @@ def unchanged_photos(folder, count=10_000):
             model, files, out=folder / "labels.parquet", resume=True, progress=False
         )
 
-    print(f"\n### ResNet-18 over {count:,} photos, twice\n\n| | time | decoded |\n|---|---|---|")
+    print(f"\n### The mean colour of {count:,} photos, twice\n\n| | time | decoded |\n|---|---|---|")
     for name in ("first run", "rerun"):
         print(f"| {name} | {duration(seconds_of(label))} | {len(decoded):,} |", flush=True)
     print(f"\nA rerun checks 2 rows. Decoded {verdict(len(decoded), 2)}.")

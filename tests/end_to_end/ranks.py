@@ -196,7 +196,8 @@ def check_prediction(folder):
             model, (rows, rows.mask()), batch_size=3, distributed=True, out=out
         )
         assert (same.tolist(), text) == (rows.tolist(), ["60"] * 6 + ["3"] * 120)
-        assert 0 <= sum(elements) - 720 / dist.world_size() <= 240  # For the probes.
+        # Probes run two long rows and one alone, then a long one with a short one, and that alone.
+        assert 0 <= sum(elements) - 720 / dist.world_size() <= 180 + 66, elements
 
     def stops(rows):
         if "STOP" in os.environ and len(rows) == 3 and rows[0] >= 3 * dist.world_size():

@@ -304,7 +304,8 @@ def test_a_killed_run_resumes_to_the_same_weights(capsys):
     tickets(300).to_csv("tickets.csv", index=False)
     line = "train base tickets.csv router --inputs text --label team --batch-size 2 --epochs 3"
     command = [sys.executable, "-m", "torchferry", *line.split()]
-    with subprocess.Popen(command, env=ENVIRONMENT, stderr=subprocess.DEVNULL) as process:
+    # It has as many threads as this process, since their number changes the rounding.
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         while not list(Path().glob("router.partial/checkpoints/step-*.pt")):
             assert process.poll() is None
             time.sleep(0.01)
