@@ -20,7 +20,9 @@ args = parser.parse_args()
 
 embed = ferry.tasks.Embed(args.model)
 passages = ferry.read.documents(args.folder, chunk=1000)
-index = ferry.predict_table(embed, passages, out=args.index, resume=True, max_errors=0.1).to_arrow()
+index = ferry.predict_table(
+    embed, passages, out=args.index, resume=True, max_errors=0.1, device="auto"
+).to_arrow()
 index = index.filter(index["error"].is_null())
 
 vectors = np.stack(index["output"].to_numpy())

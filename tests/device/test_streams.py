@@ -74,7 +74,7 @@ def test_predict_with_a_prepare_that_reuses_a_buffer(device, work, buffer):
         work()
         return extremes(rows)
 
-    options = {"batch_size": 4, "prepare": lambda rows: buffer[: len(rows)].fill_(rows[0])}
+    options = {"batch_size": 4, "prepare": lambda rows: buffer[: len(rows)].copy_(rows[:, None])}
     found = ferry.predict(model, np.arange(12).repeat(4), device=device, **options)
     assert found.tolist() == numbered(12)
 
@@ -107,7 +107,7 @@ def test_a_model_that_reuses_an_array(device):
     array = np.empty(2)
 
     def model(rows):
-        array[:] = rows[0].item()
+        array[: len(rows)] = rows.tolist()
         return array[: len(rows)]
 
     data = np.arange(6.0).repeat(2)

@@ -70,16 +70,17 @@ def publish(job: Job, export: Export, suffix: str, starts: list[int]) -> bool:
         _write(export, span, space.draft, name, ".parquet" if name else suffix, sidecar, twin)
         sync(space.draft / name)
         digests[name] = file_digest(space.draft / name) if sidecar else ""
+    for turn in range(strategy.world_size if sidecar else 0):
+        if turn == strategy.rank and sidecar and sidecar.exists():
+            with sidecar.open("rb") as file, space.draft_sidecar.open("ab") as whole:
+                shutil.copyfileobj(file, whole)
+        strategy.barrier()
     everyone = strategy.all_gather_object((contents, digests))
 
     def replace_out() -> None:
         if suffix == FOLDER:
             check_folder(space.out)
         if sidecar is not None:
-            with space.draft_sidecar.open("wb") as whole:
-                for path in sorted(space.scratch.glob("sidecar-*")):
-                    with path.open("rb") as file:
-                        shutil.copyfileobj(file, whole)
             found = {
                 key: {name: value for rank in everyone for name, value in rank[number].items()}
                 for number, key in enumerate(("contents", "files"))
