@@ -75,7 +75,7 @@ def compare(model, folder):
 
 def main():
     model = resnet(18)
-    for size, count, target in [((4000, 3000), 32, 0.5), ((500, 375), 192, 1.0)]:
+    for size, count, target in [((4000, 3000), 32, 0.5), ((500, 375), 96, 1.0)]:
         with tempfile.TemporaryDirectory() as folder:
             write_photos(Path(folder), size, count)
             times = compare(model, Path(folder))
