@@ -112,6 +112,9 @@ class ArrayResult:
 
         return [part for part in parts if part.about["checksum"] is None or is_intact(part)]
 
+    def held(self, values: Any) -> Any:
+        return values
+
     def encode(self, batches: list[Outputs]) -> tuple[dict[str, Any], list[Any]]:
         places = np.concatenate([positions(batch.places) for batch in batches])
         is_in_place = not self._occupied[places[places < len(self._occupied)]].any()

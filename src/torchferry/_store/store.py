@@ -36,8 +36,11 @@ class Outputs(NamedTuple):
 class Codec(Protocol):
     """How the outputs of one kind of result become bytes."""
 
+    def held(self, values: Any) -> Any:
+        """The values of a batch as they wait for `encode`."""
+
     def encode(self, batches: list[Outputs]) -> tuple[dict[str, Any], list[Any]]:
-        """A description and buffers for these outputs, which have one form."""
+        """A description and buffers for these held outputs, which have one form."""
 
     def decode(self, part: Part, rows: Array) -> Any:
         """The outputs of these rows of a part, in memory that nothing will write to."""
@@ -113,7 +116,8 @@ class Store:
         return list(itertools.starmap(range, itertools.pairwise([0, *ends.values()])))
 
     def put(self, outputs: Outputs) -> None:
-        self._waiting.setdefault(outputs.form, []).append(outputs)
+        held = outputs._replace(values=self.codec.held(outputs.values))
+        self._waiting.setdefault(outputs.form, []).append(held)
         self._waiting_bytes += outputs.nbytes
 
     def flush_if_due(self) -> None:

@@ -61,8 +61,13 @@ class TableResult:
     def usable(self, parts: list[Part]) -> list[Part]:
         return [part for part in parts if part.about["forms"] != [FAILED]]
 
+    def held(self, table: pa.Table) -> bytes:
+        # Arrow's small objects would lie between the model's freed tensors, and keep glibc from
+        # using that memory again. Each batch would then get fresh pages, which is slow.
+        return bytes(serialized(table))
+
     def encode(self, batches: list[Outputs]) -> tuple[dict[str, Any], list[Any]]:
-        return {}, [serialized(pa.concat_tables(batch.values for batch in batches))]
+        return {}, [serialized(pa.concat_tables(deserialized(batch.values) for batch in batches))]
 
     def decode(self, part: Part, rows: Array) -> pa.Table:
         if "row_group" in part.about:
