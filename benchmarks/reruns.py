@@ -106,7 +106,9 @@ def unchanged_photos(folder, count=10_000):
             model, files, out=folder / "labels.parquet", resume=True, progress=False
         )
 
-    print(f"\n### The mean colour of {count:,} photos, twice\n\n| | time | decoded |\n|---|---|---|")
+    print(
+        f"\n### The mean colour of {count:,} photos, twice\n\n| | time | decoded |\n|---|---|---|"
+    )
     for name in ("first run", "rerun"):
         print(f"| {name} | {duration(seconds_of(label))} | {len(decoded):,} |", flush=True)
     print(f"\nA rerun checks 2 rows. Decoded {verdict(len(decoded), 2)}.")
