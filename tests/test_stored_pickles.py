@@ -89,3 +89,11 @@ def test_an_optimized_model_of_another_library():
     fast = loaded(SAMPLES / "second-release/pickles/optimized-library.pkl")
     wanted = CrossEncoder(str(SAMPLES / "second-release/classifier")).predict(pairs)
     np.testing.assert_allclose(ferry.predict(fast, pairs), wanted, atol=1e-5)
+
+
+def test_a_log_and_the_function_of_a_schedule(capsys):
+    """`Log(print)` and `Schedule(partial(StepLR, sgd, gamma=0.5))`, after an epoch at lr=0.25."""
+    model, optimizer, callbacks = loaded(SAMPLES / "second-release/pickles/log-and-schedule.pkl")
+    options = {"loss": nn.MSELoss(), "optimizer": optimizer, "callbacks": callbacks}
+    ferry.fit(model, (0 * X, X), epochs=1, **options)
+    assert "'lr': 0.125" in capsys.readouterr().out and optimizer.param_groups[0]["lr"] == 0.0625

@@ -135,3 +135,19 @@ def test_tensorboard_shows_each_image_of_a_call_once(tmp_path):
         "pil": ((6, 5), (0, 0, 255)),
         "figure": ((8, 8), (255, 0, 0)),
     }
+
+
+def test_a_number_that_only_some_steps_return_is_never_logged_as_its_mean(tmp_path):
+    def step(number):
+        return {"often": number, "rare": number} if number in (2, 4) else {"often": number}
+
+    given = []
+    log = Log(lambda values, step: given.append(values.get("rare")), every_steps=1)
+    for epochs in (1, 2):
+        callbacks = [CSVLogger(tmp_path / "log.csv", every_steps=1), log, Checkpoint(tmp_path)]
+        Recipe(step, [1, 2, 3, 4, 5], callbacks=callbacks).run(epochs)
+    with (tmp_path / "log.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert [row["rare"] for row in rows] == ["", "2.0", "", "4.0", ""] * 2
+    assert [row["epoch_rare"] for row in rows] == ["", "", "", "", "3.0"] * 2
+    assert [value for value in given if value] == [2, 4] * 2

@@ -219,3 +219,18 @@ def test_a_plateau_like_timms_that_waits_for_a_loss_to_rise_is_refused():
     scheduler.lr_scheduler = lr_scheduler.ReduceLROnPlateau(scheduler.optimizer, mode="max")
     with pytest.raises(ValueError, match='mode="min"'):
         Schedule(scheduler, every="epoch", monitor="valid_loss")
+
+
+def test_a_second_run_starts_from_the_first_rate_although_a_callback_changed_the_last():
+    model, seen = nn.Linear(4, 3), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    optimizer.register_step_pre_hook(lambda *_: seen.append(optimizer.param_groups[0]["lr"]))
+
+    class Halving:
+        def on_epoch_end(self, state):
+            optimizer.param_groups[0]["lr"] /= 2
+
+    for _ in range(2):
+        callbacks = [*sized(lr_scheduler.StepLR)(optimizer), Halving()]
+        fit(model, optimizer=optimizer, batch_size=5, callbacks=callbacks)
+    assert seen[4:] == seen[:4]

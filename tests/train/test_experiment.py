@@ -137,6 +137,21 @@ def test_a_longer_or_forced_run_has_the_rates_of_a_fresh_one(tmp_path, make, ste
         rates("run", 7)
 
 
+def test_a_longer_run_keeps_the_effect_of_each_scheduler_on_one_optimizer(tmp_path):
+    def last_rate(folder, epochs):
+        model = nn.Linear(4, 3)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        halving = lr_scheduler.ExponentialLR(optimizer, 0.5)
+        cosine = lr_scheduler.CosineAnnealingLR(optimizer, epochs + 1)
+        callbacks = [Schedule(each, every="epoch") for each in (halving, cosine)]
+        callbacks.append(Checkpoint(tmp_path / folder))
+        fit(model, optimizer=optimizer, epochs=epochs, callbacks=callbacks)
+        return optimizer.param_groups[0]["lr"]
+
+    last_rate("parts", 2)
+    assert last_rate("parts", 5) == pytest.approx(last_rate("whole", 5))
+
+
 def test_a_scheduler_that_is_made_during_the_run_is_refused(tmp_path):
     class Late:
         def on_run_start(self, state):

@@ -21,7 +21,8 @@ _OLD_MODULES = """
     _batch.find _batch.samples _data.cycle _data.hugging_face _data.prefetch _optimize.api
     _optimize.module
     _predict.stored _predict.stored.reading _strategy.strategy _train.kept_rows _train.range_test
-    callbacks._best_weights callbacks._schedule_builder dist._gather dist._shard dist._wrap
+    callbacks._averages callbacks._best_weights callbacks._log callbacks._schedule_builder
+    dist._gather dist._shard dist._wrap
     parallel._api tree._mappings
 """
 _PUBLIC_MODULES = ("", ".callbacks", ".dist", ".parallel")
@@ -29,7 +30,6 @@ _PUBLIC_MODULES = ("", ".callbacks", ".dist", ".parallel")
 _PRIVATE_NAMES = {
     "ArrowDatasetSource": "_data.dataset.ArrowDatasetSource",
     "BestWeights": "callbacks._stopping.BestWeights",
-    "Builder": "callbacks._schedule.Builder",
     "Cycle": "_data.loaders.Cycle",
     "DatasetRows": "_data.dataset.DatasetSource",
     "Kept": "_train.metrics.Kept",
@@ -45,7 +45,7 @@ _PRIVATE_NAMES = {
     "_Required": "_batch.fields._Required",
     "_Shell": "tree._nodes._MappingState",
 }
-_GONE = ("Cost", "Cursor", "Knowledge", "Sizer", "_Shelf")
+_GONE = ("Builder", "Cost", "Cursor", "Knowledge", "Sizer", "_Shelf")
 
 
 class Public:

@@ -1,19 +1,30 @@
 """`Experiment`: what a run is asked to do, which must be what its checkpoint was asked."""
 
-from collections.abc import Mapping
-from pathlib import Path
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path, PurePath
 from typing import Any
 
+import numpy as np
+import xxhash
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
 
-from torchferry._data.batches import BatchesSource
+from torchferry._batch.rows import Rows
+from torchferry._convert import frames
+from torchferry._data.batches import Batches, BatchesSource
+from torchferry._data.cache import CachedDataset
+from torchferry._data.iterable import Windows
+from torchferry._data.loaders import Cycle
 from torchferry._model.discovery import find_instances
 from torchferry._model.identity import changes, identity_of
+from torchferry._store.keys import row_keys
 from torchferry._strategy import choose_strategy
-from torchferry._train.data_identity import DataStandIns, loader_parts
 from torchferry._train.hooks import EVENTS, BuiltIn, runs_user_code, stateful
+from torchferry._train.loop import Loop
 from torchferry._train.optimizer import update_group
-from torchferry._train.settings import ScriptScheduler, changed_settings, copy_group, settings_of
+from torchferry._train.settings import ScriptSchedulers, changed_settings, copy_group, settings_of
 from torchferry._train.state import State, run_of
 
 Description = dict[str, dict[str, Any]]
@@ -21,6 +32,7 @@ Description = dict[str, dict[str, Any]]
 
 _DIGESTS = ("run", "valid", "schedule")
 _OF_THE_LENGTH = ("schedule", "schedulers")  # These may change along with the limits.
+_HASHED_ROWS = 4096
 
 
 class Experiment:
@@ -30,16 +42,16 @@ class Experiment:
         self._state = state
         self._run = run = run_of(state)
         self._goes_on = state.steps_done > 0  # A recipe's later run may differ from its first.
-        self._stand_in = DataStandIns()
+        self._stand_in = _DataStandIns()
         named = stateful(run.callbacks).items()
-        self._schedules = {name: each for name, each in named if hasattr(each, "_builder")}
+        self._schedules = {name: each for name, each in named if hasattr(each, "_build_anew")}
         self._schedulers = {k: v for k, v in run.parts.bare.items() if isinstance(v, LRScheduler)}
         for name, schedule in self._schedules.items():
-            if schedule._builder is None:
+            if schedule._make is None:
                 self._schedulers[f"{name}.{type(schedule.scheduler).__name__}"] = schedule.scheduler
         self._unlisted = self._find_unlisted_schedulers()
         self._schedulers |= {f"scheduler_{n}": each for n, each in enumerate(self._unlisted)}
-        self._script_schedulers = list(map(ScriptScheduler, self._schedulers.values()))
+        self._script_schedulers = ScriptSchedulers(self._schedulers.values())
         self._script_groups = {
             name: list(map(copy_group, optimizer.param_groups))
             for name, optimizer in run.parts.named_optimizers.items()
@@ -71,12 +83,12 @@ class Experiment:
     def _digests(self) -> Description:
         """Hash the data and the user's code on rank 0, which takes as long as reading the data."""
         run = self._run
-        makers = [each._builder._make for each in self._schedules.values() if each._builder]
+        makers = [each._make for each in self._schedules.values() if each._make]
         made = [(type(s).__name__, getattr(s, "lr_lambdas", 0)) for s in self._schedulers.values()]
-        topics = {"run": run.options | loader_parts(getattr(run.epochs.source, "loader", None))}
+        topics = {"run": run.options | _loader_parts(getattr(run.epochs.source, "loader", None))}
         topics["schedule"] = {"the schedule": [*makers, *made]}
         if run.valid is not None:
-            topics["valid"] = {"valid": loader_parts(run.valid)["data"]}
+            topics["valid"] = {"valid": _loader_parts(run.valid)["data"]}
         layers = [layer for module in run.parts.modules for layer in module.modules()]
         changing = [
             *(layer for layer in layers if next(layer.parameters(), None) is not None),
@@ -162,10 +174,76 @@ class Experiment:
                     keys += script.keys() & {"lr", "initial_lr"}
                 update_group(group, {key: script[key] for key in keys})
         if has_new_rates or any(map(changed.get, _OF_THE_LENGTH)):
-            for script_scheduler in self._script_schedulers:
-                script_scheduler.catch_up()
+            self._script_schedulers.catch_up()
             for schedule in self._schedules.values():
                 schedule._build_anew(has_new_rates)
         # A rerun of the script must match, and that starts as a recipe's first run did.
         kept = [topic for topic in stored["first"] if self._goes_on or not changed.get(topic)]
         self._first = self._script | {topic: stored["first"][topic] for topic in kept}
+
+
+def _loader_parts(loader: Any) -> dict[str, object]:
+    """Return, by name, what decides the batches of a loader."""
+    if isinstance(loader, Cycle):
+        return _loader_parts(loader._loader)
+    if isinstance(loader, Batches):
+        names = ["batch_size", "shuffle", "drop_last"]
+        data = getattr(loader._rows, "data", loader._rows)
+    elif isinstance(loader, DataLoader):
+        names = ["batch_size", "drop_last", "collate_fn"]
+        names.append("sampler" if loader.batch_size else "batch_sampler")
+        data = loader.dataset
+    else:
+        return {"data": loader}
+    return {"data": data} | {name: getattr(loader, name) for name in names}
+
+
+class _DataStandIns:
+    """Gives `identity_of` what counts of data: its rows, and not where or how they are loaded.
+
+    It reads each table and each file once.
+    """
+
+    def __init__(self) -> None:
+        self._digests: dict[int, tuple[object, object]] = {}  # Holding a value reserves its id.
+
+    def __call__(self, value: Any) -> object:
+        if isinstance(value, str | PurePath):  # A folder may move.
+            return os.path.basename(value) if os.path.isabs(value) else value
+        if isinstance(value, Loop | State):  # A step may refer to its own recipe.
+            return None
+        if isinstance(value, Batches | DataLoader | Cycle):
+            return _loader_parts(value)
+        if isinstance(value, CachedDataset):
+            return value.dataset, value.transform
+        if isinstance(value, np.memmap):  # It may be far larger than a run reads.
+            return value.shape
+        if isinstance(value, Rows):
+            items = value._items if value._decode is None else self._digest(value)
+            return items, value._options()
+        if type(value) is getattr(sys.modules.get("datasets"), "Dataset", None):
+            return self._digest(value), value.format
+        if isinstance(value, Windows) or frames.is_tabular(value):
+            return self._digest(value)
+        return value
+
+    def _digest(self, data: Any) -> object:
+        if id(data) not in self._digests:
+            digest = xxhash.xxh3_128()
+            for table in _tables(data):
+                digest.update(row_keys(table, slice(0, len(table))).tobytes())
+            self._digests[id(data)] = data, digest.hexdigest()
+        return self._digests[id(data)][1]
+
+
+def _tables(data: Any) -> Iterable[Any]:
+    """Yield the rows of a frame, of files or of a Hugging Face Dataset, a few at a time."""
+    if isinstance(data, Rows):
+        return [list(map(data._content, data._items))] if len(data) else []
+    if isinstance(data, Windows):
+        windows: Iterable[Any] = data.windows(None)
+        return (window.data for window in windows)
+    starts = range(0, len(data), _HASHED_ROWS)
+    if not frames.is_tabular(data):
+        return (data.with_format("arrow")[start : start + _HASHED_ROWS] for start in starts)
+    return (frames.wrap(data)[start : start + _HASHED_ROWS].to_native() for start in starts)

@@ -2,7 +2,8 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Real
 from typing import Any
 
@@ -57,34 +58,39 @@ def copy_group(group: Mapping[str, Any]) -> Settings:
     return copy.deepcopy({key: value for key, value in group.items() if key != "params"})
 
 
-def step_again(step: Callable[[int], object], count: int) -> None:
-    """Call `step(1)` to `step(count)`, without torch's warning that the optimizer made no step."""
+@contextmanager
+def replaying() -> Iterator[None]:
+    """Let schedulers be stepped without torch's warning that the optimizer made no step."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-        for number in range(1, count + 1):
-            step(number)
+        yield
 
 
-class ScriptScheduler:
-    """A scheduler with the state and the rates that the script gave it, before a resume."""
+class ScriptSchedulers:
+    """Schedulers with the states and the rates that the script gave them, before a resume."""
 
-    def __init__(self, scheduler: Any) -> None:
-        self._scheduler = scheduler
-        self._state = copy.deepcopy(scheduler.state_dict())
-        is_torch = isinstance(scheduler, LRScheduler)
-        self._counts_steps = is_torch and not isinstance(scheduler, ReduceLROnPlateau)
-        groups = scheduler.optimizer.param_groups if self._counts_steps else ()
-        self._groups = list(map(copy_group, groups))
+    def __init__(self, schedulers: Iterable[Any]) -> None:
+        self._states = [(each, copy.deepcopy(each.state_dict())) for each in schedulers]
+        optimizers = [each.optimizer for each, _ in self._states if _counts_steps(each)]
+        self._groups = {each: list(map(copy_group, each.param_groups)) for each in optimizers}
 
     def catch_up(self) -> None:
-        """Replace the loaded state by the script's, stepped as often as the loaded one was."""
-        scheduler = self._scheduler
-        loaded = scheduler.state_dict()
-        scheduler.load_state_dict(self._state)
-        if self._counts_steps:
-            for group, script in zip(scheduler.optimizer.param_groups, self._groups, strict=False):
+        """Replace each loaded state by the script's, stepped as often as the loaded one was."""
+        # Once for each optimizer, so that the effects of several schedulers add up.
+        for optimizer, groups in self._groups.items():
+            for group, script in zip(optimizer.param_groups, groups, strict=False):
                 update_group(group, script)
-            step_again(lambda _: scheduler.step(), _steps_in(loaded) - _steps_in(self._state))
+        for scheduler, state in self._states:
+            loaded = scheduler.state_dict()
+            scheduler.load_state_dict(state)
+            if _counts_steps(scheduler):
+                with replaying():
+                    for _ in range(_steps_in(loaded) - _steps_in(state)):
+                        scheduler.step()
+
+
+def _counts_steps(scheduler: object) -> bool:
+    return isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau)
 
 
 def _steps_in(state: Mapping[str, Any]) -> int:

@@ -6,12 +6,10 @@ A callback is any object with some of `on_run_start`, `on_epoch_start`, `on_batc
 """
 
 from torchferry._train.periodic import Call, Evaluate
-from torchferry.callbacks._averages import Average, Throughput
 from torchferry.callbacks._checkpoint import Checkpoint
 from torchferry.callbacks._ema import EMA
-from torchferry.callbacks._log import Log
-from torchferry.callbacks._logs import CSVLogger, TensorBoard
-from torchferry.callbacks._metrics import Metrics
+from torchferry.callbacks._logs import CSVLogger, Log, TensorBoard
+from torchferry.callbacks._metrics import Average, Metrics, Throughput
 from torchferry.callbacks._schedule import Schedule
 from torchferry.callbacks._stopping import EarlyStopping
 from torchferry.callbacks._unfreeze import Unfreeze

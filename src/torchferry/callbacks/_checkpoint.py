@@ -1,35 +1,39 @@
-"""Save a run, and continue it."""
+"""Save a run, and continue it. docs/formats.md says what each key of a checkpoint holds."""
 
 import re
 import tempfile
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Literal
 from weakref import WeakSet
 
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from torchferry import rng
+from torchferry import rng, tree
 from torchferry._base.files import PathLike
 from torchferry._base.lock import exclusive_lock
 from torchferry._base.options import optional_integer
+from torchferry._convert.move import to_cpu
 from torchferry._data.resume import allowing_inexact
 from torchferry._progress import announce
 from torchferry._train import checkpoint
-from torchferry._train.checkpoint import BEST, STEP_FILE
+from torchferry._train.checkpoint import BEST, STEP_FILE, decode, encode
 from torchferry._train.experiment import Experiment
 from torchferry._train.frozen import left_out
-from torchferry._train.hooks import BuiltIn
-from torchferry._train.optimizer import on_this_thread
+from torchferry._train.hooks import BuiltIn, stateful
+from torchferry._train.means import Means, numbers, recordable
+from torchferry._train.optimizer import on_this_thread, weights_of
 from torchferry._train.parts import all_finite
-from torchferry._train.state import State, run_of
-from torchferry._train.storable import decode
+from torchferry._train.state import State, StepResult, run_of
 from torchferry.callbacks._monitor import Best, Monitor
 
 _DRAFT = re.compile(rf"\.({STEP_FILE.pattern}|best\.pt)\.[0-9a-f]{{8}}\.draft")
+_STATE_KEYS = ("epoch", "epoch_batch", "steps_done", "metrics", "history", "evaluations")
 
 
 class Checkpoint(BuiltIn):
@@ -129,7 +133,7 @@ class Checkpoint(BuiltIn):
         # Of two Checkpoints, the one that is further on decides.
         if found is not None and found[1]["steps_done"] >= state.steps_done:
             path, saved = found
-            checkpoint.restore(state, experiment, decode(saved), path, self._is_forced)
+            _restore(state, experiment, decode(saved), path, self._is_forced)
             self._saved_at = _moment(state)
             # A run that has reached its limit would otherwise seem to have trained in no time.
             announce(f"Resuming from {path}, with {state.epoch} epoch(s) done.", run.progress)
@@ -220,7 +224,7 @@ class Checkpoint(BuiltIn):
         token = left_out.set(frozen.fingerprints() if self._trainable_only else None)
         try:
             with rng.fork():  # Somebody's state_dict may draw random numbers.
-                return checkpoint.capture(state, self._experiment, self._stepped)
+                return _snapshot(state, self._experiment, self._stepped)
         finally:
             left_out.reset(token)
             self._stepped.clear()
@@ -242,3 +246,105 @@ def _remove(paths: list[Path]) -> None:
     for path in paths:
         with suppress(FileNotFoundError, PermissionError):  # Windows cannot remove an open file.
             path.unlink()
+
+
+def _snapshot(state: State, experiment: Experiment, stepped: Iterable[Optimizer]) -> dict[str, Any]:
+    """Return the encoded checkpoint on rank 0, and an empty dict on the others, which must call it.
+
+    `stepped` are the optimizers that the run is seen to use, which it should hold.
+    """
+    run = run_of(state)
+    named = stateful(run.callbacks)
+    own = {
+        "rng": rng.state(),
+        "loader": run.epochs.state_dict(),
+        "means": run.means.state_dict(),
+        "since_evaluation": run.evaluations.loss.state_dict(),
+        "output": numbers(state.output),
+        "rows": run.last_step.rows,
+        "weight": run.last_step.weight,
+        "optimizer_stats": (list(run.last_step.learning_rates), run.last_step.grad_norm),
+        "parts": run.parts.own_state(),
+        "callbacks": {k: v._rank_state() for k, v in named.items() if hasattr(v, "_rank_state")},
+    }
+    described = experiment.state_dict()
+    ranks = run.strategy.gather_object(to_cpu({k: encode(v, k) for k, v in own.items()}))
+    if run.strategy.rank:
+        return {}
+    common = {
+        **{key: getattr(state, key) for key in _STATE_KEYS},
+        "metrics": recordable(state.metrics),
+        "evaluations_undo": run.evaluations.undo,
+        "evaluated": run.evaluations.steps,
+        "skipped": run.last_step.is_skipped,
+        "owed": run.pending_event,
+        "experiment": described,
+        **run.parts.common_state(left_out.get()),
+        "callbacks": {name: callback.state_dict() for name, callback in named.items()},
+    }
+    _check_is_saved(stepped, run.parts.optimized(), [own["parts"], common["callbacks"]])
+    return {key: encode(value, key) for key, value in common.items()} | {"ranks": ranks}
+
+
+def _check_is_saved(stepped: Iterable[Optimizer], weights: list[Any], saved: object) -> None:
+    """Raise for an optimizer that has other weights, and state that is nowhere in `saved`."""
+
+    def tensor_ids(state: object) -> set[int]:
+        return {id(leaf) for leaf in tree.leaves(state) if isinstance(leaf, Tensor)}
+
+    for optimizer in stepped:
+        if set(map(id, weights)).issuperset(map(id, weights_of([optimizer]))):
+            continue
+        moments = tensor_ids(list(optimizer.state.values()))
+        is_scheduled = any("initial_lr" in group for group in optimizer.param_groups)
+        if moments.isdisjoint(tensor_ids(saved)) if moments else is_scheduled:
+            raise ValueError(
+                f"The run steps an optimizer, {type(optimizer).__name__}, that is not among its "
+                "parts, so a resume would start it afresh. Add it to parts=."
+            )
+
+
+def _restore(
+    state: State, experiment: Experiment, saved: Mapping[str, Any], path: Path, is_forced: bool
+) -> None:
+    """Go on from a decoded checkpoint. One of another experiment raises before any change."""
+    run = run_of(state)
+    rank = run.strategy.rank
+    ranks = saved["ranks"]
+    own = ranks[rank % len(ranks)]
+    # If the number of ranks has changed, the old ones' sums are dealt out so that each counts once.
+    inherited = ranks[rank :: run.strategy.world_size]
+
+    run.parts.check_state(saved, path)
+    changed = experiment.check(saved, path, is_forced)
+    run.parts.load_state(saved, own["parts"])
+    for name, callback in stateful(run.callbacks).items():
+        if name in saved["callbacks"]:
+            callback.load_state_dict(saved["callbacks"][name])
+        if hasattr(callback, "_rank_state"):
+            states = [old["callbacks"][name] for old in inherited if name in old["callbacks"]]
+            callback._load_rank_states(states)
+    experiment.adopt(saved, changed)
+    for key in _STATE_KEYS:
+        setattr(state, key, saved[key])
+    state.output = own["output"]
+    rates, norm = own["optimizer_stats"]
+    run.last_step = StepResult(
+        state.output, own["weight"], own["rows"], saved["skipped"], norm, rates
+    )
+    run.pending_event = saved["owed"]
+    run.means = Means(old["means"] for old in inherited)
+    run.evaluations.loss = Means(old["since_evaluation"] for old in inherited)
+    run.evaluations.steps = saved["evaluated"]
+    run.evaluations.undo = saved["evaluations_undo"]
+    run.epochs.load_state_dict(own["loader"])
+    if rank < len(ranks):
+        rng.restore(own["rng"])
+    if len(ranks) != run.strategy.world_size:
+        warnings.warn(
+            f"{path} was written by {len(ranks)} process(es) and there are now "
+            f"{run.strategy.world_size}. The run goes on from step {state.steps_done}, but not bit "
+            "for bit.",
+            RuntimeWarning,
+            stacklevel=2,
+        )

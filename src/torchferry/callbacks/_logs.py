@@ -1,10 +1,10 @@
-"""Write a run's numbers to a file, each step once, however often the run is resumed."""
+"""Logs of a run's numbers: to a function, to a CSV file, or to TensorBoard."""
 
 import csv
 import io
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchferry import rng
 from torchferry._base.extras import require
 from torchferry._base.files import PathLike, atomic_write, sync
 from torchferry._base.options import optional_integer
@@ -21,20 +22,144 @@ from torchferry._strategy.group import is_main
 from torchferry._train.hooks import BuiltIn
 from torchferry._train.means import numbers
 from torchferry._train.state import State, run_of
-from torchferry.callbacks._log import (
-    cells,
-    epoch_means,
-    evaluated_now,
-    optimizer_stats,
-    with_epoch_prefix,
-)
 from torchferry.plot import _pixels
 
 
 class _Logger(BuiltIn):
-    """Gathers one row a step. It is written once no more can be added to it."""
+    """Decides what is logged at each event, and gives that to a subclass's `_add`."""
 
     _has_stats = False
+    _averaged: Sequence[str] = ()  # The steps' numbers whose means have been in `metrics`.
+
+    def on_run_start(self, state: State) -> None:
+        run_of(state).needs_optimizer_stats |= self._has_stats
+        if not state.steps_done:  # This callback may have served before.
+            self.load_state_dict({})
+
+    def on_batch_end(self, state: State) -> None:
+        is_due = self._every_steps and state.steps_done % self._every_steps == 0
+        self._log(state, numbers(state.output) if is_due else None)
+
+    def on_epoch_end(self, state: State) -> None:
+        self._averaged = list(dict.fromkeys([*self._averaged, *run_of(state).means.sums]))
+        means = _cells(state, _epoch_means(state))
+        if self._every_steps:  # A name must never hold both means and single steps.
+            means = {f"epoch_{k}" if k in self._averaged else k: v for k, v in means.items()}
+        self._log(state, means)
+
+    def on_run_end(self, state: State) -> None:
+        has_means = run_of(state).is_mid_epoch and not self._every_steps
+        self._log(state, _cells(state, _epoch_means(state)) if has_means else None)
+
+    def _log(self, state: State, due: dict[str, float] | None) -> None:
+        """Log what is `due`, and this step's evaluations even if nothing is."""
+        values = self._evaluated(state)
+        if due is not None:
+            values = self._kept(state) | due | values
+        if values or due is not None:
+            self._add(state, values | (_optimizer_stats(state) if self._has_stats else {}))
+
+    def _evaluated(self, state: State) -> dict[str, Any]:
+        """Return what the evaluations of this step gave."""
+        return _cells(state, _evaluated_now(state))
+
+    def _kept(self, state: State) -> dict[str, float]:
+        """Return what other callbacks keep in `metrics`."""
+        timed = {*run_of(state).evaluations.steps, *_epoch_means(state), *self._averaged}
+        return _cells(state, [name for name in state.metrics if name not in timed])
+
+    def _add(self, state: State, values: dict[str, Any]) -> None:
+        """Take in values of the current step. It may be called again at that step."""
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"averaged": self._averaged}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._averaged = state.get("averaged", ())
+
+
+def _cells(state: State, names: Iterable[str]) -> dict[str, float]:
+    """Return these metrics as floats. One with a value for each class gives `name_0` and so on."""
+    metrics = {name: state.metrics.get(name) for name in names}
+    by_class = {
+        f"{name}_{index}": item
+        for name, value in metrics.items()
+        if type(value) is list
+        for index, item in enumerate(value)
+    }
+    return numbers(metrics) | {k: v for k, v in numbers(by_class).items() if k not in metrics}
+
+
+def _epoch_means(state: State) -> list[str]:
+    """Return the names of the metrics that sum up an epoch's training batches."""
+    return [*run_of(state).means.sums, *run_of(state).training_metrics]
+
+
+def _evaluated_now(state: State) -> list[str]:
+    """Return the names of the metrics that an evaluation has set at this step."""
+    return [
+        name for name, step in run_of(state).evaluations.steps.items() if step == state.steps_done
+    ]
+
+
+def _optimizer_stats(state: State) -> dict[str, float]:
+    """Return the last step's `lr`, `lr_1` and so on and `grad_norm`, where those names are free."""
+    step = run_of(state).last_step
+    rates = {f"lr_{n}" if n else "lr": rate for n, rate in enumerate(step.learning_rates)}
+    stats = numbers(rates | {"grad_norm": step.grad_norm})
+    return {k: v for k, v in stats.items() if k not in state.metrics and k not in state.output}
+
+
+class Log(_Logger):
+    """Call `fn(values, step)` on rank 0, as `mlflow.log_metrics` and `wandb.log` are called.
+
+    `values` holds floats that are new: each epoch's means and each evaluation, and with
+    `every_steps` the step's own numbers, whose means then become `epoch_<name>`. With them come
+    the last step's `lr` (and `lr_1` and so on for further groups) and, in `fit`, its `grad_norm`.
+
+    >>> from torchferry import Recipe
+    >>> _ = Recipe(lambda batch: {"n": batch}, [1, 2], callbacks=[Log(print)]).run(2)
+    {'n': 1.5} 2
+    {'n': 1.5} 4
+    """
+
+    _stage = "logs"
+    _has_stats = True
+
+    def __init__(
+        self, fn: Callable[[dict[str, float], int], object], *, every_steps: int | None = None
+    ) -> None:
+        if not callable(fn):
+            raise TypeError(f"Log takes a function of (values, step), not a {type(fn).__name__}.")
+        self._fn = fn
+        self._every_steps = optional_integer("every_steps", every_steps)
+        self._given: dict[str, tuple[int, float]] = {}  # The last step and value of each name.
+
+    def _kept(self, state: State) -> dict[str, float]:
+        """Return only those that have changed. Their `repr` is compared, so that NaN is NaN."""
+        last = {name: repr(value) for name, (_, value) in self._given.items()}
+        return {k: v for k, v in super()._kept(state).items() if last.get(str(k)) != repr(v)}
+
+    def _add(self, state: State, values: dict[str, Any]) -> None:
+        given = {name for name, (step, _) in self._given.items() if step == state.steps_done}
+        new = {str(name): value for name, value in values.items() if str(name) not in given}
+        if new and not run_of(state).strategy.rank:
+            with rng.fork():  # A tracker may draw its ids from the global generators.
+                self._fn(dict(new), state.steps_done)
+            self._given |= {name: (state.steps_done, value) for name, value in new.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"given": self._given}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._given = dict(state.get("given", {}))
+
+
+class _FileLogger(_Logger):
+    """Writes one row a step, once no more can be added to it, however often the run is resumed."""
+
     _row: dict[str, Any] | None = None
     _count = 0  # Rows written.
     _last_step = 0  # That of the last row written.
@@ -44,10 +169,8 @@ class _Logger(BuiltIn):
         self._has_stats = optimizer_stats
 
     def on_run_start(self, state: State) -> None:
+        super().on_run_start(state)
         run = run_of(state)
-        run.needs_optimizer_stats |= self._has_stats
-        if not state.steps_done:
-            self.load_state_dict({"row": None, "count": 0, "last_step": 0})
         if is_main():
             self._open(run.cleanup)
         run.cleanup.callback(self._flush)
@@ -55,37 +178,11 @@ class _Logger(BuiltIn):
     def on_batch_start(self, state: State) -> None:
         self._flush()
 
-    def on_batch_end(self, state: State) -> None:
-        values = {}
-        if self._every_steps and state.steps_done % self._every_steps == 0:
-            stale = {*run_of(state).evaluations.steps, *run_of(state).training_metrics}
-            values = cells(state, [name for name in state.metrics if name not in stale])
-            values |= numbers(state.output)
-            values |= cells(state, evaluated_now(state)) | self._stats(state)
-        self._add(state, state.epoch + 1, values)
-
-    def on_epoch_end(self, state: State) -> None:
-        evaluated = run_of(state).evaluations.steps
-        values = cells(state, [name for name in state.metrics if name not in evaluated])
-        if self._every_steps:
-            values = with_epoch_prefix(values, state)
-        values |= cells(state, evaluated_now(state)) | self._stats(state)
-        self._add(state, state.epoch, values)
-
-    def on_run_end(self, state: State) -> None:
-        is_mid_epoch = run_of(state).is_mid_epoch
-        means = epoch_means(state) if is_mid_epoch and not self._every_steps else []
-        self._add(state, state.epoch + is_mid_epoch, cells(state, means))
-
-    def _add(self, state: State, epoch: int, values: dict[str, Any]) -> None:
-        """Add these values, and any new evaluation, to the row of this step."""
-        values = values | cells(state, evaluated_now(state))
+    def _add(self, state: State, values: dict[str, Any]) -> None:
         if values and state.steps_done > self._last_step:
-            values = (self._row["values"] if self._row else {}) | values | self._stats(state)
+            epoch = state.epoch + run_of(state).is_mid_epoch
+            values = (self._row["values"] if self._row else {}) | values
             self._row = {"epoch": epoch, "step": state.steps_done, "values": values}
-
-    def _stats(self, state: State) -> dict[str, float]:
-        return optimizer_stats(state) if self._has_stats else {}
 
     def _flush(self) -> None:
         if self._row is not None:
@@ -99,12 +196,14 @@ class _Logger(BuiltIn):
     def state_dict(self) -> dict[str, Any]:
         if self._count:
             self._sync()  # A checkpoint must not count rows that a crash could still lose.
-        return {"row": self._row, "count": self._count, "last_step": self._last_step}
+        own = {"row": self._row, "count": self._count, "last_step": self._last_step}
+        return super().state_dict() | own
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._row = state["row"]
-        self._count = state["count"]
-        self._last_step = state["last_step"]
+        super().load_state_dict(state)
+        self._row = state.get("row")
+        self._count = state.get("count", 0)
+        self._last_step = state.get("last_step", 0)
 
     def _open(self, cleanup: ExitStack) -> None:
         """Start writing, and drop what was logged after the checkpoint."""
@@ -117,7 +216,7 @@ class _Logger(BuiltIn):
         raise NotImplementedError
 
 
-class CSVLogger(_Logger):
+class CSVLogger(_FileLogger):
     """Log to a CSV file, with the columns `epoch`, `step` and one for each metric.
 
     With `every_steps` it logs the step's own numbers too, and their means become `epoch_<name>`.
@@ -187,7 +286,7 @@ def _column(name: Any) -> str:
     return text if is_word else f"'{text}"
 
 
-class TensorBoard(_Logger):
+class TensorBoard(_FileLogger):
     """Log to TensorBoard event files in `folder`. Names and options are as in `CSVLogger`.
 
     It also shows the images, batches of images and figures that a `Call` returns.
@@ -208,12 +307,13 @@ class TensorBoard(_Logger):
         cleanup.callback(setattr, self, "_writer", None)
         cleanup.callback(self._writer.close)
 
-    def _add(self, state: State, epoch: int, values: dict[str, Any]) -> None:
+    def _evaluated(self, state: State) -> dict[str, Any]:
+        values = super()._evaluated(state)
         held = self._row["values"] if self._row else {}
-        for name in evaluated_now(state) if is_main() else ():
+        for name in _evaluated_now(state) if is_main() else ():
             if name not in held and (images := _images(state.metrics.get(name))):
                 values[name] = _as_bytes(images)
-        super()._add(state, epoch, values)
+        return values
 
     def _write(self, epoch: int, step: int, values: dict[str, Any]) -> None:
         for name, value in values.items():

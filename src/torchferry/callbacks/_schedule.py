@@ -2,8 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,13 +11,15 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from torchferry._train.hooks import BuiltIn
 from torchferry._train.optimizer import groups_of, initial_rates, learning_rates, update_group
-from torchferry._train.settings import changed_settings, copy_group, settings_of, step_again
+from torchferry._train.settings import changed_settings, copy_group, replaying, settings_of
 from torchferry._train.state import Run, State, run_of
 from torchferry.callbacks._monitor import Monitor
 
-# For each optimizer, the rates from which a built scheduler started, and those that it set last.
-_found: WeakKeyDictionary[Optimizer, list[dict[str, float]]] = WeakKeyDictionary()
-_left: WeakKeyDictionary[Optimizer, list[float]] = WeakKeyDictionary()
+Rates = Sequence[Mapping[str, float]]
+"""The `lr`, and any `initial_lr`, of each parameter group."""
+
+# For each optimizer, the rates that the last run's function found, and those that the run left.
+_last_run: WeakKeyDictionary[Optimizer, tuple[Rates, list[float]]] = WeakKeyDictionary()
 
 
 class Schedule(BuiltIn):
@@ -32,11 +33,13 @@ class Schedule(BuiltIn):
     stepped whenever that metric has a new value.
     """
 
-    _builder: "Builder | None" = None
     _count = 0  # How often the scheduler has been stepped.
-    _span: tuple[int, int] | None = None  # The steps or epochs between which a built one runs.
-    _loaded: Mapping[str, Any] | None = None  # A checkpoint's state, until there is a scheduler.
-    _is_changed = False  # Whether that state is of another function, or of other rates.
+    # These are for a function, which is called anew in each run.
+    _make: Callable[[int], Any] | None = None
+    _span: tuple[int, int] | None = None  # The steps or epochs between which its scheduler runs.
+    _number: int | None = None  # Of its optimizer, among the run's.
+    _rates: Rates = ()  # Those that it first saw.
+    _loaded: Mapping[str, Any] | None = None  # The state that its next scheduler goes on from.
 
     def __init__(
         self, scheduler: Any, *, every: str | None = None, monitor: str | None = None
@@ -48,7 +51,7 @@ class Schedule(BuiltIn):
                     f"Schedule takes a scheduler, not a {type(scheduler).__name__}. Or give a "
                     "function that builds one: lambda total_steps: ..."
                 )
-            self._builder = Builder(scheduler)
+            self._make = scheduler
             every = "step" if every is None else every
         if every is None:
             raise TypeError('Say when to step this scheduler: every="step" or every="epoch".')
@@ -56,48 +59,76 @@ class Schedule(BuiltIn):
             raise ValueError(f'every must be "step" or "epoch", not {every!r}.')
         self._each_step = every == "step"
         self._monitor = None if monitor is None else Monitor(monitor)
-        if self._builder is None:
-            self._adopt(scheduler)
+        if self._make is None:
+            _check_scheduler(scheduler, every, monitor)
+            self.scheduler = scheduler
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if builder := vars(self).pop("_builder", None):  # Pickled by an earlier release.
+            vars(self).update(_make=builder._make, _number=builder.number, _rates=builder._rates)
 
     @property
     def _every(self) -> str:
         return "step" if self._each_step else "epoch"
 
-    def _adopt(self, scheduler: Any) -> None:
-        monitor = None if self._monitor is None else self._monitor.name
-        _check_scheduler(scheduler, self._every, monitor)
-        self.scheduler = scheduler
-
-    def _build_anew(self, has_new_rates: bool) -> None:
-        """Have the function's scheduler stepped to where the run is, in place of the loaded one."""
-        self._is_changed = self._builder is not None
-        if self._builder is not None and has_new_rates:
-            self._builder.forget_rates()
-
     def _before_resume(self, state: State) -> None:
-        if self._builder is None:
+        if self._make is None:
             return
         if state.steps_done:  # A recipe goes on.
             self._loaded = self.state_dict() if self._span else None
             return
         self._count = 0
-        self._span = self._loaded = self._builder.number = None
+        self._span = self._loaded = self._number = None
         for optimizer in run_of(state).parts.optimizers:
             _rewind(optimizer)
         if self._monitor is not None:
             self._monitor.last_step = None
 
+    def _build_anew(self, has_new_rates: bool) -> None:
+        """Forget the loaded scheduler, which is of another function or of other rates."""
+        self._loaded = None
+        if has_new_rates:
+            self._rates = ()
+
     def on_run_start(self, state: State) -> None:
         if self._monitor is not None:
             self._monitor.check(state)
-        if self._builder is not None:
+        if self._make is not None:
             run_of(state).after_start.append(self._build)
 
     def _build(self, state: State) -> None:
-        """Call the function, and bring its scheduler to where the run is."""
-        assert self._builder is not None
+        """Build the scheduler, and bring it to where the run is: by its state, or step by step."""
         run = run_of(state)
-        optimizers = run.parts.optimizers
+        start, end = span = self._plan(state)
+        is_unchanged = self._loaded is not None and span == self._span
+        # A plateau scheduler cannot be stepped again without the values that it was given.
+        if self._span and (is_unchanged or self._monitor is not None):
+            groups = groups_of(run.parts.optimizers)
+            reached = list(map(copy_group, groups))
+            self._call_function(end - start, run)
+            for group, settings in zip(groups, reached, strict=True):
+                update_group(group, settings)
+            if self._loaded is not None:
+                self._check_earlier_settings(self._loaded.get("settings") or {})
+                self._load_scheduler(self._loaded)
+        else:
+            if self._number is not None and len(schedules_of(self._number, run)) > 1:
+                raise ValueError(
+                    "This run has another length or schedule than before, which cannot be rebuilt, "
+                    "since another Schedule changes the same optimizer. Keep them, or use one "
+                    "Schedule with a SequentialLR or ChainedScheduler."
+                )
+            self._call_function(end - start, run)
+            with replaying():
+                for count in range(1, self._count + 1):
+                    self._step_scheduler(count)
+        self._span = span
+        self._loaded = None
+
+    def _plan(self, state: State) -> tuple[int, int]:
+        """Return the steps or epochs between which the scheduler is to run."""
+        run = run_of(state)
         totals = run.epochs.totals(run.limits, state.epoch, state.steps_done)
         now = state.steps_done if self._each_step else state.epoch
         total = totals.steps if self._each_step else totals.epochs
@@ -107,22 +138,36 @@ class Schedule(BuiltIn):
                 f"number of batches in an epoch is unknown. Limit the run by {self._every}s= "
                 "alone, or pass columns or a Dataset."
             )
-        start, old_end = self._span or (now, int(total))
-        end = int(total) if total > now else old_end  # With no step to come, nothing changes.
-        if self._loaded is None:
-            self._adopt(self._builder.build(end - start, optimizers))
-        elif (end == old_end and not self._is_changed) or self._monitor is not None:
-            with _keeping_groups(optimizers):
-                self._adopt(self._builder.build(end - start, optimizers))
-            if not self._is_changed:
-                self._check_earlier_settings(self._loaded.get("settings") or {})
-                self._load_scheduler(self._loaded)
-        else:
-            self._replay(self._builder, end - start, run)
-        self._builder.note_rates()
-        self._span = start, end
-        self._loaded = None
-        self._is_changed = False
+        start, end = self._span or (now, int(total))
+        return start, int(total) if total > now else end  # With no step to come, nothing changes.
+
+    def _call_function(self, total: int, run: Run) -> None:
+        """Make a new scheduler, from the rates that the function first saw."""
+        assert self._make is not None
+        optimizers = run.parts.optimizers
+        if self._number is not None:
+            groups = optimizers[self._number].param_groups
+            for group, rates in zip(groups, self._rates, strict=False):
+                group.pop("initial_lr", None)
+                update_group(group, rates)
+        before = [list(map(_rates_of, optimizer.param_groups)) for optimizer in optimizers]
+        scheduler = self._make(max(total, 1))  # Many schedulers divide by it.
+        if not _is_scheduler(scheduler):
+            raise TypeError(
+                f"The function of Schedule returned a {type(scheduler).__name__}. It takes the "
+                "number of steps and returns a scheduler."
+            )
+        self._number = _number_of(scheduler, optimizers)
+        if self._number is None:
+            raise ValueError(
+                f"The {type(scheduler).__name__} of Schedule is not on one of this run's "
+                "optimizers. Build it on the one that trains, and in a Recipe put that in parts=."
+            )
+        self._rates = before[self._number]
+        run.cleanup.callback(_note_last_run, optimizers[self._number], self._rates)
+        _check_ratios(self._rates, optimizers[self._number], scheduler)
+        _check_scheduler(scheduler, self._every, self._monitor.name if self._monitor else None)
+        self.scheduler = scheduler
 
     def _check_earlier_settings(self, first: dict[str, Any]) -> None:
         """Checkpoints of earlier releases know a function only by its scheduler's settings."""
@@ -132,18 +177,6 @@ class Schedule(BuiltIn):
                 f"The checkpoint is from another experiment, with a change in: {', '.join(names)}. "
                 "Give Checkpoint a new folder, or build the scheduler as before."
             )
-
-    def _replay(self, builder: "Builder", total: int, run: Run) -> None:
-        """Build a scheduler of another length, and step it as often as the old one was."""
-        optimizers = run.parts.optimizers
-        if builder.number is not None and len(schedules_of(optimizers[builder.number], run)) > 1:
-            raise ValueError(
-                "This run has another length or schedule than before, which cannot be rebuilt, "
-                "since another Schedule changes the same optimizer. Keep them, or use one "
-                "Schedule with a SequentialLR or ChainedScheduler."
-            )
-        self._adopt(builder.build(total, optimizers))
-        step_again(self._step_scheduler, self._count)
 
     def on_batch_end(self, state: State) -> None:
         if not self._each_step:
@@ -173,8 +206,6 @@ class Schedule(BuiltIn):
             return
         self._count += 1
         self._step_scheduler(self._count, *metric)
-        if self._builder is not None:
-            self._builder.note_rates()
 
     def _step_scheduler(self, count: int, *metric: float) -> None:
         """Make step number `count`, from 1. torch's schedulers count, and timm's are told."""
@@ -190,8 +221,8 @@ class Schedule(BuiltIn):
             return dict(self._loaded)
         state: dict[str, Any] = {"count": self._count}
         state["last_step"] = self._monitor and self._monitor.last_step
-        if self._builder is not None:
-            state |= {"span": self._span, **self._builder.state_dict()}
+        if self._make is not None:
+            state |= {"span": self._span, "optimizer": self._number, "rates": list(self._rates)}
         if self.scheduler is not None:
             state["scheduler"] = self.scheduler.state_dict()
         if (inner := _inner_plateau(self.scheduler)) is not None:
@@ -199,7 +230,7 @@ class Schedule(BuiltIn):
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if self._builder is not None and "span" not in state:
+        if self._make is not None and "span" not in state:
             raise ValueError(
                 "The checkpoint's Schedule was given a scheduler, and this one a function. Give "
                 "Checkpoint a new folder, or build the scheduler as before."
@@ -207,11 +238,12 @@ class Schedule(BuiltIn):
         self._count = state.get("count", 0)
         if self._monitor is not None:
             self._monitor.last_step = state["last_step"]
-        if self._builder is None:
+        if self._make is None:
             self._load_scheduler(state)
         else:
-            self._builder.load_state_dict(state)
             self._span = state["span"]
+            self._number = state["optimizer"]
+            self._rates = state["rates"]
             self._loaded = state
 
     def _load_scheduler(self, state: Mapping[str, Any]) -> None:
@@ -220,14 +252,11 @@ class Schedule(BuiltIn):
             inner.load_state_dict(state["plateau"])
 
     def _optimizer_number(self, run: Run) -> int | None:
-        if self._builder is not None:
-            return self._builder.number
-        return _number_of(self.scheduler, run.parts.optimizers)
+        return self._number if self._make else _number_of(self.scheduler, run.parts.optimizers)
 
 
-def schedules_of(optimizer: Optimizer, run: Run) -> list[Schedule]:
-    """Return the schedules of this optimizer. A function's is known once it has been called."""
-    number = run.parts.optimizers.index(optimizer)
+def schedules_of(number: int, run: Run) -> list[Schedule]:
+    """Return the schedules of the run's optimizer `number`. A function counts once it is called."""
     schedules = [callback for callback in run.callbacks if isinstance(callback, Schedule)]
     return [schedule for schedule in schedules if schedule._optimizer_number(run) == number]
 
@@ -268,66 +297,20 @@ def _is_scheduler(value: object) -> bool:
     return hasattr(value, "step") and hasattr(value, "state_dict") and not isinstance(value, type)
 
 
-class Builder:
-    """Calls the function of a `Schedule`, always with the rates that the optimizer first had."""
-
-    _optimizer: Optimizer
-
-    def __init__(self, make: Callable[[int], Any]) -> None:
-        self._make = make
-        self.number: int | None = None  # Of the optimizer, among the run's.
-        self._rates: list[dict[str, float]] = []
-
-    def build(self, total: int, optimizers: Sequence[Optimizer]) -> Any:
-        if self.number is not None:
-            groups = optimizers[self.number].param_groups
-            for group, rates in zip(groups, self._rates, strict=False):
-                group.pop("initial_lr", None)
-                update_group(group, rates)
-        before = [list(map(_rates_of, optimizer.param_groups)) for optimizer in optimizers]
-        scheduler = self._make(max(total, 1))  # Many schedulers divide by it.
-        if not _is_scheduler(scheduler):
-            raise TypeError(
-                f"The function of Schedule returned a {type(scheduler).__name__}. It takes the "
-                "number of steps and returns a scheduler."
-            )
-        self.number = _number_of(scheduler, optimizers)
-        if self.number is None:
-            raise ValueError(
-                f"The {type(scheduler).__name__} of Schedule is not on one of this run's "
-                "optimizers. Build it on the one that trains, and in a Recipe put that in parts=."
-            )
-        self._rates = before[self.number]
-        self._optimizer = optimizers[self.number]
-        _found.setdefault(self._optimizer, self._rates)
-        _check_ratios(self._rates, self._optimizer, scheduler)
-        return scheduler
-
-    def forget_rates(self) -> None:
-        self._rates = []
-
-    def note_rates(self) -> None:
-        """Remember the rates that the scheduler has just set."""
-        _left[self._optimizer] = learning_rates([self._optimizer])
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"optimizer": self.number, "rates": self._rates}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.number = state["optimizer"]
-        self._rates = state["rates"]
+def _note_last_run(optimizer: Optimizer, found: Rates) -> None:
+    _last_run[optimizer] = found, learning_rates([optimizer])
 
 
 def _rewind(optimizer: Optimizer) -> None:
-    """Take back what an earlier run's schedule did to the rates, but keep any set since then."""
-    rates = zip(_found.pop(optimizer, ()), _left.pop(optimizer, ()), strict=False)
-    for group, (found, left) in zip(optimizer.param_groups, rates, strict=False):
+    """Take back what the last run's schedule did to the rates, but keep any set since then."""
+    rates = _last_run.pop(optimizer, ((), ()))
+    for group, found, left in zip(optimizer.param_groups, *rates, strict=False):
         group.pop("initial_lr", None)
         if float(group["lr"]) == left:
             update_group(group, found)
 
 
-def _check_ratios(before: list[dict[str, float]], optimizer: Optimizer, scheduler: object) -> None:
+def _check_ratios(before: Rates, optimizer: Optimizer, scheduler: object) -> None:
     rates = [group.get("initial_lr", group.get("lr")) for group in before]
     if len(set(rates)) > 1 and len(set(initial_rates([optimizer]))) == 1:
         raise ValueError(
@@ -340,18 +323,6 @@ def _number_of(scheduler: object, optimizers: Sequence[Optimizer]) -> int | None
     """Return the index of the scheduler's optimizer, or of one that shares its groups."""
     groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
     return next((n for n, each in enumerate(optimizers) if each.param_groups is groups), None)
-
-
-@contextmanager
-def _keeping_groups(optimizers: Sequence[Optimizer]) -> Iterator[None]:
-    """Put back the rates, momenta and other settings of all groups."""
-    groups = groups_of(optimizers)
-    saved = list(map(copy_group, groups))
-    try:
-        yield
-    finally:
-        for group, settings in zip(groups, saved, strict=True):
-            update_group(group, settings)
 
 
 def _rates_of(group: Mapping[str, Any]) -> dict[str, float]:

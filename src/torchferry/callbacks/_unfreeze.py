@@ -176,7 +176,7 @@ def _check_takes_a_group(optimizer: Optimizer, weights: list[Tensor], run: Run) 
         raise ValueError("LBFGS has one group only. Build it with the module of Unfreeze too.")
     # A scheduler marks the groups that it knows, unless it is one for plateaus.
     is_marked = any("initial_lr" in group for group in optimizer.param_groups)
-    if is_marked or schedules_of(optimizer, run):
+    if is_marked or schedules_of(0, run):
         raise ValueError(
             "Unfreeze must add its module to the optimizer, but a scheduler has been built on that "
             "already and would not know the new group. Use Schedule(lambda total_steps: ...), or "

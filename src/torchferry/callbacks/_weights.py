@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 from torch import nn
 
 from torchferry._base.files import PathLike
-from torchferry._train.checkpoint import BEST, read, read_newest
+from torchferry._train.checkpoint import BEST, decode, read, read_newest
 from torchferry._train.frozen import (
     FrozenWeights,
     differing,
@@ -16,7 +16,6 @@ from torchferry._train.frozen import (
     live_state,
 )
 from torchferry._train.modes import modes_of, set_modes
-from torchferry._train.storable import decode
 from torchferry.models import unwrap
 
 M = TypeVar("M", bound=nn.Module)
