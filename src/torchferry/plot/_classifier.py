@@ -1,9 +1,11 @@
 """Plots of a classifier's results: the confusion matrix, and the images that it got most wrong."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping, Set
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import torch
 
 from torchferry import rng
 from torchferry._base.confusion import MAX_WITH_COUNTS, Confusion
@@ -12,13 +14,16 @@ from torchferry._base.messages import counted
 from torchferry._base.options import check_integer
 from torchferry._batch.rows import Rows
 from torchferry._convert.arrays import Array
-from torchferry.plot import _figures, _predictions
-from torchferry.plot._images import image, pictures_in
-from torchferry.plot._predictions import Classes
+from torchferry._convert.tensors import to_numpy
+from torchferry.plot import _figures
+from torchferry.plot._images import image, image_in
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+Classes = Iterable[object] | Mapping[int, object] | None
+
+_IGNORED = -100
 _TICK_CHARACTERS = 24
 _TITLE_CHARACTERS = 16
 _CHARACTER_INCHES = 0.085
@@ -41,7 +46,7 @@ def confusion(outputs: Any, targets: Any, *, classes: Classes = None) -> "Figure
         targets: Each row's class. Rows with -100 are left out.
         classes: The names of the classes, in order or by number.
     """
-    found = _predictions.read(outputs, targets, classes)
+    found = _predictions(outputs, targets, classes)
     confused = Confusion(found.true.tolist(), found.predicted.tolist())
     shown, subtitle = confused.classes_to_show(list(found.names))
     counts = confused.matrix(shown)
@@ -99,7 +104,7 @@ def mistakes(
         items: The most images to draw.
     """
     items = check_integer("items", items)
-    found = _predictions.read(outputs, targets, classes)
+    found = _predictions(outputs, targets, classes)
     samples = _samples(images, found.total)
     wrong = np.flatnonzero(found.predicted != found.true)
     if not len(wrong):
@@ -115,11 +120,9 @@ def mistakes(
     with rng.fork():  # A Dataset's transforms may be random.
         pictures = [_picture(samples, row) for row in rows]
 
-    cols = max(3, math.ceil(math.sqrt(len(rows))))
+    cols = min(len(rows), max(3, math.ceil(math.sqrt(len(rows)))))
     width, height = _CELL_SIZE
-    figure = _figures.new_figure(
-        width * max(2, min(cols, len(rows))), height * math.ceil(len(rows) / cols) + 0.4
-    )
+    figure = _figures.new_figure(width * max(2, cols), height * math.ceil(len(rows) / cols) + 0.4)
     _, axes = _figures.grid(len(rows), cols, cell_size=_CELL_SIZE, figsize=None, figure=figure)
     for ax, picture, row, mistake in zip(axes, pictures, rows, order, strict=True):
         lines = [f"row {row}"]
@@ -154,20 +157,151 @@ def _samples(images: Any, total: int) -> Rows:
 
 def _picture(samples: Rows, row: int) -> Any:
     sample = samples[row]
-    if not (pictures := pictures_in(sample)):
+    if (picture := image_in(sample)) is None:
         raise ValueError(
             f"images[{row}] holds nothing of two or more axes to draw: {sample!r:.80}. "
             "Reshape flat images, and open paths with ferry.read.images."
         )
-    return pictures[0]
+    return picture
 
 
 def _log_probabilities(scores: Array, rows: Array) -> Array:
     """Return the log-probabilities in these rows of logits or probabilities."""
     # Logarithms keep the order of mistakes so confident that their probabilities round to 0.
-    chosen = np.nan_to_num(scores[rows].astype(np.float64))
-    with np.errstate(divide="ignore", over="ignore"):
-        if scores.min() >= 0 and np.allclose(scores.sum(1), 1, atol=_SUM_TOLERANCE):
-            return np.asarray(np.log(chosen))
-        chosen -= chosen.max(1, keepdims=True)
-        return np.asarray(chosen - np.log(np.exp(chosen).sum(1, keepdims=True)))
+    chosen = torch.from_numpy(np.nan_to_num(scores[rows].astype(np.float64)))
+    are_probabilities = scores.min() >= 0 and np.allclose(scores.sum(1), 1, atol=_SUM_TOLERANCE)
+    return (chosen.log() if are_probabilities else chosen.log_softmax(1)).numpy()
+
+
+class _Predictions(NamedTuple):
+    """The rows that have a label. `rows` are their indices among all `total` rows."""
+
+    rows: Array
+    total: int
+    predicted: Array
+    true: Array
+    scores: Array | None  # A column for each class, unless the outputs were classes already.
+    names: dict[int, str]
+    threshold: str | None  # How one score a row was read.
+
+    def summary(self) -> str:
+        ignored = self.total - len(self.rows)
+        return counted(len(self.rows), "row") + (f"\n{ignored:,} more ignored" if ignored else "")
+
+
+def _predictions(outputs: Any, targets: Any, classes: Classes) -> _Predictions:
+    """Check the arguments of `confusion` and `mistakes`, and turn them into class numbers."""
+    is_mapping = isinstance(outputs, Mapping)
+    logits = outputs.get("logits") if is_mapping else getattr(outputs, "logits", None)
+    scores = _array("outputs", outputs if logits is None else logits)
+    true = _array("targets", targets)
+    names = _names(classes)
+    if scores.ndim > 2 or true.ndim > 1 or len(scores) != len(true):
+        raise ValueError(
+            f"outputs has shape {scores.shape} and targets {true.shape}, but they must be (rows, "
+            "classes) or (rows,), and (rows,). Take the argmax of one-hot targets. For tokens or "
+            "pixels, take the argmax of the outputs and flatten both."
+        )
+    if names is None and _is_text(scores) and _is_text(true):
+        names = np.union1d(scores, true).tolist()
+    true = _class_numbers("targets", true, names)
+    total = len(true)
+    rows = np.flatnonzero(true != _IGNORED)
+    if not len(rows):
+        raise ValueError(f"There is nothing to draw: targets has no label other than {_IGNORED}.")
+    scores = scores[rows]
+    true = true[rows]
+
+    threshold = None
+    if scores.ndim == 1 and scores.dtype.kind != "f":
+        predicted = _class_numbers("outputs", scores, names)
+        count = None if names is None else len(names)
+        reason = f"classes has {count} names"
+    else:
+        scores, threshold = _score_for_each_class(scores, rows)
+        predicted = scores.argmax(1)
+        count = scores.shape[1]
+        reason = f"outputs has scores for {count} classes"
+        if threshold:
+            reason = "outputs has one float a row, a score for 2 classes (class numbers are ints)"
+        if names is not None and len(names) != count:
+            raise ValueError(f"classes has {len(names)} names, but {reason}. Name each once.")
+    for name, numbers in (("targets", true), ("outputs", predicted)):
+        if len(wrong := np.flatnonzero((numbers < 0) | (numbers >= (count or np.inf)))):
+            found = numbers[wrong[0]]
+            raise ValueError(
+                f"{name}[{rows[wrong[0]]}] is {found}, but "
+                f"{reason if found >= 0 else 'classes are numbered from 0'}. "
+                f"To leave a row out, make its target {_IGNORED}."
+            )
+    known = range(count) if count else np.union1d(predicted, true).tolist()
+    by_number = {number: names[number] if names else str(number) for number in known}
+    kept = scores if scores.ndim == 2 else None
+    return _Predictions(rows, total, predicted, true, kept, by_number, threshold)
+
+
+def _array(name: str, values: Any) -> Array:
+    """Return an array of numbers or text, without a last axis of size one."""
+    array: Array = np.asarray(to_numpy(values))
+    if array.dtype.kind in "OT":
+        kinds = {isinstance(item, str) for item in array.flat}
+        array = array if len(kinds) > 1 else np.array(array.tolist())
+    if not array.ndim or array.dtype.kind not in "biufU":
+        raise TypeError(
+            f"{name} must be a tensor, an array or a list, of numbers or of class names with none "
+            f"missing, not {values!r:.80}."
+        )
+    return array[:, 0] if array.shape[1:] == (1,) else array
+
+
+def _is_text(values: Array) -> bool:
+    return values.dtype.kind == "U"
+
+
+def _names(classes: Classes) -> list[str] | None:
+    if classes is None:
+        return None
+    if isinstance(classes, Mapping) and set(classes) == set(range(len(classes))):
+        classes = [classes[number] for number in range(len(classes))]
+    is_ordered = isinstance(classes, Iterable) and not isinstance(classes, str | Set | Mapping)
+    if not is_ordered or not (names := [str(name) for name in to_numpy(classes)]):
+        raise TypeError(
+            "classes must be a list of names in the order of their numbers, or a dict from those "
+            f"numbers to names, not {classes!r:.80}."
+        )
+    return names
+
+
+def _class_numbers(name: str, labels: Array, names: list[str] | None) -> Array:
+    if _is_text(labels):
+        numbers = {label: number for number, label in enumerate(names or ())}
+        if unknown := set(labels.tolist()) - numbers.keys():
+            raise ValueError(
+                f"{name} holds the name {min(unknown)!r}, which is not in classes. "
+                "Pass classes= with every name, in the model's order."
+            )
+        return np.array([numbers[label] for label in labels.tolist()], np.int64)
+    if labels.dtype.kind == "f":
+        is_class = np.isfinite(labels) & (labels == labels.round())
+        if not is_class.all():
+            row = is_class.argmin()
+            raise ValueError(
+                f"{name}[{row}] is {labels[row]}, which is no class number. The outputs come "
+                f"first, and then the targets. To leave a row out, make its target {_IGNORED}."
+            )
+    return labels.astype(np.int64)
+
+
+def _score_for_each_class(scores: Array, rows: Array) -> tuple[Array, str | None]:
+    if _is_text(scores):
+        raise TypeError("outputs has several names a row. Keep the best one of each.")
+    if len(broken := np.argwhere(np.isnan(scores))):
+        raise ValueError(
+            f"outputs[{rows[broken[0, 0]]}] holds NaN, so it predicts no class. "
+            "Look for NaN in that input, or in the weights."
+        )
+    if scores.ndim == 2:
+        return scores, None
+    if scores.min() >= 0 and scores.max() <= 1:
+        return np.stack([1 - scores, scores], 1), "probability > 0.5"
+    return np.stack([np.zeros_like(scores), scores], 1), "logit > 0"

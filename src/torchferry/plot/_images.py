@@ -12,6 +12,7 @@ from torchferry import tree
 from torchferry._base.options import check_callable, check_integer
 from torchferry._batch.collate import unbatch
 from torchferry._convert.arrays import is_image
+from torchferry._convert.subclasses import Mask
 from torchferry._convert.tensors import to_numpy
 from torchferry._convert.values import ArrayLike, is_values
 from torchferry.plot import _figures, _pixels
@@ -33,7 +34,7 @@ def image(
     'a cross'
     """
     pixels = _pixels.read(image)
-    if _pixels.is_mask(image):
+    if isinstance(image, Mask):
         imshow = {"alpha": 0.5, "interpolation": "nearest", **imshow}
         if "cmap" not in imshow:
             pixels = _pixels.mask_colours(pixels)
@@ -44,7 +45,7 @@ def image(
         limits = {} if "norm" in imshow else {"vmin": low, "vmax": high}
         imshow = {"cmap": "gray", **limits, **imshow}
     if ax is None:
-        _, (ax,) = _figures.grid(1, 1, cell_size=(4, 4), figsize=None, figure=None)
+        ax = _figures.new_figure(4, 4).add_subplot()
     ax.imshow(pixels, **imshow)
     ax.set_axis_off()
     if title is not None:
@@ -96,29 +97,29 @@ def cross_image(color: bool = False) -> Tensor:
     return channels if color else channels.amax(0)
 
 
-def pictures_in(sample: Any) -> list[Any]:
-    """Return the parts of a sample that can be drawn, with its image first."""
-    leaves = tree.leaves(sample, is_leaf=is_values)
-    return _image_first(sorted(filter(_is_picture, leaves), key=_pixels.is_mask))
+def image_in(sample: Any) -> Any:
+    """Return a sample's first picture that is not a mask of the next, or `None` if it has none."""
+    pictures = _pictures_in(sample)
+    plain = [picture for picture in pictures if not isinstance(picture, Mask)]
+    if len(plain) > 1:
+        with suppress(TypeError, ValueError):  # The second may be no image at all.
+            size = _pixels.read(plain[1]).shape[:2]
+            if _is_mask(plain[0], size) and not _is_mask(plain[1], size):
+                return plain[1]
+    return next(iter(plain or pictures), None)
 
 
 def _show_sample(sample: Any, ax: "Axes") -> None:
-    pictures = pictures_in(sample)
-    if not pictures:
+    first = image_in(sample)
+    if first is None:
         raise ValueError(
             "A sample holds nothing of two or more axes to draw. Reshape flat images, "
             "use plot.image for a single one, or pass show=."
         )
-    first, *others = pictures
     image(first, ax=ax)
     size = _pixels.read(first).shape[:2]
-    masks = [
-        _pixels.read(leaf)
-        for leaf in tree.leaves(sample, is_leaf=is_values)
-        if any(leaf is other for other in others)
-        and (_pixels.is_mask(leaf) or _looks_like_mask(leaf, size))
-    ]
-    for number, mask in enumerate(masks):
+    masks = [leaf for leaf in _pictures_in(sample) if leaf is not first and _is_mask(leaf, size)]
+    for number, mask in enumerate(map(_pixels.read, masks)):
         if mask.shape[:2] != size:
             raise ValueError(f"A mask of size {mask.shape[:2]} cannot cover an image of {size}.")
         if number == 0:
@@ -128,23 +129,18 @@ def _show_sample(sample: Any, ax: "Axes") -> None:
     _figures.set_title(ax, _caption(sample))
 
 
-def _image_first(pictures: list[Any]) -> list[Any]:
-    """Swap the first two pictures if the first looks like a mask of the second."""
-    if len(pictures) > 1 and not _pixels.is_mask(pictures[1]):
-        mask, picture, *others = pictures
-        with suppress(TypeError, ValueError):  # The second may be no image at all.
-            size = _pixels.read(picture).shape[:2]
-            if _looks_like_mask(mask, size) and not _looks_like_mask(picture, size):
-                return [picture, mask, *others]
-    return pictures
+def _pictures_in(sample: Any) -> list[Any]:
+    return [leaf for leaf in tree.leaves(sample, is_leaf=is_values) if _is_picture(leaf)]
 
 
 def _is_picture(leaf: object) -> bool:
     return getattr(leaf, "ndim", 0) >= 2 or is_image(leaf)
 
 
-def _looks_like_mask(leaf: object, size: tuple[int, ...]) -> bool:
-    """Whether `leaf` has the image's size, and holds integers or only 0 and 1."""
+def _is_mask(leaf: object, size: tuple[int, ...]) -> bool:
+    """Whether `leaf` is a `TensorMask`, or has this size and holds integers or only 0 and 1."""
+    if isinstance(leaf, Mask):
+        return True
     if tuple(getattr(leaf, "shape", ())) not in (size, (1, *size), (*size, 1)):
         return False
     values = np.asarray(to_numpy(leaf))

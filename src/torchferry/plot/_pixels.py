@@ -6,17 +6,11 @@ import numpy as np
 from torch import Tensor
 
 from torchferry._convert.arrays import Array, is_image
-from torchferry._convert.subclasses import Mask
 from torchferry._convert.tensors import to_numpy
 from torchferry._convert.values import ArrayLike
 
 _CHANNELS = (1, 3, 4)
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
-
-
-def is_mask(value: object) -> bool:
-    """Whether this is a `typed.TensorMask`."""
-    return isinstance(value, Mask)
 
 
 def read(image: ArrayLike) -> Array:
