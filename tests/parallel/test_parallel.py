@@ -151,6 +151,25 @@ def test_submit_copies_its_arguments_at_once(pool):
     assert [future.result() for future in futures] == list(range(1, 21))
 
 
+def refilling(count):
+    buffer = np.zeros(2)
+    for n in range(count):
+        buffer[:] = n
+        yield "frame", buffer[:1]
+
+
+@IN_PLACE_OR_NOT
+def test_a_source_may_refill_one_buffer(workers, pool):
+    def read(item):
+        return item[1].item()
+
+    expected = list(range(300))
+    assert parallel.map(read, refilling(300), workers=workers) == expected
+    pairs = parallel.generate(lambda: lambda s: map(read, s), refilling(300), workers=workers)
+    assert sorted(pairs) == list(enumerate(expected))
+    assert list(pool.map(read, refilling(300), buffersize=50)) == expected
+
+
 def test_maps_on_one_pool_keep_their_own_functions(pool):
     doubled = pool.map(lambda n: 2 * n, range(200), chunksize=3)
     negated = pool.map(lambda n: -n, range(200), chunksize=3)

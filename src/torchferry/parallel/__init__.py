@@ -2,26 +2,45 @@
 
 import builtins
 import concurrent.futures
+import itertools
+import math
 import os
+import pickle
 import sys
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from queue import SimpleQueue
+from time import perf_counter
 from typing import Any, Literal, ParamSpec, TypeVar
 
 from torchferry._base.options import check_integer, optional_integer
 from torchferry._progress import Progress, length_of
-from torchferry.parallel import _chunks, _pickling
-from torchferry.parallel._workers import THREAD_VARIABLES, Workers, count_cores, run_task
+from torchferry.parallel._pickling import LazyRequest, cannot_send, copied_as_read, pack_request
+from torchferry.parallel._workers import (
+    THREAD_VARIABLES,
+    Workers,
+    add_results,
+    count_cores,
+    run_chunk,
+    run_task,
+)
 
 __all__ = ["Pool", "generate", "map", "processes", "set_threads"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
 R = TypeVar("R")
+
+_CHUNK_SECONDS = 0.05  # Long beside a round trip, and short enough to share the last items evenly.
+_CHUNK_BYTES = 4 << 20
+_MAX_CHUNK_ITEMS = 1024
+_MAX_GROWTH = 64  # One quick chunk says little about the next.
+_CHUNKS_PER_WORKER = 4
 
 
 def map(
@@ -41,15 +60,10 @@ def map(
     [0, 1, 4, 9, 16]
     """
     _check_function("fn", fn)
-    count = _count_workers(workers, items)
-    display = _progress_for(items, total, progress)
-    results = {}
-    chunks = _chunks.run(partial(_chunks.each, fn), items, count, None if count else 1)
-    with display, closing(chunks):
-        for start, values in chunks:
-            results[start] = values
-            display.advance(len(values))
-    return [value for start in sorted(results) for value in results[start]]
+    results = dict(
+        generate(_factory_of(fn), items, workers=workers, total=total, progress=progress)
+    )
+    return [results[index] for index in range(len(results))]
 
 
 def generate(
@@ -73,18 +87,84 @@ def generate(
     [(0, 'A'), (1, 'B'), (2, 'C')]
     """
     _check_function("factory", factory)
-    count = _count_workers(workers, items)
+    length = length_of(items)
+    count = _count_workers(workers) if length is None else min(_count_workers(workers), length)
     chunksize = optional_integer("chunksize", chunksize)
-    display = _progress_for(items, total, progress)
-    chunks = _chunks.run(_chunks.FromFactory(factory), items, count, chunksize)
+    total = optional_integer("total", total, least=0)
+    display = Progress(length if total is None else total, show=progress)
+    if count:
+        chunks = _run_in_workers(factory, iter(items), count, chunksize, length)
+    else:
+        chunks = _run_here(factory, iter(items), chunksize or 1)
 
     def pairs() -> Generator[tuple[int, R], None, None]:
         with display, closing(chunks):
-            for start, values in chunks:
-                display.advance(len(values))
-                yield from enumerate(values, start)
+            for start, results in chunks:
+                display.advance(len(results))
+                yield from enumerate(results, start)
 
     return pairs()
+
+
+_Chunks = Generator[tuple[int, list[Any]], None, None]
+"""The index of each chunk's first item, with the chunk's results."""
+
+
+def _run_here(factory: Callable[[], Any], items: Iterator[Any], size: int) -> _Chunks:
+    start = 0
+    while chunk := list(itertools.islice(items, size)):
+        if start == 0:
+            fn = factory()
+        results: list[Any] = []
+        add_results(fn, chunk, results)
+        yield start, results
+        start += size
+
+
+def _run_in_workers(
+    factory: Callable[[], Any],
+    items: Iterator[Any],
+    count: int,
+    chunksize: int | None,
+    length: int | None,
+) -> _Chunks:
+    """Yield chunks as they finish. Without `chunksize`, each is sized by what the last one cost."""
+    size = chunksize or 1
+    max_size = min(_MAX_CHUNK_ITEMS, _even_size(length, count)) if length else _MAX_CHUNK_ITEMS
+    patience = math.inf if chunksize else _CHUNK_SECONDS
+    starts: dict[Future[Any], int] = {}  # Of the chunks that have not been yielded.
+    finished: SimpleQueue[Future[Any]] = SimpleQueue()
+    items_read = 0
+    with Workers(count, factory) as workers:
+        items = copied_as_read(items, workers.sent_classes)
+        while True:
+            has_room = finished.empty() and len(starts) < 2 * count
+            if has_room and (chunk := _read_chunk(items, size, patience)):
+                future = workers.submit(run_chunk, None, pack_request(chunk, workers.sent_classes))
+                future.add_done_callback(finished.put)
+                starts[future] = items_read
+                items_read += len(chunk)
+            elif starts:
+                future = finished.get()
+                (results, error), seconds, size_in_bytes = future.result()
+                if error is not None:
+                    raise error
+                growth = min(_CHUNK_SECONDS / seconds, _CHUNK_BYTES / size_in_bytes, _MAX_GROWTH)
+                size = chunksize or max(1, min(int(len(results) * growth), max_size))
+                yield starts.pop(future), results
+            else:
+                return
+
+
+def _read_chunk(items: Iterator[T], size: int, patience: float) -> list[T]:
+    """Read `size` items, or as many as a slow source gives in `patience` seconds."""
+    chunk = []
+    deadline = perf_counter() + patience
+    for item in itertools.islice(items, size):
+        chunk.append(item)
+        if perf_counter() > deadline:
+            break
+    return chunk
 
 
 @contextmanager
@@ -142,7 +222,7 @@ class Pool(Executor):
         future: Future[R] = Future()
         try:
             if self._count:
-                request = _pickling.pack_request(partial(fn, *args, **kwargs), self._sent_classes)
+                request = pack_request(partial(fn, *args, **kwargs), self._sent_classes)
                 return self._submit(run_task, request)
             future.set_result(fn(*args, **kwargs))
         except Exception as error:
@@ -168,23 +248,47 @@ class Pool(Executor):
         buffersize = optional_integer("buffersize", buffersize)
         if not iterables:
             raise TypeError("map needs at least one iterable.")
-        items = iter(iterables[0])
-        if len(iterables) > 1:
+        items, *others = builtins.map(iter, iterables)
+        if others:
             fn = partial(_spread, fn)
-            items = zip(items, *iterables[1:], strict=False)
+            items = zip(items, *others, strict=False)
         if not self._count:
-            futures = builtins.map(partial(self.submit, fn), items)
-            return (future.result() for future in (futures if buffersize else list(futures)))
-        return _chunks.run_in_order(
-            self._submit,
-            partial(_chunks.each, fn),
-            items,
-            workers=self._count,
-            sent_classes=self._sent_classes,
-            chunksize=chunksize,
-            buffersize=buffersize,
-            timeout=timeout,
-        )
+            done = builtins.map(partial(self.submit, fn), items)
+            return (future.result() for future in (done if buffersize else list(done)))
+
+        deadline = None if timeout is None else perf_counter() + timeout
+        job = os.urandom(8), pack_request(_factory_of(fn), self._sent_classes)
+        if buffersize:  # With no bound, copies of what all the items share could fill the memory.
+            items = copied_as_read(items, self._sent_classes)
+        first_items = list(itertools.islice(items, buffersize))
+        size = chunksize or _even_size(len(first_items), self._count)
+        futures: deque[Future[Any]] = deque()
+
+        def submit_chunks(new_items: list[Any]) -> None:
+            for start in range(0, len(new_items), size):
+                request = LazyRequest(new_items[start : start + size], self._sent_classes)
+                futures.append(self._submit(run_chunk, job, request))
+
+        def chunks() -> Iterator[list[R]]:
+            try:
+                while futures:
+                    seconds_left = None if deadline is None else deadline - perf_counter()
+                    try:
+                        results, error = futures[0].result(seconds_left)[0]
+                    except pickle.PicklingError as cause:
+                        raise cannot_send("it cannot be pickled") from cause
+                    futures.popleft()
+                    yield results
+                    if error is not None:
+                        raise error
+                    if buffersize:
+                        submit_chunks(list(itertools.islice(items, len(results))))
+            finally:
+                for future in futures:
+                    future.cancel()
+
+        submit_chunks(first_items)
+        return itertools.chain.from_iterable(chunks())
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more tasks, and let the workers exit once the submitted ones are done."""
@@ -199,7 +303,7 @@ class Pool(Executor):
         return False
 
     def _start_workers(self) -> Workers:
-        workers = Workers(self._count, finish_at_exit=True, sent_classes=self._sent_classes)
+        workers = Workers(self._count, finish_at_exit=True)
         weakref.finalize(self, workers.close, wait=False).atexit = False
         return workers
 
@@ -232,8 +336,18 @@ def set_threads(n: int) -> None:
     threadpool_limits(n)
 
 
+def _factory_of(fn: Callable[[T], R]) -> Callable[[], Callable[[list[T]], Iterator[R]]]:
+    """Return a factory, as `generate` takes, of a function that calls `fn` on each item."""
+    # The built-in `map` would take a `StopIteration` from `fn` for the end of the items.
+    return lambda: lambda items: (fn(item) for item in items)
+
+
 def _spread(fn: Callable[..., R], args: tuple[Any, ...]) -> R:
     return fn(*args)
+
+
+def _even_size(length: int, workers: int) -> int:
+    return max(1, math.ceil(length / (_CHUNKS_PER_WORKER * workers)))
 
 
 def _check_function(name: str, value: object) -> None:
@@ -241,14 +355,5 @@ def _check_function(name: str, value: object) -> None:
         raise TypeError(f"{name} must be callable, not {type(value).__name__}.")
 
 
-def _progress_for(items: object, total: int | None, show: bool | None) -> Progress:
-    total = optional_integer("total", total, least=0)
-    return Progress(length_of(items) if total is None else total, show=show)
-
-
-def _count_workers(workers: int | None, items: object = None) -> int:
-    """Return `workers` or the number of cores, but no more than there are items."""
-    count = optional_integer("workers", workers, least=0)
-    count = count_cores() if count is None else count
-    length = length_of(items)
-    return count if length is None else min(count, length)
+def _count_workers(workers: int | None) -> int:
+    return count_cores() if workers is None else check_integer("workers", workers, least=0)

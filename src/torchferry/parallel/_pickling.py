@@ -2,12 +2,14 @@
 
 import importlib
 import io
+import itertools
 import pickle
 import random
 import sys
 import traceback
 import types
 import weakref
+from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any, TypeGuard
@@ -28,6 +30,13 @@ _GENERATOR_MODULES = {
     "numpy.random": "numpy.random",
     "numpy.random.mtrand": "numpy.random",
 }
+# Reading an item from one of these cannot change an earlier item.
+_STEADY_ITERATORS: tuple[type, ...] = (
+    type(iter([])),
+    type(iter(())),
+    type(iter(range(0))),
+    itertools.repeat,
+)
 
 
 def pack_request(value: object, sent_classes: set[type]) -> bytes:
@@ -61,6 +70,29 @@ class LazyRequest:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return bytes, (pack_request(self._value, self._sent_classes),)
+
+
+class _Copy:
+    """Packs an item at once, and unpickles as the item was then."""
+
+    def __init__(self, item: object, sent_classes: set[type]) -> None:
+        self._data = pack_request(item, sent_classes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return unpack_request, (self._data,)
+
+
+def copied_as_read(items: Iterator[Any], sent_classes: set[type]) -> Iterator[Any]:
+    """Copy each item before the next is read, since a source may refill one buffer."""
+    if isinstance(items, _STEADY_ITERATORS):
+        return items
+    return (item if _is_immutable(item) else _Copy(item, sent_classes) for item in items)
+
+
+def _is_immutable(item: object) -> bool:
+    if type(item) is tuple:
+        return all(map(_is_immutable, item))
+    return type(item) in (int, float, str, bytes)
 
 
 def unpack_request(data: bytes) -> Any:

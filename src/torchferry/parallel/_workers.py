@@ -1,13 +1,12 @@
 """`Workers`: loky's executor, with workers that cannot hang their caller or outlive it."""
 
-import copy
+import functools
 import multiprocessing
 import os
 import signal
 import sys
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
@@ -33,7 +32,7 @@ _running: set["Workers"] = set()
 if os.name == "posix":  # A forked child, such as a DataLoader's worker, must not stop them.
     os.register_at_fork(after_in_child=_running.clear)
 
-first_request = b""  # In a worker: what it was sent as it started.
+_first_request = b""  # In a worker: what it was sent as it started.
 
 
 class Workers:
@@ -50,23 +49,18 @@ class Workers:
         *,
         sharing_cores: int | None = None,
         finish_at_exit: bool = False,
-        sent_classes: set[type] | None = None,
     ) -> None:
         from loky import ProcessPoolExecutor
 
         self.finish_at_exit = finish_at_exit
-        self.sent_classes = set() if sent_classes is None else sent_classes
-        self._processes: list[Any] = []
+        self.sent_classes: set[type] = set()
         self._kill_reason = ""
-        self._futures: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
-        self._lock = threading.RLock()
+        self._unfinished: set[Future[Any]] = set()
         # Nothing is ever sent on the lifeline. Its closing tells workers that we have died.
         workers_end, self._lifeline = multiprocessing.Pipe(duplex=False)
-        context: Any = copy.copy(multiprocessing.get_context("loky"))
-        context.Process = self._new_process
         self._executor = ProcessPoolExecutor(
             count,
-            context=context,
+            context=multiprocessing.get_context("loky"),
             initializer=_start_worker,
             # Queues and locks can be pickled only while a process is being started.
             initargs=(workers_end, _pickling.LazyRequest(first, self.sent_classes)),
@@ -76,28 +70,25 @@ class Workers:
         try:
             self.submit(int)  # loky starts its workers at the first task.
         except BaseException:
-            self.kill()
+            self._lifeline.close()
             raise
-        finally:
-            _running.add(self)
-            threading.Thread(target=self._watch, daemon=True).start()
+        self._processes = list(self._executor._processes.values())
+        _running.add(self)
+        threading.Thread(target=self._watch, daemon=True).start()
         # Ours runs before the exit hook that loky has just added, which waits for every task.
         threading._register_atexit(_stop_at_exit)  # type: ignore[attr-defined]
 
     def submit(self, fn: Callable[..., Any], *args: object) -> Future[Any]:
         """Schedule a function of this package, on arguments that are packed already."""
         future: Future[Any] = self._executor.submit(fn, *args)
-        with self._lock:
-            self._futures.add(future)
-        future.add_done_callback(self._explain_breakage)
+        self._unfinished.add(future)
+        future.add_done_callback(self._on_done)
         return future
 
     def close(self, *, wait: bool = True, cancel_futures: bool = False) -> None:
         """Let the workers exit once their tasks are done."""
         if cancel_futures:
-            with self._lock:
-                futures = list(self._futures)
-            for future in futures:
+            for future in self._unfinished.copy():
                 future.cancel()
         self._executor.shutdown(wait=False)
         if wait:
@@ -112,7 +103,7 @@ class Workers:
     def kill(self, reason: str = "The workers were stopped during this task.") -> None:
         """Kill the workers, and all that they have started. Their unfinished tasks fail."""
         self._kill_reason = self._kill_reason or reason
-        for process in self._started():
+        for process in self._processes:
             if os.name != "posix":
                 process.terminate()
                 continue
@@ -131,36 +122,25 @@ class Workers:
         else:
             self.kill()
 
-    def _new_process(self, **options: Any) -> Any:
-        process = multiprocessing.get_context("loky").Process(**options)  # type: ignore[attr-defined]
-        self._processes.append(process)
-        return process
-
-    def _started(self) -> list[Any]:
-        return [process for process in self._processes if process.pid is not None]
-
     def _join(self) -> None:
-        for process in self._started():
+        for process in self._processes:
             process.join()
             if process.exitcode is None:  # loky's thread has reaped it, and is about to note that.
                 time.sleep(0.01)
 
-    def _exit_codes(self) -> list[int | None]:
-        return [process.exitcode for process in self._started()]
-
     def _kill_if_one_died(self) -> None:
-        if codes := [code for code in self._exit_codes() if code]:
+        if codes := [process.exitcode for process in self._processes if process.exitcode]:
             self.kill(f"A worker died (exit code {codes[0]}). It may have run out of memory.")
 
-    def _explain_breakage(self, future: Future[Any]) -> None:
-        """Replace loky's guess at the cause, if it was we who killed the workers."""
+    def _on_done(self, future: Future[Any]) -> None:
+        self._unfinished.discard(future)
         error = None if future.cancelled() else future.exception()
         if isinstance(error, BrokenProcessPool) and self._kill_reason:
-            error.args = (self._kill_reason,)
+            error.args = (self._kill_reason,)  # In place of loky's guess at the cause.
 
     def _watch(self) -> None:
         """Wait for the workers to exit, and handle the two deaths that would hang loky."""
-        while None in self._exit_codes():
+        while any(process.exitcode is None for process in self._processes):
             time.sleep(_WATCH_SECONDS)
             self._kill_if_one_died()  # loky sees no death while a child of that worker lives on.
         self._kill_if_one_died()
@@ -208,8 +188,8 @@ def _lowered(limit: int, variable: str) -> int:
 
 
 def _start_worker(lifeline: "Connection", request: bytes) -> None:
-    global first_request
-    first_request = request
+    global _first_request
+    _first_request = request
     if os.name == "posix":
         # In a session of its own, a worker can be killed together with all that it starts,
         # and Ctrl-C reaches only the caller.
@@ -232,14 +212,52 @@ def _exit_with_parent(lifeline: "Connection") -> None:
 def run_task(request: bytes | None) -> object:
     """Call the packed function, or else the one that this worker was started with."""
     try:
-        return _pickling.Reply(_pickling.unpack_request(request or first_request)())
+        return _pickling.Reply(_pickling.unpack_request(request or _first_request)())
     except BaseException as error:
         raise _pickling.ErrorReply(error) from error
     finally:
-        flush_output()
+        _flush_output()
 
 
-def flush_output() -> None:
+def run_chunk(job: tuple[bytes, bytes] | None, request: bytes) -> tuple[object, float, int]:
+    """Return a chunk's results and the error that ended them, its seconds and its bytes.
+
+    `job` is a random id and a packed factory, or `None` for the one that this worker began with.
+    """
+    began = time.perf_counter()
+    results: list[Any] = []
+    error = None
+    try:
+        add_results(_function_of(job), _pickling.unpack_request(request), results)
+    except BaseException as raised:
+        error = _pickling.ErrorReply(raised)
+    _flush_output()
+    reply = _pickling.Reply((results, error))
+    return reply, time.perf_counter() - began, len(request) + len(reply.data)
+
+
+@functools.lru_cache(maxsize=1)
+def _function_of(job: tuple[bytes, bytes] | None) -> Any:
+    return _pickling.unpack_request(_first_request if job is None else job[1])()
+
+
+def add_results(fn: Any, items: list[Any], results: list[Any]) -> None:
+    """Fill `results` with `fn(items)`, so that those from before an error are kept."""
+    if not callable(fn):
+        raise TypeError(
+            f"factory() returned {type(fn).__name__}. It must return a function "
+            "that takes a list of items and yields one result for each."
+        )
+    count = len(items)
+    results += fn(items)
+    if len(results) != count:
+        raise ValueError(
+            f"The function from factory() gave {len(results)} results for {count} items. "
+            "It must give one for each item, in order."
+        )
+
+
+def _flush_output() -> None:
     """Write out what a task has printed, which a kill would lose."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError, OSError, ValueError):
