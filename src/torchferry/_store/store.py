@@ -66,7 +66,7 @@ def append_rows(
     return log.append(path, about, [*sections, *payload])
 
 
-def rows_in(nbytes: int, bytes_a_row: float) -> int:
+def rows_that_fit(nbytes: int, bytes_a_row: float) -> int:
     """About how many rows take this much memory. As a power of two, it seldom varies by run."""
     return int(2 ** max(math.floor(math.log2(nbytes / max(bytes_a_row, 1))), 0))
 

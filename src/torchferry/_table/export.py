@@ -11,7 +11,7 @@ from torchferry._base.messages import option
 from torchferry._convert.arrays import Array
 from torchferry._predict.job import Job
 from torchferry._store.keys import has_content
-from torchferry._store.store import append_rows, rows_in
+from torchferry._store.store import append_rows, rows_that_fit
 from torchferry._table.failures import Failures, message_of
 from torchferry._table.kept import KeptColumns
 from torchferry._table.outputs import ERROR, FAILED, NOTHING, conformed, serialized, widened
@@ -77,7 +77,7 @@ class Export:
         self.failed = int(self._is_failed.sum())
         self._row_bytes = job.store.bytes_a_row()
         self._chunk_rows = min(
-            rows_in(_CHUNK_BYTES, self._row_bytes + kept.bytes_a_row()), _CHUNK_ROWS
+            rows_that_fit(_CHUNK_BYTES, self._row_bytes + kept.bytes_a_row()), _CHUNK_ROWS
         )
 
     def count_failures(self, failures: Failures) -> None:
