@@ -136,6 +136,24 @@ def test_large_integers_are_not_rounded_unasked(make):
     assert ferry.to_tensor(frame["id"]).tolist() == [2**53 + 1, 2]
 
 
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda data: ferry.predict(abs, data),
+        lambda data: ferry.predict(abs, iter([data])),
+        lambda data: ferry.predict(abs, data, prepare=lambda rows: rows),
+        lambda data: ferry.predict_table(abs, data),
+        lambda data: ferry.Predictor(abs)(data),
+        lambda data: list(ferry.Batches(data)),
+    ],
+)
+@pytest.mark.parametrize("ids", [[2**53 + 1, 2], [[1], [-(2**53) - 1]]])
+def test_large_integers_beside_floats_are_no_input(frame, ids, run):
+    with pytest.raises(ValueError, match="would be rounded"):
+        run(frame({"id": ids, "x": [0.5, 1.0]}))
+    run(frame({"id": [2**53, 2], "x": [0.5, 1e20]}))
+
+
 def test_other_categories_in_valid_are_refused_under_prepare():
     train, valid = (
         pd.DataFrame({"c": pd.Categorical(c), "y": [0, 1]}) for c in (["a", "b"], ["b", "c"])

@@ -13,10 +13,10 @@ from torchferry._batch.index import own_copy
 from torchferry._batch.ragged import Ragged
 from torchferry._convert import arrays, frames
 from torchferry._convert.devices import supported
-from torchferry._convert.dtypes import Cast, cast_rule
+from torchferry._convert.dtypes import Cast, apply_with_targets
 from torchferry._convert.move import map_inside, move_and_cast, mover
 from torchferry._convert.tensors import as_tensor
-from torchferry._convert.values import apply_per_leaf, is_text, is_values
+from torchferry._convert.values import is_text, is_values
 from torchferry.tree._paths import LeafError
 from torchferry.tree._walk import apply
 
@@ -88,12 +88,10 @@ class Placer:
         return placed
 
     def _place_and_cast(self, batch: Any, send: Send) -> Any:
-        read = cast_rule(self._dtype, batch)
+        def place(_: None, cast: Cast | None, leaf: Any) -> Any:
+            return self._place(leaf, self.floats, send, cast)
 
-        def place(leaf: Any, dtype: Any) -> Any:
-            return self._place(leaf, self.floats, send, read(dtype))
-
-        return apply_per_leaf(place, batch, is_field, dtype=self._dtype)
+        return apply_with_targets(place, batch, None, self._dtype, is_field)
 
     def _place(
         self, leaf: Any, floats: torch.dtype | None, send: Send, cast: Cast | None = None

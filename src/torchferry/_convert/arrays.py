@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchferry._convert.dtypes import NUMPY_DTYPES, numpy_compatible
+from torchferry._convert.dtypes import NUMPY_DTYPES
 from torchferry._convert.subclasses import Typed, like_all
 from torchferry._convert.values import NUMBERS, ArrayLike, is_text, is_values
 from torchferry.tree._paths import LeafError
@@ -77,17 +77,12 @@ def _with_torch_dtype(array: Array) -> Array:
     if array.dtype.kind == "O" and all(map(_is_numbers, array.flat)):
         array = from_numbers(array.tolist())
     dtype = array.dtype
-    if dtype.kind == "O":
-        raise LeafError(
-            TypeError,
-            "is an array of Python objects, not all of them numbers. Convert it with .astype, "
-            "or wrap rows of different lengths in ferry.Ragged.",
-        )
     if not is_numeric(dtype) or not hasattr(torch, dtype.name):
+        found = "Python objects, not all of them numbers" if dtype.kind == "O" else dtype
         raise LeafError(
             TypeError,
-            f"is an array of {dtype}, which a tensor cannot hold. "
-            "Convert it to numbers first, for instance with .astype.",
+            f"is an array of {found}, which a tensor cannot hold. Convert it to numbers with "
+            ".astype, or wrap rows of different lengths in ferry.Ragged.",
         )
     plain = np.dtype(dtype.name)
     return array.astype(plain, order="C").view(plain)  # The view makes ulonglong uint64.
@@ -97,19 +92,15 @@ def fill_masked(array: Array | np.generic) -> Array:
     """A plain array with NaN in place of masked entries."""
     if not np.ma.is_masked(array) or not is_numeric(array.dtype):
         return np.asarray(array)
-    if array.dtype.kind in "iu" and is_large(np.ma.filled(array, 0)).any():
-        raise LeafError(
-            ValueError,
-            "has integers beyond 2**53 beside masked entries, and NaN would make them floats that "
-            "cannot hold them. Fill the mask first, or accept that with .astype(float).",
-        )
+    if array.dtype.kind in "iu" and has_large(np.ma.filled(array, 0)):
+        raise would_round()
     dtype = np.promote_types(array.dtype, np.float32) if array.dtype.kind in "biu" else array.dtype
     return np.asarray(np.ma.filled(array.astype(dtype), np.nan))
 
 
-def is_large(values: Any) -> Any:
-    """For each value, whether it is where float64 no longer holds every integer."""
-    return (values >= 2**53) | (values <= -(2**53))
+def has_large(array: Array) -> bool:
+    """Whether any value is where float64 no longer holds every integer."""
+    return array.itemsize >= 8 and bool((array >= 2**53).any() or (array <= -(2**53)).any())
 
 
 def exact_numbers(values: ArrayLike) -> Array:
@@ -144,9 +135,9 @@ def from_numbers(values: ArrayLike) -> Array:
 def would_round() -> LeafError:
     return LeafError(
         ValueError,
-        "holds integers that would be rounded, because they are among floats or nulls, or beyond "
-        "64 bits. If they are ids, pass them as text, or as labels with has_label=True. Otherwise "
-        "cast them to floats.",
+        "holds integers beyond 2**53 that would be rounded, because they are among floats or "
+        "nulls, or beyond 64 bits. If they are ids, leave them out, or pass them as text or as "
+        "labels with has_label=True. Otherwise cast them to floats.",
     )
 
 
@@ -158,7 +149,7 @@ def check_joinable(parts: Sequence[Any]) -> None:
     if not all(map(is_numeric, kinds)) or np.result_type(*kinds).kind != "f":
         return
     for part, dtype in zip(parts, kinds, strict=True):
-        if dtype.kind in "iu" and is_large(as_array(part)).any():
+        if dtype.kind in "iu" and has_large(as_array(part)):
             raise ValueError(
                 f"Joining {' with '.join(sorted(set(map(str, kinds))))} gives floats, which would "
                 "round the integers beyond 2**53. Give the parts one dtype."
@@ -211,8 +202,10 @@ def to_array(tensor: Tensor) -> Array:
         pass
     if tensor.is_meta:
         raise LeafError(ValueError, "is on the meta device, which holds no values. Use a real one.")
-    tensor = dense(plain(tensor).detach())
-    return tensor.cpu().to(numpy_compatible(tensor.dtype)).numpy(force=True)
+    tensor = dense(plain(tensor).detach()).cpu()
+    if tensor.dtype not in NUMPY_DTYPES:
+        tensor = tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
+    return tensor.numpy(force=True)
 
 
 def as_array(value: ArrayLike) -> Array:

@@ -1,5 +1,6 @@
 """Dtype parsing, and the rule for which leaves a dtype applies to."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -7,8 +8,10 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from torchferry._convert.devices import as_device
 from torchferry._convert.values import is_tree, is_values
-from torchferry.tree._walk import apply
+from torchferry.tree import _spec
+from torchferry.tree._walk import IsLeaf, apply
 
 DTypeLike: TypeAlias = torch.dtype | npt.DTypeLike
 """A torch dtype, a NumPy dtype, a scalar type or a name."""
@@ -56,21 +59,24 @@ def parse_dtypes(dtype: Any) -> Any:
     return apply(lambda leaf: None if leaf is None else as_dtype(leaf), dtype, name="dtype")
 
 
-def cast_rule(dtype: Any, data: Any) -> Callable[[DTypeLike | None], Cast | None]:
-    """Return a parser for the leaves of `dtype`. A floating dtype for a tree spares integers."""
-    for_whole_tree = not is_tree(dtype) and is_tree(data) and not is_values(data)
+def apply_with_targets(
+    fn: Callable[..., Any], data: Any, device: Any, dtype: Any, is_leaf: IsLeaf = is_values
+) -> Any:
+    """Rebuild `data` with `fn(device, cast, leaf)`. Each option may be a prefix of `data`.
 
-    def read(leaf: DTypeLike | None) -> Cast | None:
-        if leaf is None:
-            return None
-        wanted = as_dtype(leaf)
-        return Cast(wanted, for_whole_tree and wanted.is_floating_point)
+    One floating dtype for a whole container spares the leaves that are not floating.
+    """
+    is_for_all = dtype is not None and not is_tree(dtype) and is_tree(data) and not is_values(data)
 
-    return read
+    def bound(device: Any, dtype: DTypeLike | None) -> Callable[[Any], Any]:
+        wanted = None if dtype is None else as_dtype(dtype)
+        cast = None if wanted is None else Cast(wanted, is_for_all and wanted.is_floating_point)
+        return functools.partial(fn, as_device(device), cast)
 
-
-def numpy_compatible(dtype: torch.dtype) -> torch.dtype:
-    """The dtype itself if NumPy has it, or else one that NumPy has and that holds its values."""
-    if dtype in NUMPY_DTYPES:
-        return dtype
-    return torch.complex64 if dtype.is_complex else torch.float32
+    if not is_tree(device) and not is_tree(dtype):
+        return apply(bound(device, dtype), data, is_leaf)
+    leaves, spec = _spec.split(data, is_leaf)
+    devices = _spec.align(spec, device, names=("data", "device"), prefix=True)
+    dtypes = _spec.align(spec, dtype, names=("data", "dtype"), prefix=True)
+    fns = list(map(bound, devices, dtypes))
+    return _spec.combine(lambda own, leaf: own(leaf), [fns, leaves], spec, "data")

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
-from torchferry._convert.arrays import Array, exact_numbers, holds_text, is_large, is_numeric
+from torchferry._convert import arrays
+from torchferry._convert.arrays import Array, exact_numbers, has_large, is_numeric
 from torchferry._convert.values import NUMBERS
 from torchferry.tree._paths import LeafError
 
@@ -29,6 +30,9 @@ _CLASSES = {
     "polars": ("DataFrame", "Series", "LazyFrame"),
     "pyarrow": ("Table", "RecordBatch", "ChunkedArray", "Array"),
 }
+# narwhals is imported late, so its dtypes go by name.
+_OBJECTS = ("Object", "Unknown")
+_FIT_FLOAT32 = ("Boolean", "Int8", "UInt8", "Int16", "UInt16")
 
 
 def is_tabular(value: object) -> bool:
@@ -70,35 +74,40 @@ def is_frame(table: Table) -> "TypeIs[Frame]":
     return hasattr(table, "iter_columns")
 
 
-def kind_of(series: Series) -> Kind:
-    """Classify a column by its dtype, or by its first values if it holds objects."""
+def join(tables: list[Any]) -> Any:
+    """Concatenate wrapped frames or series, and return the native result."""
     import narwhals as nw
 
+    if all(map(is_frame, tables)):
+        return nw.concat(tables).to_native()
+    joined = nw.concat([series.alias("values").to_frame() for series in tables])
+    return joined["values"].alias(tables[0].name).to_native()
+
+
+def kind_of(series: Series) -> Kind:
+    """Classify a column by its dtype, or by its first values if it holds objects."""
     dtype = series.dtype
-    if dtype.is_numeric() or dtype == nw.Boolean:
+    name = type(dtype).__name__
+    if dtype.is_numeric() or name == "Boolean":
         return "number"
-    if dtype in (nw.Categorical, nw.Enum):
+    if name in ("Categorical", "Enum"):
         return "category"
-    if dtype in (nw.List, nw.Array):
+    if name in ("List", "Array"):
         return "list"
-    if dtype == nw.String:
-        return "text"
-    if _holds_objects(series):  # Only the values can tell.
+    if name in _OBJECTS:
         present = series.head(64).drop_nulls().to_list() or series.drop_nulls().head(1).to_list()
         if all(isinstance(value, NUMBERS) for value in present):
             return "number"
         if isinstance(present[0], list | tuple | np.ndarray):
             return "list"
-    return "other"
+    return "text" if name == "String" else "other"
 
 
 def lists_mappings(series: Series) -> bool:
     """Whether a column's lists hold mappings, as a chat's do, and none of the lists is missing."""
-    import narwhals as nw
-
-    first = next(_scalars(series.head(1).to_list()), None) if _holds_objects(series) else None
-    is_mapping = isinstance(first, dict) or _element_dtype(series) == nw.Struct
-    return is_mapping and not series.null_count()
+    name = _element_dtype(series)
+    first = next(_scalars(series.head(1).to_list()), None) if name in _OBJECTS else None
+    return (name == "Struct" or isinstance(first, dict)) and not series.null_count()
 
 
 def categories(series: Series) -> list[Any] | None:
@@ -109,10 +118,20 @@ def categories(series: Series) -> list[Any] | None:
     return found.to_list() if hasattr(found, "to_list") else None
 
 
-def to_blocks(table: Table) -> tuple[list[Array], np.dtype[Any]]:
+def values_of(series: Series) -> Array:
+    """Return a series' exact values: as numbers if it has such categories, else as objects."""
+    nulls = series.is_null().to_list()
+    values = [None if null else value for value, null in zip(series.to_list(), nulls, strict=True)]
+    choices = categories(series)
+    if choices and is_numeric(np.array(choices).dtype) and not any(nulls):
+        return np.array(values, np.array(choices).dtype)
+    return np.fromiter(values, object, len(values))
+
+
+def to_blocks(table: Table, *, may_round: bool = False) -> tuple[list[Array], np.dtype[Any]]:
     """Each column as an array, which may share its memory, and one dtype for them all."""
     columns = series_of(table)
-    blocks = [_values(series) for series in columns]
+    blocks = [_block(series) for series in columns]
     categories = [series.name for series in columns if kind_of(series) == "category"]
     floats = [s.name for s, block in zip(columns, blocks, strict=True) if block.dtype.kind in "fc"]
     if categories and floats:
@@ -121,8 +140,9 @@ def to_blocks(table: Table) -> tuple[list[Array], np.dtype[Any]]:
             f"has the category column {categories[0]!r} beside the float column {floats[0]!r}, "
             "and its codes would become floats. Pass (df[numbers], df[categories]).",
         )
-    dtypes = {block.dtype for block in blocks} or {np.dtype(np.float64)}
-    return blocks, np.result_type(*dtypes)
+    if not may_round and _rounds(columns, blocks):
+        raise arrays.would_round()
+    return blocks, _common_dtype(blocks)
 
 
 def width_of(blocks: list[Array]) -> int:
@@ -140,140 +160,172 @@ def side_by_side(blocks: list[Array], matrix: Array) -> Array:
     return matrix
 
 
-def to_array(table: Table) -> Array:
+def to_array(table: Table, *, may_round: bool = False) -> Array:
     """A frame as one new matrix, or a series as a new array."""
-    blocks, dtype = to_blocks(table)
+    blocks, dtype = to_blocks(table, may_round=may_round)
     if not is_frame(table):
         return blocks[0].copy()
     return side_by_side(blocks, np.empty((len(table), width_of(blocks)), dtype))
 
 
-def _holds_objects(series: Series) -> bool:
-    import narwhals as nw
+def is_rounded(table: Table) -> bool:
+    """Whether integers would turn into floats that cannot hold them."""
+    columns = [series for series in series_of(table) if kind_of(series) in ("number", "list")]
+    return _rounds(columns, [_block(series) for series in columns])
 
-    return series.dtype in (nw.Object, nw.Unknown)
+
+def is_exact(table: Table) -> bool:
+    """Whether `to_array` gives the values themselves, neither rounded nor as codes."""
+    columns = series_of(table)
+    if "category" in map(kind_of, columns) or is_rounded(table):
+        return False
+    decimals = [series.to_list() for series in columns if _element_dtype(series) == "Decimal"]
+    # A float gives back any decimal of up to 15 digits, and integers have been checked.
+    present = (value for value in _scalars(decimals) if isinstance(value, Decimal))
+    return all(d == int(d) or d == Decimal(f"{float(d):.15g}") for d in present)
 
 
-def _column_error(series: Series, kind: type[Exception], message: str) -> LeafError:
+def check_matrix(frame: Table) -> None:
+    if not is_exact(frame):
+        raise LeafError(
+            ValueError,
+            "holds categories, or integers that one matrix of floats would round. "
+            "Pass its columns apart: {name: df[name] for name in df.columns}.",
+        )
+
+
+def _common_dtype(blocks: list[Array]) -> np.dtype[Any]:
+    dtypes = {block.dtype for block in blocks}
+    return np.result_type(*dtypes) if dtypes else np.dtype(np.float64)
+
+
+def _rounds(columns: list[Series], blocks: list[Array]) -> bool:
+    """Whether the blocks make floats, although their columns have integers beyond 2**53."""
+    if _common_dtype(blocks).kind not in "fc":
+        return False
+    pairs = zip(columns, blocks, strict=True)
+    suspects = (s for s, block in pairs if "Float" not in _element_dtype(s) and has_large(block))
+    values = _scalars(series.to_list() for series in suspects)
+    return any(isinstance(v, int | np.integer | Decimal) and abs(int(v)) > 2**53 for v in values)
+
+
+def _element_dtype(series: Series) -> str:
+    """The name of a column's dtype, or of the one inside its lists."""
+    dtype: Any = series.dtype
+    while hasattr(dtype, "inner"):
+        dtype = dtype.inner
+    return type(dtype).__name__
+
+
+def _scalars(rows: Any) -> Iterator[Any]:
+    for row in rows:
+        if isinstance(row, list | tuple | np.ndarray):
+            yield from _scalars(row)
+        elif row is not None:
+            yield row
+
+
+def _error(series: Series, kind: type[Exception], message: str) -> LeafError:
     subject = "is a column" if series.name in (None, "") else f"has the column {series.name!r}"
-    return LeafError(kind, f"{subject}{message}")
+    return LeafError(kind, f"{subject} {message}")
 
 
-def _values(series: Series) -> Array:
+def _block(series: Series) -> Array:
+    """One column as an array of numbers, with NaN for its nulls."""
     kind = kind_of(series)
-    if kind == "number":
-        return _numbers(series)
-    if kind == "category":
-        return _codes(series)
-    if kind == "list":
-        return _lists(series)
-    raise _column_error(
-        series,
-        TypeError,
-        f" of {'text' if kind == 'text' else series.dtype}, which a matrix of numbers cannot hold. "
-        "Drop it, encode it, or pass it apart: (df[numbers], df[name]).",
-    )
+    if kind in ("text", "other"):
+        raise _error(
+            series,
+            TypeError,
+            f"of {'text' if kind == 'text' else series.dtype}, which a matrix of numbers cannot "
+            "hold. Drop it, encode it, or pass it apart: (df[numbers], df[name]).",
+        )
+    return {"number": _numbers, "category": _codes, "list": _lists}[kind](series)
 
 
 def _numbers(series: Series) -> Array:
     import narwhals as nw
 
-    if _holds_objects(series):
-        nulls = series.is_null().to_list()
-        values = [np.nan if null else value for value, null in zip(series, nulls, strict=True)]
+    name = _element_dtype(series)
+    if name in _OBJECTS:
+        values = [np.nan if value is None else value for value in values_of(series)]
         if not all(isinstance(value, NUMBERS) for value in values):
-            raise _column_error(
-                series, TypeError, " that mixes numbers with other objects. Clean it."
-            )
+            raise _error(series, TypeError, "that mixes numbers with other objects. Clean it.")
         array = exact_numbers(values)
-        array = array if is_numeric(array.dtype) else np.array(values)
-    elif series.dtype in (nw.Decimal, nw.Int128, nw.UInt128):
+        return array if is_numeric(array.dtype) else array.astype(np.float64)
+    if name in ("Decimal", "Int128", "UInt128"):
         array = series.cast(nw.Float64).to_numpy()
-        if is_large(array).any() and not series.null_count():
+        if has_large(array) and not series.null_count():
             values = series.to_list()
             integers = exact_numbers([int(value) for value in values])
             if is_numeric(integers.dtype) and integers.tolist() == values:
-                array = integers
-    elif series.null_count() and not series.dtype.is_float():
-        # float32 holds every bool, 8-bit and 16-bit integer.
-        is_small = series.dtype in (nw.Boolean, nw.Int8, nw.UInt8, nw.Int16, nw.UInt16)
-        # Arrow refuses to cast what would be rounded, but converts to floats by itself.
-        if is_small or not series.implementation.is_pyarrow():
-            series = series.cast(nw.Float32 if is_small else nw.Float64)
-        array = series.to_numpy()
-    else:
-        array = series.to_numpy()
-    if not is_numeric(array.dtype):
-        raise _column_error(
-            series, TypeError, f" that NumPy reads as {array.dtype}. Cast it to floats."
-        )
-    return np.asarray(array)
+                return integers
+        return array
+    if name in _FIT_FLOAT32 and series.null_count():
+        series = series.cast(nw.Float32)
+    return np.asarray(series.to_numpy())
 
 
 def _codes(series: Series) -> Array:
-    import narwhals as nw
-
     if series.null_count():
-        raise _column_error(
-            series, ValueError, " with a missing category. Give nulls a category first."
-        )
+        raise _error(series, ValueError, "with a missing category. Give nulls a category first.")
     native = series.to_native()
-    if series.implementation.is_polars():
-        if series.dtype != nw.Enum:
-            raise _column_error(
-                series,
-                TypeError,
-                " of Polars Categorical, whose codes differ between processes. "
-                "Cast it to pl.Enum([...]).",
-            )
-        codes = native.to_physical().to_numpy()
-    elif series.implementation.is_pandas_like():
-        codes = native.cat.codes.to_numpy()
-    else:
-        raise _column_error(
-            series,
-            TypeError,
-            " of Arrow dictionary values, whose codes differ between chunks and files. "
-            "Encode it against a fixed list with pyarrow.compute.index_in.",
-        )
-    return np.asarray(codes, np.int64)
+    if series.implementation.is_pandas_like():
+        return np.asarray(native.cat.codes.to_numpy(), np.int64)
+    if _element_dtype(series) == "Enum":
+        return np.asarray(native.to_physical().to_numpy(), np.int64)
+    raise _error(
+        series,
+        TypeError,
+        "of categories whose codes differ between files and processes. Encode it against a fixed "
+        "list: cast it to pl.Enum([...]), or use pyarrow.compute.index_in.",
+    )
+
+
+def _lists(series: Series) -> Array:
+    values, lengths = flat_lists(series)
+    if len(lengths) and (lengths != lengths[0]).any():
+        fix = "Pass it apart, as ferry.Ragged(df[name])."
+        raise _error(series, ValueError, f"of lists with different lengths. {fix}")
+    width = lengths[0] if len(lengths) else getattr(series.dtype, "size", 0)
+    return values.reshape(len(lengths), width, *values.shape[1:])
 
 
 def flat_lists(series: Series) -> tuple[Array, Array]:
     """The values of a list column, joined along the first axis, and each row's length."""
-    import narwhals as nw
-
     if series.null_count():
-        raise _column_error(series, ValueError, " with a missing list. Fill or drop that row.")
-    native = series.to_native()
-    if series.implementation.is_polars() and hasattr(native.dtype, "ext_storage"):
-        return flat_lists(wrap(native.to_arrow()).alias(series.name))
-    if series.implementation.is_pyarrow() and hasattr(native.type, "storage_type"):
-        return _flat_extension(series)
+        raise _error(series, ValueError, "with a missing list. Fill or drop that row.")
     if series.implementation.is_pandas_like():
-        try:
-            rows = [np.asarray(row) for row in series.to_list()]
-            filled = [row for row in rows if len(row)]
-            values = np.concatenate(filled) if filled else np.empty(0)
-            if values.dtype == object and not holds_text(values):
-                values = values.astype(np.float64)  # This reads None as NaN.
-            if not is_numeric(values.dtype):
-                raise TypeError(values.dtype)
-        except (TypeError, ValueError):
-            raise _column_error(
-                series, TypeError, " whose rows are not all lists of numbers."
-            ) from None
-        return values, np.array([len(row) for row in rows], np.int64)
+        return _flat_objects(series)
+    native = series.to_native()
     if series.implementation.is_polars():
-        lengths = (native.arr if series.dtype == nw.Array else native.list).len().to_numpy()
+        if hasattr(native.dtype, "ext_storage"):
+            return flat_lists(wrap(native.to_arrow()).alias(series.name))
+        lengths = (native.arr if hasattr(native.dtype, "size") else native.list).len().to_numpy()
         inner = native.filter(lengths > 0).explode()
         inner = inner if lengths.any() else inner.clear()
+    elif hasattr(native.type, "storage_type"):
+        return _flat_extension(series)
     else:
         compute = importlib.import_module("pyarrow.compute")
         lengths = compute.list_value_length(native).to_numpy()
         inner = compute.list_flatten(native)
-    (flat,) = series_of(wrap(inner))
-    return _values(flat.alias(series.name)), lengths.astype(np.int64)
+    return _block(wrap(inner).alias(series.name)), lengths.astype(np.int64)
+
+
+def _flat_objects(series: Series) -> tuple[Array, Array]:
+    """Like `flat_lists` for pandas, whose rows are lists or arrays."""
+    try:
+        rows = [np.asarray(row) for row in series.to_list()]
+        filled = [row for row in rows if len(row)]
+        values = np.concatenate(filled) if filled else np.empty(0)
+        if values.dtype == object and not arrays.holds_text(values):
+            values = values.astype(np.float64)  # This reads None as NaN.
+        if not is_numeric(values.dtype):
+            raise TypeError(values.dtype)
+    except (TypeError, ValueError):
+        raise _error(series, TypeError, "whose rows are not all lists of numbers.") from None
+    return values, np.array([len(row) for row in rows], np.int64)
 
 
 def _flat_extension(series: Series) -> tuple[Array, Array]:
@@ -287,95 +339,3 @@ def _flat_extension(series: Series) -> tuple[Array, Array]:
     if order := native.type.permutation:
         rows = rows.transpose(0, *(axis + 1 for axis in order))
     return rows.reshape(-1, *rows.shape[2:]), np.full(len(rows), rows.shape[1], np.int64)
-
-
-def _lists(series: Series) -> Array:
-    values, lengths = flat_lists(series)
-    if len(lengths) and (lengths != lengths[0]).any():
-        raise _column_error(
-            series,
-            ValueError,
-            " of lists with different lengths. Pass it apart, as ferry.Ragged(df[name]).",
-        )
-    width = lengths[0] if len(lengths) else getattr(series.dtype, "size", 0)
-    return values.reshape(len(lengths), width, *values.shape[1:])
-
-
-def join(tables: list[Any]) -> Any:
-    """Concatenate wrapped frames or series, and return the native result."""
-    import narwhals as nw
-
-    if all(map(is_frame, tables)):
-        return nw.concat(tables).to_native()
-    joined = nw.concat([series.alias("values").to_frame() for series in tables])
-    return joined["values"].alias(tables[0].name).to_native()
-
-
-def is_rounded(table: Table) -> bool:
-    """Whether integers would turn into floats that cannot hold them."""
-    columns = [series for series in series_of(table) if kind_of(series) in ("number", "list")]
-    return any(map(_has_large_integers, columns)) and _is_floating(columns)
-
-
-def is_exact(table: Table) -> bool:
-    """Whether `frames.to_array` gives the values themselves, neither rounded nor as codes."""
-    columns = series_of(table)
-    if "category" in map(kind_of, columns) or is_rounded(table):
-        return False
-    decimals = [
-        series.drop_nulls().to_list() for series in columns if _element_dtype(series).is_decimal()
-    ]
-    # A float gives back any decimal of up to 15 digits, and integers have been checked.
-    return all(d == int(d) or d == Decimal(f"{float(d):.15g}") for d in _scalars(decimals))
-
-
-def _has_large_integers(series: Series) -> bool:
-    if series.dtype.is_integer():
-        present = series.drop_nulls()
-        return len(present) > 0 and max(int(present.max()), -int(present.min())) > 2**53
-    if _element_dtype(series).is_float():
-        return False
-    (block,), _ = to_blocks(series)
-    if block.dtype.itemsize < 8 or not is_large(block).any():
-        return False
-    values = _scalars(series.drop_nulls().to_list())
-    return any(isinstance(v, int | np.integer | Decimal) and abs(int(v)) > 2**53 for v in values)
-
-
-def _element_dtype(series: Series) -> Any:
-    dtype: Any = series.dtype
-    while hasattr(dtype, "inner"):
-        dtype = dtype.inner
-    return dtype
-
-
-def _scalars(rows: Any) -> Iterator[Any]:
-    for row in rows:
-        if isinstance(row, list | tuple | np.ndarray):
-            yield from _scalars(row)
-        elif row is not None:
-            yield row
-
-
-def check_matrix(frame: Table) -> None:
-    if not is_exact(frame):
-        raise LeafError(
-            ValueError,
-            "holds categories, or integers that one matrix of floats would round. "
-            "Pass its columns apart: {name: df[name] for name in df.columns}.",
-        )
-
-
-def values_of(series: Series) -> Array:
-    """Return a series' exact values: as numbers if one dtype holds them all, else as objects."""
-    nulls = series.is_null().to_list()
-    values = [None if null else value for value, null in zip(series.to_list(), nulls, strict=True)]
-    choices = categories(series)
-    if choices and is_numeric(np.array(choices).dtype) and not any(nulls):
-        return np.array(values, np.array(choices).dtype)
-    return np.fromiter(values, object, len(values))
-
-
-def _is_floating(columns: list[Series]) -> bool:
-    numeric = [to_blocks(series)[1] for series in columns]
-    return np.result_type(*numeric).kind == "f"

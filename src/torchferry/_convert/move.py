@@ -11,17 +11,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchferry._convert.devices import (
-    CPU,
-    Device,
-    as_device,
-    copies_async,
-    default_device,
-    supported,
-)
-from torchferry._convert.dtypes import Cast, cast_rule
+from torchferry._convert.devices import CPU, as_device, copies_async, default_device, supported
+from torchferry._convert.dtypes import Cast, apply_with_targets
 from torchferry._convert.subclasses import like
-from torchferry._convert.values import apply_per_leaf, is_text, is_tree, is_values
+from torchferry._convert.values import is_text, is_tree, is_values
 from torchferry.tree._nodes import attributes, node_of, with_attributes
 from torchferry.tree._paths import LeafError
 from torchferry.tree._walk import apply
@@ -49,14 +42,12 @@ def to_device(
     >>> to_device({"x": torch.ones(2), "id": "a"}, "meta")
     {'x': tensor(..., device='meta', size=(2,)), 'id': 'a'}
     """
-    if dtype is not None:
-        return _move_leaf_by_leaf(data, device, dtype, non_blocking, strict)
-    if type(device) is str and device == "auto":
-        device = default_device()
-    elif is_tree(device):
-        return _move_leaf_by_leaf(data, device, dtype, non_blocking, strict)
-    else:
-        device = as_device(device)
+    is_name = type(device) is str
+    if dtype is not None or (not is_name and is_tree(device)):
+        move_leaf = functools.partial(_move_leaf, non_blocking=non_blocking, strict=strict)
+        converted: T = apply_with_targets(move_leaf, data, device, dtype)
+        return converted
+    device = default_device() if is_name and device == "auto" else as_device(device)
     # Asking for a mover takes a seventh of the time that a small batch does.
     move = _to_host if device is CPU and not strict else mover(device, None, non_blocking, strict)
     moved: T = apply(move, data, is_values)
@@ -69,14 +60,8 @@ def _to_host(leaf: Any) -> Any:
     return _move_object(leaf, CPU, _to_host, strict=False)
 
 
-def _move_leaf_by_leaf(data: T, device: Any, dtype: Any, non_blocking: bool, strict: bool) -> T:
-    read = cast_rule(dtype, data)
-
-    def move(leaf: Any, device: Device, dtype: Any) -> Any:
-        return mover(as_device(device), read(dtype), non_blocking, strict)(leaf)
-
-    moved: T = apply_per_leaf(move, data, device=device, dtype=dtype)
-    return moved
+def _move_leaf(device: torch.device | None, cast: Cast | None, leaf: Any, **options: bool) -> Any:
+    return mover(device, cast, **options)(leaf)
 
 
 @functools.lru_cache(maxsize=256)

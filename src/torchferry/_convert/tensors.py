@@ -1,5 +1,6 @@
 """Conversion of the leaves of nested data to tensors or arrays."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,15 +10,18 @@ from torch import Tensor
 
 from torchferry._convert import arrays, frames, subclasses
 from torchferry._convert.devices import Device, as_device
-from torchferry._convert.dtypes import NUMPY_DTYPES, Cast, DTypeLike, as_dtype, cast_rule
+from torchferry._convert.dtypes import NUMPY_DTYPES, Cast, DTypeLike, apply_with_targets, as_dtype
 from torchferry._convert.move import map_inside, move_and_cast, mover
-from torchferry._convert.values import NUMBERS, apply_per_leaf, is_text, is_tree, is_values
+from torchferry._convert.values import NUMBERS, is_text, is_tree, is_values
 from torchferry.tree._paths import LeafError, located
 from torchferry.tree._walk import apply
 
 
-def as_tensor(leaf: Any, copy: bool = False) -> Any:
-    """One leaf as a tensor of the same values. A non-numeric leaf is returned unchanged."""
+def as_tensor(leaf: Any, copy: bool = False, may_round: bool = False) -> Any:
+    """One leaf as a tensor of the same values. A non-numeric leaf is returned unchanged.
+
+    With `may_round`, a frame's integers may become floats that do not hold them.
+    """
     if isinstance(leaf, Tensor):
         return subclasses.clone(leaf) if copy else leaf
     if isinstance(leaf, np.ndarray):
@@ -30,8 +34,9 @@ def as_tensor(leaf: Any, copy: bool = False) -> Any:
         return arrays.from_array(arrays.from_numbers(leaf))
     if frames.is_tabular(leaf):
         table = frames.wrap(leaf)
-        is_text_series = not frames.is_frame(table) and frames.kind_of(table) == "text"
-        return leaf if is_text_series else arrays.from_array(frames.to_array(table))
+        if not frames.is_frame(table) and frames.kind_of(table) == "text":
+            return leaf
+        return arrays.from_array(frames.to_array(table, may_round=may_round))
     if arrays.is_sparse_matrix(leaf):
         return arrays.from_sparse_matrix(leaf)
     if arrays.is_image(leaf):
@@ -39,30 +44,6 @@ def as_tensor(leaf: Any, copy: bool = False) -> Any:
     if arrays.is_array_like(leaf):
         return as_tensor(np.asarray(leaf), copy)
     return map_inside(leaf, lambda values: as_tensor(values, copy))
-
-
-def _holds_python_floats(leaf: Any) -> bool:
-    while type(leaf) in (list, tuple) and leaf:
-        leaf = leaf[0]
-    return type(leaf) in (int, float, bool, list)
-
-
-def _loses_nans(converted: object, cast: Cast) -> bool:
-    if cast.dtype.is_floating_point or cast.dtype.is_complex or not isinstance(converted, Tensor):
-        return False
-    return (
-        converted.is_floating_point() and not converted.is_sparse and bool(converted.isnan().any())
-    )
-
-
-def _check_exact(leaf: object) -> None:
-    is_tabular = not isinstance(leaf, np.ndarray) and frames.is_tabular(leaf)
-    if is_tabular and frames.is_rounded(frames.wrap(leaf)):
-        raise LeafError(
-            ValueError,
-            "holds integers beyond 2**53 among floats or nulls, which would round them. "
-            "Pass those apart and without nulls, or accept that with a floating dtype=.",
-        )
 
 
 def to_tensor(data: Any, *, dtype: Any = None, device: Any = None, copy: bool = False) -> Any:
@@ -77,28 +58,28 @@ def to_tensor(data: Any, *, dtype: Any = None, device: Any = None, copy: bool = 
     >>> to_tensor((np.ones(2), [0, 1], "id"), dtype="float32")
     (tensor([1., 1.]), tensor([0, 1]), 'id')
     """
-    read = cast_rule(dtype, data)
+    if isinstance(data, NUMBERS) and not isinstance(data, np.generic):
+        return to_tensor([data], dtype=dtype, device=device)[0]
+    return apply_with_targets(functools.partial(_to_tensor, copy), data, device, dtype)
 
-    def convert(leaf: Any, dtype: DTypeLike | None = dtype, device: Device = device) -> Any:
-        cast = read(dtype)
-        converted = as_tensor(leaf, copy)
-        if converted is not leaf and cast is None and _holds_python_floats(leaf):
+
+def _to_tensor(copy: bool, device: torch.device | None, cast: Cast | None, leaf: Any) -> Any:
+    wants_floats = cast is not None and (cast.dtype.is_floating_point or cast.dtype.is_complex)
+    converted = as_tensor(leaf, copy, may_round=wants_floats)
+    if converted is not leaf and isinstance(converted, Tensor) and converted.is_floating_point():
+        if cast is None and _holds_python_numbers(leaf):
             cast = Cast(torch.get_default_dtype(), floating_only=True)
-        if cast is not None and converted is not leaf and _loses_nans(converted, cast):
+        elif cast and not wants_floats and not converted.is_sparse and converted.isnan().any():
             raise LeafError(
                 ValueError, f"has missing values, which {cast.dtype} cannot hold. Fill them."
             )
-        if converted is not leaf and not (cast and cast.dtype.is_floating_point):
-            _check_exact(leaf)
-        if cast is None and device is None:
-            return converted
-        return mover(as_device(device), cast)(converted)
+    return converted if cast is None and device is None else mover(device, cast)(converted)
 
-    if isinstance(data, NUMBERS) and not isinstance(data, np.generic):
-        return to_tensor([data], dtype=dtype, device=device)[0]
-    if is_tree(dtype) or is_tree(device):
-        return apply_per_leaf(convert, data, dtype=dtype, device=device)
-    return apply(convert, data, is_values)
+
+def _holds_python_numbers(leaf: Any) -> bool:
+    while type(leaf) in (list, tuple) and leaf:
+        leaf = leaf[0]
+    return type(leaf) in (int, float, bool, list)
 
 
 def to_numpy(data: Any, *, dtype: Any = None) -> Any:
@@ -109,23 +90,19 @@ def to_numpy(data: Any, *, dtype: Any = None) -> Any:
     >>> to_numpy({"y": torch.ones(2, dtype=torch.bfloat16, requires_grad=True)})
     {'y': array([1., 1.], dtype=float32)}
     """
-    read = cast_rule(dtype, data)
+    return apply_with_targets(_to_numpy, data, None, dtype)
 
-    def convert(leaf: Any, dtype: DTypeLike | None = dtype) -> Any:
-        cast = read(dtype)
-        if cast is not None and cast.dtype not in NUMPY_DTYPES:
-            raise TypeError(f"NumPy has no {cast.dtype}. Ask for float32, or keep the tensors.")
-        if isinstance(leaf, Tensor):
-            leaf = arrays.to_array(leaf)
-        elif not isinstance(leaf, np.ndarray):
-            return map_inside(leaf, lambda values: convert(values, dtype))
-        if cast is None or leaf.dtype.kind not in ("f" if cast.floating_only else "biufc"):
-            return leaf
-        return leaf.astype(NUMPY_DTYPES[cast.dtype], copy=False)
 
-    if is_tree(dtype):
-        return apply_per_leaf(convert, data, dtype=dtype)
-    return apply(convert, data, is_values)
+def _to_numpy(device: None, cast: Cast | None, leaf: Any) -> Any:
+    if cast is not None and cast.dtype not in NUMPY_DTYPES:
+        raise TypeError(f"NumPy has no {cast.dtype}. Ask for float32, or keep the tensors.")
+    if isinstance(leaf, Tensor):
+        leaf = arrays.to_array(leaf)
+    elif not isinstance(leaf, np.ndarray):
+        return map_inside(leaf, functools.partial(_to_numpy, device, cast))
+    if cast is None or leaf.dtype.kind not in ("f" if cast.floating_only else "biufc"):
+        return leaf
+    return leaf.astype(NUMPY_DTYPES[cast.dtype], copy=False)
 
 
 def tensor(

@@ -1,15 +1,14 @@
-"""What counts as one column of values, and a map over columns with an option for each."""
+"""What counts as one column of values."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-from torchferry.tree import _spec
 from torchferry.tree._nodes import node_of
-from torchferry.tree._walk import MAX_DEPTH, IsLeaf
+from torchferry.tree._walk import MAX_DEPTH
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
 _STARTS_A_COLUMN = (*NUMBERS, str, list, tuple)
@@ -91,15 +90,3 @@ def _numbers_at(rows: Sequence[Any], depth: int) -> bool:
 
 def is_tree(option: object) -> bool:
     return node_of(type(option)) is not None
-
-
-def apply_per_leaf(
-    fn: Callable[..., Any], data: Any, is_leaf: IsLeaf = is_values, **options: Any
-) -> Any:
-    """Rebuild `data` with `fn(leaf, *options)`, where each option is a prefix of `data`."""
-    leaves, spec = _spec.split(data, is_leaf)
-    columns = [
-        _spec.align(spec, option, names=("data", name), prefix=True)
-        for name, option in options.items()
-    ]
-    return _spec.combine(fn, [leaves, *columns], spec, "data")
