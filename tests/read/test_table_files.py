@@ -80,6 +80,7 @@ def test_a_header_takes_the_callers_spelling(write):
     assert read(path, columns=list(ROWS)) == ROWS
     assert read(path, types={"id": str})["id"] == ["1", "2", "3"]
     assert read(write("a,A\n1,2\n"), columns=["A"]) == {"A": [2]}
+    assert read(write("Cafe\u0301\n1\n"), columns=["café"]) == {"café": [1]}
 
 
 @pytest.mark.parametrize(

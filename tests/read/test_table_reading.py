@@ -12,7 +12,7 @@ from jobs import At
 from resuming import crash
 
 import torchferry as ferry
-from torchferry._formats import parquet, table_file
+from torchferry._formats import parquet, text
 from torchferry.read import _table, table
 
 FRAME = pd.DataFrame({"id": range(300), "x": np.arange(300) / 4, "text": ["a", "bcd", "ef"] * 100})
@@ -21,8 +21,8 @@ FRAME = pd.DataFrame({"id": range(300), "x": np.arange(300) / 4, "text": ["a", "
 @pytest.fixture(params=["parquet", "csv", "jsonl"])
 def folder(request, tmp_path, monkeypatch):
     """Three files, read in small pieces and windows."""
-    for module in (table_file, parquet):
-        monkeypatch.setattr(module, "PIECE_ROWS", 30)
+    monkeypatch.setattr(parquet, "PIECE_ROWS", 10)
+    monkeypatch.setattr(text, "BLOCK_BYTES", 400)
     monkeypatch.setattr(_table, "_WINDOW_ROWS", 50)
     (tmp_path / "data").mkdir()
     for start in range(0, 300, 100):
@@ -47,18 +47,16 @@ def test_iterating_gives_record_batches_each_time(folder):
         assert pa.Table.from_batches(again).to_pydict() == FRAME.to_dict("list")
 
 
-def test_pieces_can_be_skipped_and_do_not_depend_on_the_names(folder):
-    data, start, sizes = table(folder), 0, []
-    for number, piece in enumerate(data._pieces(["X", "id"], ["ID", "id"])):
-        if number % 3 == 2:
-            inputs, kept = piece.read()
-            rows = FRAME[start : start + piece.rows]
-            assert inputs.to_pydict() == {"X": rows.x.tolist(), "id": rows.id.tolist()}
-            assert [int(value) for value in kept["ID"].to_pylist()] == rows.id.tolist()
-        start += piece.rows
-        sizes.append(piece.rows)
-    assert start == 300
-    assert [tuple(map(len, p.read())) for p in data._pieces([], [])] == [(n, n) for n in sizes]
+def test_groups_can_be_left_out_and_pieces_do_not_depend_on_the_names(folder):
+    data = table(folder)
+    pieces = list(data._pieces(["X", "id"], ["ID", "id"], groups={1, 2}))
+    assert sum(len(piece.inputs) for piece in pieces) == sum(data._group_rows()[1:3])
+    for first, inputs, kept, _ in pieces:
+        rows = FRAME[first : first + len(inputs)]
+        assert inputs.to_pydict() == {"X": rows.x.tolist(), "id": rows.id.tolist()}
+        assert [int(value) for value in kept["ID"].to_pylist()] == rows.id.tolist()
+    bare = data._pieces([], [], groups={1, 2})
+    assert [(p.first, len(p.kept)) for p in bare] == [(p.first, len(p.kept)) for p in pieces]
 
 
 def test_others_are_the_columns_not_named(folder):
@@ -73,15 +71,14 @@ def test_others_are_the_columns_not_named(folder):
 def test_kept_csv_columns_stay_as_written(tmp_path):
     (tmp_path / "a.csv").write_text("a,b\n1.50,007\n 2,NA\n")
     (piece,) = table(tmp_path / "a.csv")._pieces(["a"], ["a", "b"])
-    inputs, kept = piece.read()
-    assert inputs.to_pydict() == {"a": [1.5, 2]}
-    assert kept.to_pydict() == {"a": ["1.50", " 2"], "b": ["007", "NA"]}
+    assert piece.inputs.to_pydict() == {"a": [1.5, 2]}
+    assert piece.kept.to_pydict() == {"a": ["1.50", " 2"], "b": ["007", "NA"]}
 
 
 def test_no_rows_are_one_piece(tmp_path):
     (tmp_path / "a.csv").write_text("a,b\n")
     (piece,) = table(tmp_path / "a.csv")._pieces(["a"], ["b"])
-    assert piece.rows == 0 and [part.column_names for part in piece.read()] == [["a"], ["b"]]
+    assert (piece.inputs.to_pydict(), piece.kept.to_pydict()) == ({"a": []}, {"b": []})
     assert ferry.predict(torch.nn.Linear(2, 3), table(tmp_path / "a.csv")).shape == (0, 3)
 
 
@@ -93,9 +90,8 @@ def test_unread_parquet_groups_and_columns_are_not_decoded(tmp_path):
         for group, column in [(0, 0), (1, 1)]:
             file.seek(metadata.row_group(group).column(column).data_page_offset)
             file.write(b"\xff" * 20)
-    pieces = table(path)._pieces(["a"], [])
-    next(pieces)
-    assert next(pieces).read()[0]["a"].to_pylist() == list(range(10, 20))
+    (piece,) = table(path)._pieces(["a"], [], groups={1})
+    assert piece.inputs["a"].to_pylist() == list(range(10, 20))
     with pytest.raises(ValueError, match=r"a\.parquet is damaged"):
         table(path).to_arrow()
 

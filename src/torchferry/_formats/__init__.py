@@ -1,7 +1,8 @@
-"""File formats, a module for each. Here is the one table of their suffixes."""
+"""File formats, a module for each. Here is how the names of files and columns are matched."""
 
 import os
 import re
+import unicodedata
 
 # By the reader that takes it and the format's name.
 _SUFFIXES = {
@@ -34,3 +35,8 @@ def kind_of(path: str) -> str:
 
 def format_of(path: str) -> str:
     return FORMATS.get(suffix_of(path), ("", ""))[1]
+
+
+def plain(name: str) -> str:
+    """Return a name without its case and spaces, and with its accents in one form."""
+    return "".join(unicodedata.normalize("NFC", name).casefold().split())

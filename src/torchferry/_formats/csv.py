@@ -20,10 +20,9 @@ import pyarrow.csv
 from torchferry._base.messages import option
 from torchferry._data.ordered_map import ordered_map
 from torchferry._formats import suffix_of
-from torchferry._formats.header import HEAD_ROWS, Header, find_header, width_of
-from torchferry._formats.table_file import Run, TableFile, runs_of, slice_of
+from torchferry._formats.cells import Mixed, as_text, rows_of
+from torchferry._formats.table_file import HEAD_ROWS, Header, Run, TableFile, width_of
 from torchferry._formats.text import Sizes, UnfinishedRowError, blocks, end_of_lines
-from torchferry._formats.values import Mixed, as_text, rows_of
 
 _HEAD_BYTES = 2**20
 _UNIT_SEPARATOR = "\x1f"  # No text has it.
@@ -60,12 +59,12 @@ class CsvFile(TableFile):
     def fields(self) -> list[tuple[str, Any]]:
         return [(name, Mixed.CELLS) for name in self._layout.header.names]
 
-    def runs(self, names: list[str], group: int) -> Iterator[Run]:
+    def runs(self, wanted: list[tuple[str, Any]], group: int) -> Iterator[Run]:
         found = self._blocks(self._layout, self.sizes) if self.columns else ()
         rows = 0
         threads = min(pa.cpu_count(), 4)
         for table in ordered_map(self._parse, found, ThreadPoolExecutor(threads), threads):
-            yield from runs_of(rows, len(table), functools.partial(slice_of, table))
+            yield Run(len(table), table)
             rows += len(table)
         self.count = rows
 
@@ -164,7 +163,7 @@ class CsvFile(TableFile):
                 if "".join(row).strip(" \t,;|"):
                     rows[start] = row
                     ends.append(line)
-        header = find_header(self, rows)
+        header = self.find_header(rows)
         below = [*rows.values()][max(header.above - 1, 0) :]
         width = len(header.names)
         fitting = [row for row in below if width_of(row) <= width <= len(row) > 1]

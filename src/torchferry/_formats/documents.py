@@ -8,8 +8,7 @@ import threading
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import closing, suppress
-from functools import partial
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -20,7 +19,7 @@ import pyarrow as pa
 from torchferry._base.extras import require
 from torchferry._base.messages import counted
 from torchferry._formats import format_of
-from torchferry._formats.table_file import Options, Run, TableFile, slice_of
+from torchferry._formats.table_file import Options, Run, TableFile
 from torchferry._formats.text import without_mark
 
 _TYPES = {"path": pa.string(), "page": pa.int64(), "start": pa.int64(), "text": pa.string()}
@@ -62,15 +61,12 @@ class Corpus(TableFile):
     def check_unchanged(self) -> None:
         """Each file is read at one go."""
 
-    def runs(self, names: list[str], group: int) -> Iterator[Run]:
+    def runs(self, wanted: list[tuple[str, Any]], group: int) -> Iterator[Run]:
         rows = (row for path in self._paths for row in self._rows_of(path))
-        first = 0
         while held := list(_some(rows)):
-            table = pa.Table.from_pylist(held, pa.schema(_TYPES))
             errors: Any = np.array([row.get("error", "") for row in held], "O")
             failures = {error: errors == error for error in dict.fromkeys(errors) if error}
-            yield Run(first, len(held), partial(slice_of, table, slice(None)), failures)
-            first += len(held)
+            yield Run(len(held), pa.Table.from_pylist(held, pa.schema(_TYPES)), failures)
 
     def _rows_of(self, path: str | None) -> Iterator[dict[str, Any]]:
         name = path and os.fsencode(path).decode(errors="backslashreplace")
@@ -149,11 +145,11 @@ def _check_size(size: int) -> None:
 
 
 def _plain(data: bytes) -> Page:
-    data, encoding = without_mark(data, "utf-8")
-    with suppress(UnicodeError):
-        if "\0" not in (text := data.decode(encoding))[:4]:
-            return re.sub(r"\r\n?", "\n", text), False, None
-    raise ValueError("its encoding is unknown. Save it as UTF-8")
+    try:
+        data, encoding = without_mark(data, "utf-8")
+        return re.sub(r"\r\n?", "\n", data.decode(encoding)), False, None
+    except UnicodeError:
+        raise ValueError("its encoding is unknown. Save it as UTF-8") from None
 
 
 def _html(data: bytes) -> Page:

@@ -14,9 +14,8 @@ import pyarrow as pa
 
 from torchferry._base.extras import require
 from torchferry._base.messages import option
-from torchferry._formats.header import HEAD_ROWS, find_header
-from torchferry._formats.table_file import Run, TableFile, runs_of
-from torchferry._formats.values import EXACT, as_text, from_python, rows_of, widened
+from torchferry._formats.cells import EXACT, as_text, rows_of, widened
+from torchferry._formats.table_file import HEAD_ROWS, PIECE_ROWS, Run, TableFile
 
 _MAX_BYTES = 2**31  # Of a workbook that is read, unpacked.
 # Excel's own limits.
@@ -29,20 +28,18 @@ _TIME_FORMATS[dt.datetime] = "yyyy-mm-dd hh:mm:ss"
 
 
 class Sheet(TableFile):
-    def runs(self, names: list[str], group: int) -> Iterator[Run]:
+    def runs(self, wanted: list[tuple[str, Any]], group: int) -> Iterator[Run]:
+        places = {name: self.columns.index(name) for name, _ in wanted}
         body = [*self._filled_rows().values()][self._above :]
-
-        def read(rows: slice, name: str, wanted: Any) -> Any:
-            at = self.columns.index(name)
-            return from_python([row[at] for row in body[rows]], self.types[name], wanted)
-
-        return runs_of(0, len(body), read)
+        for start in range(0, len(body), PIECE_ROWS):
+            rows = body[start : start + PIECE_ROWS]
+            yield Run(len(rows), {name: [row[at] for row in rows] for name, at in places.items()})
 
     @functools.cached_property
     def fields(self) -> list[tuple[str, Any]]:
         rows = self._filled_rows()
         head = itertools.islice(rows.items(), HEAD_ROWS)
-        header = find_header(self, {n: [as_text(cell) or "" for cell in row] for n, row in head})
+        header = self.find_header({n: [as_text(cell) or "" for cell in row] for n, row in head})
         body = [*rows.values()][header.above :]
         types = [widened(pa.null(), [*column]) for column in zip(*body, strict=True)]
         width = len(header.names)

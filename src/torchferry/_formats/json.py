@@ -18,8 +18,8 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from torchferry._base.messages import option
-from torchferry._formats import suffix_of, values
-from torchferry._formats.table_file import Run, TableFile, runs_of
+from torchferry._formats import cells, suffix_of
+from torchferry._formats.table_file import Run, TableFile
 from torchferry._formats.text import blocks, end_of_lines
 
 _FIRST_BYTES = 2**15  # Python parses so many, to learn the types.
@@ -32,36 +32,30 @@ _is_array = re.compile(rb"\s*\[").match
 class JsonFile(TableFile):
     may_lack_columns = True
 
-    def runs(self, names: list[str], group: int) -> Iterator[Run]:
-        types = {name: self.types[name] for name in names}
-        first = 0
-
-        def read(table: Any, objects: Any, rows: slice, name: str, wanted: Any) -> Any:
-            if wanted == types[name] and table() is not None:
-                return table()[name][rows]
-            cells = [row.get(name) for row in objects()[rows]]
-            return values.from_python(cells, types[name], wanted)
-
-        for (line, text), count in zip(self._blocks(), self._counts, strict=True):
-            table = functools.cache(functools.partial(_parse_typed, text, types, "ignore"))
-            objects = functools.cache(functools.partial(self._parse, line, text))
-            yield from runs_of(first, count, functools.partial(read, table, objects))
-            first += count
+    def runs(self, wanted: list[tuple[str, Any]], group: int) -> Iterator[Run]:
+        types = {name: self.types[name] for name, _ in wanted}
+        is_as_stored = all(kind == types[name] for name, kind in wanted)
+        for line, text in self._blocks():
+            if types and is_as_stored and (table := _parse_typed(text, types, "ignore")):
+                yield Run(len(table), table)
+            else:
+                rows = self._parse(line, text)
+                yield Run(len(rows), {name: [row.get(name) for row in rows] for name in types})
 
     @functools.cached_property
     def fields(self) -> list[tuple[str, Any]]:
         types: dict[str, Any] = {}
-        self._counts = counts = list[int]()  # The rows of each block.
+        count = 0
         for line, text in self._blocks():
             if not types and not _is_array(text):
-                values.widen(types, self._parse(line, text[: text.find(b"\n", _FIRST_BYTES) + 1]))
+                cells.widen(types, self._parse(line, text[: text.find(b"\n", _FIRST_BYTES) + 1]))
             if (rows := _parse_typed(text, types, "error")) is None:
-                values.widen(types, rows := self._parse(line, text))
-            counts.append(len(rows))
-        self.count = sum(counts)
+                cells.widen(types, rows := self._parse(line, text))
+            count += len(rows)
+        self.count = count
         may_be_whole = suffix_of(str(self)) == ".json" and "part-" not in self.path.name
         is_one = may_be_whole and self.count == 1 and not _is_array(text)
-        if is_one and any(map(values.is_nested, types.values())):
+        if is_one and any(map(cells.is_nested, types.values())):
             raise ValueError(
                 f"{self} is one object, and not rows. Save a list of objects, as pandas does with "
                 "orient='records'. If it is one row, name the file .jsonl."
@@ -95,13 +89,13 @@ class JsonFile(TableFile):
 
 def _parse_typed(text: bytes, types: dict[str, Any], other_keys: str) -> pa.Table | None:
     """Return a block's table, or `None` unless it has nothing but objects of these types."""
-    is_mixed = any(isinstance(kind, values.Mixed) for kind in types.values())
+    is_mixed = any(isinstance(kind, cells.Mixed) for kind in types.values())
     may_crash = pa.cpp_version_info.major < 27 and b"\nnull" in text  # On a line that is null.
     # pyarrow fills in each key that a row lacks, so many rare keys would take gigabytes.
     keys = sum(str(kind).count(":") + 1 for kind in types.values())
     is_sparse = keys > _FEW_KEYS and keys * text.count(b"\n") > len(text)
     if text.startswith(b"{") and not (is_mixed or is_sparse or may_crash):
-        with suppress(*values.REFUSALS):
+        with suppress(*cells.REFUSALS):
             options = pa.json.ParseOptions(pa.schema(types), unexpected_field_behavior=other_keys)
             table = pa.json.read_json(pa.py_buffer(text), _ON_THREADS, options)
             return table if all(map(_is_exact, table.columns)) else None
@@ -114,10 +108,10 @@ def _is_exact(column: Any) -> bool:
         return _is_exact(pc.list_flatten(column))
     if pa.types.is_struct(column.type):
         return all(map(_is_exact, column.flatten()))
-    return column.type != pa.float64() or not values.has_long(column)
+    return column.type != pa.float64() or not cells.has_long(column)
 
 
 def write_json_lines(path: Path, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
     with path.open("w", encoding="utf-8", newline="\n") as file:
-        for row in (row for table in tables for row in values.rows_of(table)):
-            file.write(values.as_json(dict(zip(schema.names, row, strict=True))) + "\n")
+        for row in (row for table in tables for row in cells.rows_of(table)):
+            file.write(cells.as_json(dict(zip(schema.names, row, strict=True))) + "\n")

@@ -1,4 +1,4 @@
-"""Parquet. A row group is decoded piece by piece, and only once one of them is read."""
+"""Parquet. A row group is decoded piece by piece, and only its wanted columns."""
 
 import functools
 import itertools
@@ -27,56 +27,39 @@ class ParquetFile(TableFile):
         stored = (self._footer[1].pandas_metadata or {}).get("index_columns", [])
         return [name for name in stored if isinstance(name, str)] + ["__index_level_0__"]
 
-    def groups(self) -> int:
-        return int(self._footer[0].num_row_groups)
+    @functools.cached_property
+    def group_starts(self) -> list[int]:  # type: ignore[override]
+        metadata = self._footer[0]
+        sizes = [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)]
+        return [0, *itertools.accumulate(sizes)][:-1]
 
-    def group_rows(self) -> list[int]:
-        return [stop - start for start, stop in itertools.pairwise(self._footer[2])]
-
-    def runs(self, names: list[str], group: int) -> Iterator[Run]:
+    def runs(self, wanted: list[tuple[str, Any]], group: int) -> Iterator[Run]:
         about = self._footer[0].row_group(group)
         row_bytes = max(about.total_byte_size / max(about.num_rows, 1), self._row_bytes, 1)
         size = max(int(PIECE_BYTES / row_bytes), 1)
         size = min(size // PIECE_ROWS, _MOST_PIECES) * PIECE_ROWS or size
-        batches = self._batches(names, group, size)
-        held: list[tuple[int, Any]] = []  # The decoded batches that are not yet behind us.
-
-        def read(start: int, stop: int, name: str, wanted: Any) -> Any:
-            while not held or held[-1][0] + len(held[-1][1]) < stop:
-                held.append(next(batches))
-                held[:] = [(first, batch) for first, batch in held if first + len(batch) > start]
-            values = pa.chunked_array([batch.column(name) for _, batch in held])
-            return values.slice(start - held[0][0], stop - start)
-
-        above = self._footer[2][group]
-        for start in range(0, about.num_rows, size):
-            stop = min(start + size, about.num_rows)
-            yield Run(above + start, stop - start, functools.partial(read, start, stop))
+        left = about.num_rows
+        with self._open(metadata=self._footer[0]) as file:
+            for batch in file.iter_batches(size, [group], list(dict(wanted)), use_threads=False):
+                yield Run(len(batch), batch)
+                left -= len(batch)
+            if left:
+                raise OSError(f"row group {group} ends early")
 
     @functools.cached_property
     def _row_bytes(self) -> float:
         """The size of the first rows' text and lists. In the file, a repeated value takes a bit."""
-        names = [field.name for field in self._footer[1] if not pa.types.is_primitive(field.type)]
+        names = [name for name, kind in self.fields if not pa.types.is_primitive(kind)]
         with self._open(metadata=self._footer[0]) as file:
             first = next(file.iter_batches(16, [0], names, use_threads=False), pa.table({}))
         columns = [c for c in first.columns if not pa.types.is_dictionary(c.type)]
         return float(sum(column.nbytes for column in columns) / max(len(first), 1))
 
-    def _batches(self, names: list[str], group: int, size: int) -> Iterator[tuple[int, Any]]:
-        with self._open(metadata=self._footer[0]) as file:
-            first = 0
-            for batch in file.iter_batches(size, [group], names, use_threads=False):
-                yield first, batch
-                first += len(batch)
-            raise OSError(f"row group {group} ends early")  # Nobody asks beyond its last row.
-
     @functools.cached_property
-    def _footer(self) -> tuple[Any, Any, list[int]]:
-        """The metadata, the Arrow schema, and the first row of each group."""
+    def _footer(self) -> tuple[pq.FileMetaData, pa.Schema]:
         with self._open() as file:
             self.count = file.metadata.num_rows
-            sizes = [file.metadata.row_group(n).num_rows for n in range(file.num_row_groups)]
-            return file.metadata, file.schema_arrow, [0, *itertools.accumulate(sizes)]
+            return file.metadata, file.schema_arrow
 
     @contextmanager
     def _open(self, **options: Any) -> Iterator[pq.ParquetFile]:

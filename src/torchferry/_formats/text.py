@@ -26,6 +26,8 @@ class UnfinishedRowError(ValueError):
 def without_mark(data: bytes, encoding: str) -> tuple[bytes, str]:
     """Remove a byte-order mark from the start of a file, and return the encoding to use."""
     encoding = next((name for name in _MARKS if data.startswith("\ufeff".encode(name))), encoding)
+    if encoding == "utf-8" and b"\0" in data[:4]:  # UTF-16 with no mark would pass for UTF-8.
+        raise UnicodeError
     return data.removeprefix("\ufeff".encode(encoding, "ignore")), encoding
 
 
@@ -91,8 +93,6 @@ def _in_utf8(file: TableFile) -> Iterator[tuple[bytes, bool]]:
     with file.open() as raw:
         data, encoding = without_mark(raw.read(BLOCK_BYTES), file.options.encoding)
         decode = codecs.getincrementaldecoder(encoding)().decode
-        if encoding == "utf-8" and b"\0" in data[:4]:  # UTF-16 with no mark is valid UTF-8.
-            raise UnicodeError
         while data:
             text = data
             data = raw.read(BLOCK_BYTES)

@@ -151,13 +151,12 @@ class TableInput:
         same_encoding = SameEncoding("the table's first rows")
         kept_names = self.kept_names if self.beside is None else []
         for piece in table._pieces(names_in(self.inputs), kept_names, groups=own):
-            columns, kept = piece.read()
             missing = Missing(piece.failures)
-            selected = select(frames.wrap(columns), self.inputs, missing, self._gaps)
+            selected = select(frames.wrap(piece.inputs), self.inputs, missing, self._gaps)
             source = engine.task.open(selected, engine.reading)
             assert not isinstance(source, StreamSource)
             same_encoding.check(source.encoding())
-            kept = as_arrow(frames.wrap(kept)) if kept_names else None
+            kept = as_arrow(frames.wrap(piece.kept)) if kept_names else None
             yield Block(source, piece.first, owner=owner, missing=missing, kept=kept)
 
     def _kept(self, keep: Any, default: list[Any]) -> list[Any]:

@@ -153,8 +153,7 @@ def _opened(item: str | bytes) -> IO[bytes]:
 
 def _column(paths: Any) -> tuple[list[Item], list[str | None]]:
     if frames.is_tabular(paths) and not frames.is_frame(series := frames.wrap(paths)):
-        pairs = zip(series.to_list(), series.is_null().to_list(), strict=True)
-        paths = [None if is_null else path for path, is_null in pairs]
+        paths = frames.values_of(series).tolist()
     is_unordered = frames.is_tabular(paths) or isinstance(paths, Set | Mapping | bytes)
     if is_unordered or not hasattr(paths, "__iter__"):
         raise TypeError(

@@ -1,10 +1,9 @@
 """`Table`, a lazy table over files: which columns it has, their types, and its rows in pieces."""
 
 import copy
-import functools
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,22 +17,21 @@ from torchferry._batch.encoding import Encoding
 from torchferry._data.columns import Columns
 from torchferry._data.iterable import Windows
 from torchferry._data.source import IndexedSource, Reading
-from torchferry._formats import format_of
-from torchferry._formats.cells import convert, traits_of, type_with
+from torchferry._formats import format_of, plain
+from torchferry._formats.cells import TAGGED, Mixed, common_type, rows_of, traits_of, type_with
 from torchferry._formats.csv import flattened
 from torchferry._formats.excel import Sheet
 from torchferry._formats.json import JsonFile
 from torchferry._formats.parquet import ParquetFile
-from torchferry._formats.table_file import PIECE_ROWS, Options, Run, TableFile, plain
+from torchferry._formats.table_file import PIECE_ROWS, Options, Piece, TableFile, Types
 from torchferry._formats.tables import READERS, SEPARATORS
-from torchferry._formats.values import TAGGED, Mixed, common_type, from_python, rows_of
 
 _WINDOW_ROWS, _WINDOW_BYTES = 2**16, 2**26
 _SHUFFLE_ROWS, _SHUFFLE_BYTES = 2**22, 2**28
 _SHOWN_ROWS, _SHOWN_COLUMNS, _SHOWN_WIDTH = 5, 10, 32
 
 Random = np.random.RandomState | None
-Groups = dict[int, int] | None  # The first row of some of the parts that `_group_rows` lists.
+Groups = Container[int] | None  # The numbers of some of the parts that `_group_rows` lists.
 
 
 class Table:
@@ -62,9 +60,7 @@ class Table:
         return self.to_arrow().to_pandas()
 
     def __len__(self) -> int:
-        for file in (file for file in self._files if file.columns and file.count is None):
-            file.count = sum(run.rows for run in file.runs([], 0))
-        return sum(file.count or 0 for file in self._files)
+        return sum(self._group_rows())
 
     def __iter__(self) -> Iterator[Any]:
         return (batch for piece in self._tables() for batch in piece.to_batches())
@@ -77,7 +73,7 @@ class Table:
         more = f" and {len(self._files) - 1} more" if len(self._files) > 1 else ""
         rows = []
         with suppress(ValueError, OSError):  # Reading it will tell why.
-            head = next(self._pieces([], self.columns[:_SHOWN_COLUMNS])).read()[1][:_SHOWN_ROWS]
+            head = next(self._pieces([], self.columns[:_SHOWN_COLUMNS])).kept[:_SHOWN_ROWS]
             rows = [[*map(_shown, row)] for row in [head.column_names, *rows_of(head)]]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
@@ -88,8 +84,8 @@ class Table:
 
     def _tables(self) -> Iterator[Any]:
         if self._is_result:
-            return (piece.read()[1] for piece in self._pieces([], self.columns))
-        return (piece.read()[0] for piece in self._pieces(self.columns, []))
+            return (piece.kept for piece in self._pieces([], self.columns))
+        return (piece.inputs for piece in self._pieces(self.columns, []))
 
     def _default_inputs(self) -> Any:
         """Return the `inputs` of a job that names none."""
@@ -104,47 +100,39 @@ class Table:
         for file in self._files:
             seen = {*map(plain, others)}
             used = {*map(file.find, inputs)} - {None, file.text_column}
-            own = [*file.columns, *filter(file.is_partition, file.partition)]
+            own = [*file.columns, *(name for name in file.partition if name not in file.types)]
             pairs = [(n, file.find(n)) for n in self._chosen or ()] or zip(own, own, strict=True)
             others += [name for name, own in pairs if plain(name) not in seen and own not in used]
         return [name if name in self._types else spelled.get(plain(name), name) for name in others]
 
     def _pieces(
         self, inputs: list[str], keep: list[str], random: Random = None, groups: Groups = None
-    ) -> Iterator[Run]:
-        """Yield all rows, in one run or more, whose `read()` gives the inputs and the kept columns.
-
-        A run's `first` counts from the table's start. With `random`, row groups come in a drawn
-        order. With `groups`, only those are read.
-        """
+    ) -> Iterator[Piece]:
+        """Yield all rows, in one piece or more. With `random`, row groups come in a drawn order."""
         self._check(keep)
         stored = {name: self._stored_type(name) for name in keep}
         kept = {n: self._mixed_kept if isinstance(t, Mixed) else t for n, t in stored.items()}
         types = self._input_types(inputs)
-        run = None
+        pieces = self._read(types, kept, random, groups)
+        no_rows = [pa.Table.from_batches([], pa.schema(each)) for each in (types, kept)]
+        yield next(pieces, Piece(0, *no_rows))
+        yield from pieces
 
-        def read(file: TableFile, run: Run) -> tuple[Any, Any]:
-            return _read(file, run, types), _read(file, run, kept)
-
-        for file, run, start in self._runs([*inputs, *keep], random, groups):
-            yield run._replace(first=start, read=functools.partial(read, file, run))
-        if run is None:
-            empty = [pa.Table.from_batches([], pa.schema(each)) for each in (types, kept)]
-            yield Run(0, 0, lambda: empty)
-
-    def _runs(
-        self, names: list[str], random: Random = None, groups: Groups = None
-    ) -> Iterator[tuple[TableFile, Run, int]]:
-        every = [(file, group) for file in self._files for group in range(file.groups())]
-        order = range(len(every)) if random is None else random.permutation(len(every))
-        start = 0
-        for number in order if groups is None else groups:
+    def _read(
+        self, inputs: Types, kept: Types, random: Random = None, groups: Groups = None
+    ) -> Iterator[Piece]:
+        """A piece's `first` counts the rows before it, those that `groups` leaves out included."""
+        every = [(file, group) for file in self._files for group in range(len(file.group_starts))]
+        sizes = [] if groups is None else self._group_rows()
+        first = 0
+        for number in range(len(every)) if random is None else random.permutation(len(every)):
             file, group = every[number]
-            start = start if groups is None else groups[number]
-            own = {file.find(name) for name in names}
-            for run in file.runs([name for name in file.columns if name in own], group):
-                yield file, run, start
-                start += run.rows
+            if groups is not None and number not in groups:
+                first += sizes[number]
+                continue
+            for piece in file.pieces(inputs, kept, group):
+                yield piece._replace(first=first)
+                first += len(piece.inputs)
 
     def _rows(self, inputs: list[str]) -> int | None:
         """Count the rows, in the pass that settles the types of `inputs`. Documents take long."""
@@ -152,12 +140,8 @@ class Table:
         return None if self._files[0].text_column else len(self)
 
     def _group_rows(self) -> list[int]:
-        """Return the rows of each part that can be read alone: a row group, or a counted file."""
-        sizes = (
-            file.group_rows() if isinstance(file, ParquetFile) else [file.count or 0]
-            for file in self._files
-        )
-        return [rows for of_file in sizes for rows in of_file]
+        """Return the rows of each part that can be read alone: a row group, or a file."""
+        return [rows for file in self._files for rows in file.group_rows()]
 
     def _check(self, names: list[str]) -> None:
         chosen = set(map(plain, self._chosen or names))
@@ -182,7 +166,7 @@ class Table:
         kind = pa.null()
         for file in self._files:
             if (own := file.find(name)) is not None:
-                found = Mixed.CELLS if file.is_partition(own) else file.types[own]
+                found = file.types.get(own, Mixed.CELLS)  # A partition is text.
                 before = kind
                 kind = common_type(kind, found)
                 if isinstance(kind, Mixed) and isinstance(file, ParquetFile) and found != kind:
@@ -202,9 +186,8 @@ class Table:
                 f"type. Correct them, or pass {option('types', {name: str})} for their JSON."
             )
         traits = {name: set[str]() for name, kind in types.items() if kind is Mixed.CELLS}
-        for file, run, _ in self._runs(list(traits)) if traits else ():
-            texts = _read(file, run, dict.fromkeys(traits, pa.string()))
-            traits = {name: traits_of(texts[name], known) for name, known in traits.items()}
+        for piece in self._read(dict.fromkeys(traits, pa.string()), {}) if traits else ():
+            traits = {name: traits_of(piece.inputs[name], known) for name, known in traits.items()}
             if all("text" in known for known in traits.values()):
                 break
         self._inferred |= types | {name: type_with(known) for name, known in traits.items()}
@@ -249,20 +232,6 @@ class Table:
                 while data := raw.read(2**20):
                     digest.update(data)
         return digest.hexdigest()
-
-
-def _read(file: TableFile, run: Run, types: dict[str, Any]) -> Any:
-    columns = []
-    for name, kind in types.items():
-        if (own := file.find(name)) is None or file.is_partition(own):
-            cell = from_python([file.partition.get(own or "")], Mixed.CELLS, kind)[0]
-            values = pa.repeat(cell, run.rows) if cell.is_valid else pa.nulls(run.rows, kind)
-        else:
-            values = run.read(own, kind)
-        columns.append(convert(values, name, kind, file, run.first))
-    file.check_unchanged()
-    # A table remembers its number of rows only if it once had a column.
-    return pa.table([*columns, pa.nulls(run.rows)], [*types, ""]).select(range(len(types)))
 
 
 def _shown(cell: object) -> str:
@@ -317,18 +286,18 @@ class _TableWindows(Windows):
 
     def _slices(self, random: Random) -> Iterator[Any]:
         """Where these end decides the windows, and so the order that a checkpoint resumes."""
-        for run in self._table._pieces(self._names, [], random):
-            if run.failures:
-                raise ValueError(next(iter(run.failures)))
-            table = run.read()[0]
-            yield from (table.slice(at, PIECE_ROWS) for at in range(0, run.rows or 1, PIECE_ROWS))
+        for piece in self._table._pieces(self._names, [], random):
+            if piece.failures:
+                raise ValueError(next(iter(piece.failures)))
+            starts = range(0, len(piece.inputs) or 1, PIECE_ROWS)
+            yield from (piece.inputs.slice(start, PIECE_ROWS) for start in starts)
 
     def _window(self, table: Any) -> Columns:
         data = table[self._inputs] if isinstance(self._inputs, str) else table.combine_chunks()
         return Columns(data, self.reading)
 
     def encoding(self) -> Encoding:
-        return self._window(next(self._table._pieces(self._names, [])).read()[0][:1]).encoding()
+        return self._window(next(self._table._pieces(self._names, [])).inputs[:1]).encoding()
 
     def fingerprint(self) -> str:
         return self._table._fingerprint()
