@@ -22,7 +22,7 @@ from torchferry._store import manifest, values
 from torchferry._store.log import Part
 from torchferry._store.manifest import MANIFEST, Node
 from torchferry._store.npy import NpyFile, as_bytes
-from torchferry._store.store import PAYLOAD, Outputs, Store, places_in, rows_in
+from torchferry._store.store import PAYLOAD, Outputs, Store, places_in, rows_that_fit
 from torchferry._store.workspace import Workspace
 from torchferry.tree._paths import LeafError, located
 
@@ -198,7 +198,7 @@ class ArrayResult:
         self, store: Store, entries: Array, node: Node
     ) -> Iterator[list[tuple[Array, Any]]]:
         """One leaf in the order of the result: for each chunk, groups of rows with their places."""
-        size = rows_in(_CHUNK_BYTES, store.bytes_a_row())
+        size = rows_that_fit(_CHUNK_BYTES, store.bytes_a_row())
         for start in range(0, len(entries), size):
             groups = store.by_part(entries[start : start + size])
             yield [(found, self._read(part, node, rows)) for found, part, rows in groups]
