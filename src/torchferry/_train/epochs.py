@@ -5,18 +5,18 @@ import itertools
 import math
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from torchferry._base.options import optional_integer
 from torchferry._batch.index import count
-from torchferry._data.iterable import check_is_batch, check_keeps_all_rows
-from torchferry._data.pipeline import InputPipeline
+from torchferry._batch.rows import count_rows
+from torchferry._data.iterable import check_is_batch, check_keeps_all_rows, rows_of_batch
+from torchferry._data.pipeline import InputPipeline, Loaded
 from torchferry._data.resume import ResumableIterator
-from torchferry._data.source import Chunk, Shard, StreamSource
-from torchferry._train.micro_batches import MicroBatch, count_loaded
-from torchferry._train.splitter import Splitter
+from torchferry._data.source import BatchRef, Chunk, Shard, Stateful, StreamSource, Traits
 from torchferry.tree import leaves
 
 _PREFETCH = 2
@@ -41,6 +41,49 @@ class Limits(NamedTuple):
         return bool(state.steps_done >= self.steps or state.epoch >= self.epochs)
 
 
+@dataclass(slots=True)
+class MicroBatch:
+    """The rows of one forward pass on this rank: a whole batch, or a part of one."""
+
+    chunk: Chunk
+    raw: Any  # As read,
+    prepared: Any  # after `prepare`,
+    inputs: Any  # and on the device.
+    rows: int  # 0 for a batch that only keeps this rank in step with the others.
+    total_rows: int | None = None  # Of all ranks, if that is known without asking them.
+    ref: BatchRef | None = None  # How to read a part again.
+    weight: Any = 0.0  # The denominator of its mean loss: a number, or a tensor on the device.
+    share: float = 1.0  # What that loss is multiplied by before the backward pass.
+    is_time_first: bool = False  # Whether its rows are on axis 1.
+
+
+def load_rows(pipeline: InputPipeline, ref: BatchRef, traits: Traits = Traits()) -> MicroBatch:  # noqa: B008
+    """Read these rows, prepare them, and put them on the device."""
+    loaded = pipeline.stages(ref)
+    if not ref.source.can_split():  # Its rows are counted as a whole batch's are.
+        loaded = loaded._replace(chunk=Chunk(loaded.raw))
+    micro_batch = _counted(loaded, traits, has_target=True, is_as_read=pipeline.prepare is None)
+    micro_batch.ref = ref
+    return micro_batch
+
+
+def _counted(loaded: Loaded, traits: Traits, has_target: bool, is_as_read: bool) -> MicroBatch:
+    """Return a loaded batch with its rows counted. `is_as_read` says that no `prepare` ran."""
+    chunk = loaded.chunk
+    if chunk.share is not None and (is_as_read or not chunk.share.rows):
+        return MicroBatch(*loaded, chunk.share.rows, chunk.share.total if is_as_read else None)
+    if chunk.rows is None:
+        return MicroBatch(*loaded, rows_of_batch(loaded.inputs, traits, has_target) or 1)
+    rows = count(chunk.rows)
+    if not is_as_read and count_rows(loaded.inputs) != rows:
+        rows = rows_of_batch(loaded.inputs, traits, has_target) or rows
+    return MicroBatch(*loaded, rows)
+
+
+class Splits(Stateful, Protocol):
+    def split(self, chunk: Chunk) -> list[MicroBatch]: ...
+
+
 class Epochs:
     """Shards a stream, loads its batches, and groups them into steps. It can be resumed.
 
@@ -54,7 +97,7 @@ class Epochs:
         pipeline: InputPipeline,
         shard: Shard,
         accumulate: int = 1,
-        splitter: Splitter | None = None,
+        splitter: Splits | None = None,
         is_data_fixed: bool = False,
     ) -> None:
         self.pipeline = pipeline
@@ -66,7 +109,6 @@ class Epochs:
         self._is_data_fixed = is_data_fixed
         self._length = source.length(shard)
         self._batches: Iterator[list[MicroBatch]] | None = None
-        self._is_unchecked = pipeline.for_model
         if shard.mode != "lockstep":
             check_keeps_all_rows(source.traits)
 
@@ -81,11 +123,10 @@ class Epochs:
 
     def _chunks(self) -> Iterator[Chunk]:
         chunks = self.cursor.chunks()
-        if not self._is_unchecked or (first := next(chunks, None)) is None:
+        if not self.pipeline.for_model or (first := next(chunks, None)) is None:
             return chunks
         if first.rows is None:
             check_is_batch(first.data, self.source.traits, self.shard.has_target)
-        self._is_unchecked = False
         return itertools.chain([first], chunks)
 
     def _load(self, chunks: Iterator[Chunk]) -> Iterator[list[MicroBatch]]:
@@ -97,7 +138,7 @@ class Epochs:
         # of its place in the data. An evaluation is never resumed.
         is_safe = traits.is_prefetch_safe or (traits.is_fresh and self.shard.mode != "lockstep")
         stream = self.pipeline.stream(chunks, traits, _PREFETCH if is_safe and is_as_read else 0)
-        batches = ([count_loaded(one, traits, self.shard.has_target, is_as_read)] for one in stream)
+        batches = ([_counted(one, traits, self.shard.has_target, is_as_read)] for one in stream)
         if self.shard.mode != "lockstep":
             return _minding_time_first(batches, traits.batch_size if traits.length != 1 else None)
         is_alone_on_host = self.shard.is_whole and self.pipeline.streams is None

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchferry._base.options import check_callable, optional_integer
 from torchferry._batch.fields import Prepare, columns_used
-from torchferry._batch.index import count, positions
+from torchferry._batch.index import positions
 from torchferry._batch.placing import Placer
 from torchferry._convert.devices import Device, as_device
 from torchferry._data.batches import Batches
@@ -30,12 +30,10 @@ from torchferry._model.probe import fork_rng, probe_context
 from torchferry._model.sizing import UNMEASURED_ROWS
 from torchferry._strategy import choose_strategy
 from torchferry._strategy.ddp import Replica
-from torchferry._train.cut_check import CutCheck
-from torchferry._train.epochs import Epochs, Limits
+from torchferry._train.epochs import Epochs, Limits, MicroBatch, load_rows
 from torchferry._train.loop import Loop, UserStep, user_step
 from torchferry._train.loss_weight import TRIAL_ROWS, LossWeight, Scored, Weigh
 from torchferry._train.metrics import Metric, Metrics
-from torchferry._train.micro_batches import MicroBatch
 from torchferry._train.periodic import (
     Periodic,
     between_steps,
@@ -43,6 +41,7 @@ from torchferry._train.periodic import (
     inference,
     run_evaluation,
 )
+from torchferry._train.splitter import CutCheck
 from torchferry._train.state import Run, State, StepResult, run_of
 from torchferry._train.supervised import Loss, Supervised, check_loss, is_torch_loss, target_of
 
@@ -195,9 +194,7 @@ class Scorer:
         groups = [] if self._check is None else self._check.groups(whole, batch.raw)
 
         def score(ref: BatchRef) -> tuple[MicroBatch, Scored]:
-            part = (
-                batch if ref is whole else MicroBatch(*self.pipeline.stages(ref), count(ref.rows))
-            )
+            part = batch if ref is whole else load_rows(self.pipeline, ref)
             return part, self._weigh.score(part)
 
         for alike in [whole._replace(rows=positions(whole.rows)[g]) for g in groups] or [whole]:

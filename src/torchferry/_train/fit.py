@@ -24,11 +24,10 @@ from torchferry._train.epochs import Epochs, Limits
 from torchferry._train.evaluate import Scorer, Validation
 from torchferry._train.hooks import Callback, check_callbacks, runs_user_code
 from torchferry._train.loop import Loop, UserStep
-from torchferry._train.loss_weight import LossWeight, Weigh
+from torchferry._train.loss_weight import LossWeight, Shares, Weigh
 from torchferry._train.metrics import Metric, Metrics
 from torchferry._train.optimizer import check_optimizers
 from torchferry._train.parts import Parts
-from torchferry._train.shares import Shares
 from torchferry._train.splitter import MicroBatchSize, Splitter, parse_micro_batch_size
 from torchferry._train.state import Run, State
 from torchferry._train.step import Trainer

@@ -1,5 +1,6 @@
 """`Loop`: the one loop behind `fit`, `evaluate` and `Recipe`."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -9,11 +10,10 @@ from typing import Any
 from torchferry._convert.devices import is_accelerator
 from torchferry._convert.move import detach
 from torchferry._progress import Progress
-from torchferry._train.epochs import Limits
+from torchferry._train.epochs import Limits, MicroBatch
 from torchferry._train.hooks import BuiltIn, Stages, runs_user_code
 from torchferry._train.means import Means, numbers, recordable
 from torchferry._train.metrics import Metrics, output_and_target
-from torchferry._train.micro_batches import MicroBatch
 from torchferry._train.optimizer import learning_rates
 from torchferry._train.signals import Interrupted, StopVote
 from torchferry._train.state import Run, State, StepResult, run_of
@@ -40,7 +40,6 @@ class Loop:
         device = run.epochs.pipeline.device
         self._may_run_ahead = not self._runs_user_code and bool(device and is_accelerator(device))
         self._ahead: Future[Batches] | None = None  # The next step's, if they are loaded already.
-        self._unrecorded: tuple[StepResult, int] | None = None  # With the steps before it.
         self._vote = None
         if self._is_training and run.strategy.world_size > 1:
             self._vote = StopVote(run.strategy, every_step=self._runs_user_code)
@@ -86,7 +85,7 @@ class Loop:
         try:
             self._run.parts.optimizer_modes.begin_run()
             with self._progress_bar() as progress, ExitStack() as stack:
-                stack.callback(self._settle)
+                stack.callback(self._run.settle)
                 self._run_epochs(progress)
             self._end_run()
         except Interrupted:
@@ -126,7 +125,7 @@ class Loop:
                 # After an epoch's last batch, the epoch is still closed.
                 if not is_quiet and self._is_done(self._may_run_ahead) and not run.epochs.is_at_end:
                     return
-            self._settle()
+            run.settle()
             run.epochs.end_epoch(state.epoch)
             state.epoch += 1
             state.metrics.update(run.means.values(run.strategy))
@@ -187,10 +186,8 @@ class Loop:
                 listener(output, target)
         result.predictions = ()  # Their memory is free for the next step.
         run.last_step = result
-        if self._unrecorded:
-            self._record(*self._unrecorded)
-        if result.is_late:
-            self._unrecorded = result, state.steps_done
+        if run.late:
+            run.late.append(functools.partial(self._record, result, state.steps_done))
         else:
             self._record(result, state.steps_done)
         run.epochs.cursor.position += len(batches)
@@ -200,17 +197,10 @@ class Loop:
 
     def _record(self, result: StepResult, steps_before: int) -> None:
         run = self._run
-        self._unrecorded = None
         run.means.add(result.output, result.weight)
         if self._stages.evaluations:
             loss = result.output.get("loss")
             run.evaluations.add_step(self.state.evaluations, steps_before, loss, result.weight)
-
-    def _settle(self) -> None:
-        """Finish with a step whose numbers are late."""
-        self._run.settle()
-        if self._unrecorded:
-            self._record(*self._unrecorded)
 
     def _end_step(self) -> None:
         first, evaluations, others, logs, checkpoints = self._stages

@@ -1,17 +1,13 @@
-"""Loss weights: the denominator of a batch's mean loss, by which batches and ranks are weighed."""
+"""How batches and ranks are weighed, so that together they give the loss of all their rows."""
 
-import functools
 import math
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 
 from torchferry import rng
 from torchferry._base.options import check_callable
@@ -24,11 +20,11 @@ from torchferry._model.compare import agree, rounding_of
 from torchferry._model.discovery import find_modules
 from torchferry._model.modes import EvalMode
 from torchferry._model.probe import probe_context
+from torchferry._strategy import Strategy
 from torchferry._strategy.ddp import Losses, wrappers_in
-from torchferry._train.loss_watch import IGNORED, LossWatch, count_labels
-from torchferry._train.micro_batches import MicroBatch
+from torchferry._train.denominators import LossWatch, labels_of, options_of
+from torchferry._train.epochs import MicroBatch
 from torchferry._train.supervised import Supervised, is_torch_loss, target_of
-from torchferry.models import unwrap
 
 Weigh = Callable[[Any], Any]
 
@@ -36,7 +32,6 @@ Weigh = Callable[[Any], Any]
 # sees, as a mean by rows, or as their sum. The first that fits is used.
 JOINS = ("watched", "rows", "sum")
 TRIAL_ROWS = 6
-_PROMPTS = ("PROMPT_TUNING", "P_TUNING", "MULTITASK_PROMPT_TUNING")
 _on_host = Placer(None)
 
 
@@ -57,11 +52,10 @@ class LossWeight:
         self.supervised = supervised
         self._given = given
         self._is_on_host = supervised.caller.device in (None, torch.device("cpu"))
-        self._labels = _labels_of(supervised) if given is None else None
         loss = supervised.loss
-        options = loss.keywords if isinstance(loss, functools.partial) else {}
+        self._labels = labels_of(loss, supervised.caller.model) if given is None else None
         is_torch = given is None and self._labels is None and is_torch_loss(loss)
-        self._reduction = is_torch and getattr(loss, "reduction", options.get("reduction", "mean"))
+        self._reduction = getattr(options_of(loss), "reduction", "mean") if is_torch else None
         self.is_known = bool(given or self._labels or is_torch or loss is None)
         self.joins: dict[str, list[str]] = {}  # By the name of a loss, those not ruled out.
         if self._reduction == "sum":
@@ -219,73 +213,115 @@ def _checked(weight: Any) -> float | Tensor:
     return number
 
 
-class _Labels:
-    """The denominator of a cross-entropy: the labels that are not ignored, or their class weights.
+class Shares:
+    """Weighs the micro-batches of a step, so that all ranks make the update of one whole batch.
 
-    `options` has the loss's `ignore_index` and `weight`, which a callback may replace.
+    `source` is the training data, if its batches reach the loss unchanged. Where its targets show
+    that every batch weighs its rows, no batch is looked at, and ranks need not add up weights.
+    `may_join` says that a step may have several micro-batches, on this rank or on all.
     """
 
-    def __init__(self, options: Any, is_shifted: bool = False) -> None:
-        self._options = options
-        self._is_shifted = is_shifted
-        # Fetching the class weights for each batch would wait for the device.
-        self.on_host = functools.lru_cache(1)(lambda w: w.detach().to("cpu", torch.float32))
+    def __init__(
+        self, weigh: LossWeight, source: StreamSource | None, strategy: Strategy, may_join: bool
+    ) -> None:
+        self._weigh = weigh
+        self._source = source
+        self._strategy = strategy
+        self._may_join = may_join
+        self._is_watched = may_join and not weigh.is_known
+        self._epoch = -1
+        self._weighs_rows = False  # In that epoch, on all ranks.
+        self._unit: float | None = None  # Of a watched loss: the weight of a row in the first pass.
+        self._planned = self.total = 0.0  # The step's weight on all ranks, before and after it.
 
-    def counts_each(self, targets: Any) -> bool:
-        """Whether each of these targets counts once. Only a vector is small enough to be read."""
-        is_plain = self._options.weight is None and not self._is_shifted and targets.ndim == 1
-        return is_plain and not (targets == self._options.ignore_index).any()
+    def plan(self, micro_batches: list[MicroBatch], epoch: int, may_defer: bool) -> None:
+        """Set the `weight` and `share` of each micro-batch, and `total`.
 
-    def count(self, target: Tensor, batch: Any) -> float | Tensor:
-        if self._is_shifted:  # Each position predicts the next, unless the caller has shifted them.
-            shifted = batch.get("shift_labels") if isinstance(batch, Mapping) else None
-            target = target[..., 1:] if shifted is None else shifted
-        classes = self._options.weight
-        if classes is not None and target.is_cpu:
-            classes = self.on_host(classes)
-        return count_labels(target, self._options.ignore_index, classes)
+        With `may_defer`, a weight that is on the device and is the step's only one stays there.
+        """
+        strategy = self._strategy
+        weigh = self._weigh
+        if epoch != self._epoch:  # Each epoch, since a callback may write labels into the data.
+            self._epoch = epoch
+            is_rows = weigh.is_always_rows(self._source, self._may_join)
+            self._weighs_rows = not strategy.all_reduce([not is_rows])[0]
+        if not self._may_join:  # Its share is all.
+            (only,) = micro_batches
+            only.weight = only.rows if self._weighs_rows else weigh(only)
+            is_deferred = may_defer and isinstance(only.weight, Tensor)
+            self.total = 1.0 if is_deferred else float(only.weight)
+            return
+        for each in micro_batches:
+            each.weight = each.rows if self._weighs_rows else float(weigh(each))
+        totals: list[Any] = [each.total_rows for each in micro_batches]
+        if not self._weighs_rows or None in totals:
+            totals = strategy.all_reduce([sum(each.weight for each in micro_batches)])
+        self._planned = self.total = sum(totals)
+        self._unit = None
+        for each in micro_batches:
+            each.share = self._share(each.weight)
 
+    def plan_again(self, micro_batches: list[MicroBatch], weight: float) -> None:
+        """Weigh micro-batches that were loaded again, so that together they keep `weight`."""
+        # The other ranks count on this one's weight, whatever a random `prepare` has drawn now.
+        weights = [float(self._weigh(each)) for each in micro_batches]
+        for each, own in zip(micro_batches, weights, strict=True):
+            each.weight = own * (weight / (sum(weights) or 1))
+            each.share = self._share(each.weight)
 
-def _options(**given: Any) -> SimpleNamespace:
-    """Return the options of a cross-entropy, with torch's defaults."""
-    defaults = {"ignore_index": IGNORED, "weight": None, "reduction": "mean"}
-    return SimpleNamespace(**defaults | given)
+    def _share(self, weight: float) -> float:
+        ranks = self._strategy.world_size  # DDP takes a mean.
+        if self._weigh.is_sum():
+            return ranks if weight else 0
+        return weight * ranks / (self._planned or 1)
 
+    def forward(self, batch: MicroBatch) -> tuple[Any, Any, Losses]:
+        """Run the forward pass, and weigh the micro-batch anew if only that shows its weight."""
+        weigh = self._weigh
+        if not self._is_watched:
+            return weigh.supervised(batch.inputs)
+        output, target, losses, weights = weigh.score(batch)
+        batch.weight = weights["loss"]
+        if self._unit is None:  # Counted in rows, the shares stay near 1, as float16 needs.
+            unit = batch.weight / (batch.rows or 1)
+            own = JOINS.index(weigh.joins["loss"][0])
+            unit, join = self._strategy.all_reduce([unit, own], largest=True)
+            self._unit = 1.0 if join or not unit else unit
+            if join != own:  # Another rank's rows have shown more.
+                weigh.joins["loss"] = list(JOINS[int(join) :])
+                batch.weight = batch.rows
+        batch.share = self._share(batch.weight / self._unit)
+        return output, target, losses
 
-def _labels_of(supervised: Supervised) -> _Labels | None:
-    """Return the denominator of the loss, if it is known to be a cross-entropy."""
-    loss = supervised.loss
-    if isinstance(loss, str):
-        return _labels_of_transformer(supervised.caller.model)
-    options = _options()
-    if isinstance(loss, functools.partial):
-        options = _options(**loss.keywords)
-        loss = loss.func
-    if getattr(type(loss), "forward", None) in (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward):
-        return _Labels(loss) if getattr(loss, "reduction", None) == "mean" else None
-    is_known = loss in (functional.cross_entropy, functional.nll_loss)
-    return _Labels(options) if is_known and options.reduction == "mean" else None
+    def correct(self, micro_batches: list[MicroBatch], weights: list[Tensor]) -> None:
+        """After the last backward pass, scale the gradients to the weights that were seen."""
+        if not self._is_watched:
+            return
+        assert self._unit is not None
+        own = sum(each.weight for each in micro_batches)
+        seen, passes = self._strategy.all_reduce([own, len(micro_batches)])
+        if passes > 1:
+            self._weigh.check_is_divisible(
+                "To average the losses of the parts all the same, give "
+                "loss_weight=lambda batch: len(batch[1])."
+            )
+        self.total = self._planned if seen else 0.0
+        for each in micro_batches:  # In the epoch's mean the step counts by its rows, as if whole.
+            each.weight *= self._planned / (seen or 1)
+        factor = self._planned * self._unit / (seen or 1)
+        if factor != 1 and not self._weigh.is_sum():
+            for weight in weights:
+                if weight.grad is not None:
+                    weight.grad *= factor
 
-
-def _labels_of_transformer(model: object) -> _Labels | None:
-    """Return the denominator of a Hugging Face model's own loss, also under an adapter of peft."""
-    transformers = sys.modules.get("transformers.modeling_utils")
-    if transformers is None or not isinstance(model, nn.Module):
-        return None
-    inner: Any = unwrap(model)
-    has_prompt = False
-    if type(inner).__module__.startswith("peft."):
-        # A learnt prompt stands before the row, whose first label is then predicted too.
-        adapter = getattr(inner, "active_peft_config", None)
-        has_prompt = getattr(adapter, "peft_type", None) in _PROMPTS
-        inner = next(m for m in inner.modules() if isinstance(m, transformers.PreTrainedModel))
-    if not isinstance(inner, transformers.PreTrainedModel):
-        return None
-    config = inner.config
-    if hasattr(config, "ctc_loss_reduction"):  # Its labels are padded with -100, but not counted.
-        return None
-    # The decoders that were cut from a model such as BART expect labels that are shifted already.
-    has_encoder = getattr(config, "is_encoder_decoder", False) or hasattr(config, "encoder_layers")
-    is_causal = inner.can_generate() and not (has_encoder or hasattr(config, "decoder_layers"))
-    ignored = getattr(config, "semantic_loss_ignore_index", IGNORED)
-    return _Labels(_options(ignore_index=ignored), is_shifted=is_causal and not has_prompt)
+    def losses(self, micro_batches: list[MicroBatch], passes: list[Losses]) -> tuple[Any, Any]:
+        """Return this rank's losses and its weight. Their mean over the ranks is the step's."""
+        if not self._may_join:
+            return passes[0], micro_batches[0].weight
+        weight = sum(each.weight for each in micro_batches)
+        joined: dict[str, Any] = {"loss": 0.0}
+        for micro_batch, losses in zip(micro_batches, passes, strict=True):
+            for name, loss in losses.items():
+                part = self.total if self._weigh.is_sum(name) else micro_batch.weight
+                joined[name] = joined.get(name, 0) + loss.detach() * (part / (weight or 1))
+        return joined, weight

@@ -19,9 +19,9 @@ from torchferry._convert.arrays import Array
 from torchferry._convert.move import detach, to_device
 from torchferry._convert.values import is_values
 from torchferry._strategy import ALONE, Strategy
-from torchferry._train.loss_watch import BroadcastGuard, may_broadcast
-from torchferry._train.micro_batches import MicroBatch
+from torchferry._train.epochs import MicroBatch
 from torchferry._train.state import State
+from torchferry._train.supervised import BroadcastGuard, may_broadcast
 from torchferry.tree import _spec
 from torchferry.tree._walk import apply
 

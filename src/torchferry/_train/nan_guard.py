@@ -1,8 +1,6 @@
 """`NanGuard`: no update with a loss or a gradient that is not finite stays in the weights."""
 
-import functools
 import math
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -39,7 +37,6 @@ class NanGuard:
         self._found_inf = torch.zeros(1, dtype=torch.float32, device="cpu")
         self._one = self._found_inf + 1
         self._statistics: list[tuple[Tensor, Tensor]] = []
-        self._late: tuple[Callable[[], None], ExitStack] | None = None  # A check, and its undo.
         self.position = (0, 0)  # The steps and the epochs that are done, for an error.
 
     def copy_statistics(self) -> None:
@@ -49,7 +46,7 @@ class NanGuard:
             self._statistics = clone_each([b for b in buffers if not nn.parameter.is_lazy(b)])
 
     def restore_statistics(self) -> None:
-        _put_back(self._statistics)
+        put_back(self._statistics)
 
     def look_finite(self, gradients: list[Tensor]) -> bool:
         """Whether the gradients are on the CPU and finite. It takes a fifth as long as a norm."""
@@ -65,21 +62,22 @@ class NanGuard:
         return True
 
     def check(self, result: StepResult, gradients: list[Tensor], norm: Any, scale: Any) -> None:
-        """Make floats of the result's tensors and judge them: now, or else in `settle`."""
+        """Make floats of the result's tensors and judge them: now, or else in `Run.settle`."""
         values = [*result.output.values(), result.weight, norm, scale]
+        position = self.position
         if gradients[0].is_cpu:
             read = [value.item() if isinstance(value, Tensor) else value for value in values]
-            return self._judge(result, gradients, self.position, read)
-        self.settle()
+            return self._judge(result, gradients, position, read)
         run = self._run
-        judge = functools.partial(self._judge, result, gradients, self.position)
+        run.settle()
         exact = supported(torch.float64, norm.device)
         tensors = [v.detach().to(norm.device, exact) for v in values if isinstance(v, Tensor)]
         stacked = torch.stack(tensors)
 
-        def numbers(on_host: Tensor) -> list[Any]:
-            read = iter(on_host.tolist())
-            return [next(read) if isinstance(value, Tensor) else value for value in values]
+        def judge(downloaded: Tensor) -> None:
+            read = iter(downloaded.tolist())
+            numbers = [next(read) if isinstance(value, Tensor) else value for value in values]
+            self._judge(result, gradients, position, numbers)
 
         streams = run.epochs.pipeline.streams
         trained = [weight for weight in run.parts.optimized() if weight.grad is not None]
@@ -88,25 +86,20 @@ class NanGuard:
         is_unseen = run.may_be_late and not isinstance(result.weight, Tensor)
         if not (is_unseen and self._may_be_late and is_small and streams):
             run.read_ahead()
-            return judge(numbers(stacked))
-        result.is_late = True
+            return judge(stacked)
         receive = streams.download(stacked)
         undo = _saved_for_undo(trained, run.parts.optimizers)
-        undo.callback(_put_back, self._statistics)
-        self._late = lambda: judge(numbers(receive())), undo
+        undo.callback(put_back, self._statistics)
 
-    def settle(self) -> None:
-        """Check the step whose check was put off, and take that step back if it fails."""
-        if self._late is None:
-            return
-        judge, undo = self._late
-        self._late = None
-        try:
-            judge()
-        except FloatingPointError:
-            self._statistics = []  # They are of the step after.
-            undo.close()
-            raise
+        def judge_or_undo() -> None:
+            try:
+                judge(receive())
+            except FloatingPointError:
+                self._statistics = []  # They are of the step after.
+                undo.close()
+                raise
+
+        run.late.append(judge_or_undo)
 
     def _judge(
         self, result: StepResult, gradients: list[Tensor], at: tuple[int, int], numbers: list[Any]
@@ -146,10 +139,10 @@ def _saved_for_undo(weights: list[Tensor], optimizers: list[Optimizer]) -> ExitS
         tensors += [t for state in states.values() for t in state.values() if isinstance(t, Tensor)]
     for group in groups_of(optimizers):
         undo.callback(group.update, dict(group))
-    undo.callback(_put_back, clone_each(tensors))
+    undo.callback(put_back, clone_each(tensors))
     return undo
 
 
-def _put_back(copies: list[tuple[Tensor, Tensor]]) -> None:
+def put_back(copies: list[tuple[Tensor, Tensor]]) -> None:
     for tensor, before in copies:
         tensor.detach().copy_(before)

@@ -1,15 +1,20 @@
-"""`Splitter`, which cuts a batch into micro-batches."""
+"""`Splitter` cuts a batch into micro-batches, and `CutCheck` sees that this changes nothing."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from torch import nn
 
+from torchferry import rng
 from torchferry._base.options import check_integer
 from torchferry._base.torch_private import all_tensors, is_batch_norm
+from torchferry._batch.digest import digest
 from torchferry._batch.index import Index, count, part, positions
 from torchferry._batch.placing import copied, unmarked
 from torchferry._batch.rows import as_fields, count_rows, is_leaf
@@ -21,12 +26,14 @@ from torchferry._data.pipeline import InputPipeline
 from torchferry._data.source import BatchRef, Chunk, IndexedSource, Traits
 from torchferry._model.backoff import Backoff
 from torchferry._model.calibration import Calibration, Calibrator
+from torchferry._model.compare import agree, rounding_of
+from torchferry._model.modes import EvalMode
 from torchferry._model.probe import probe_context
+from torchferry._model.row_check import Findings, RowCheck, last_rows
 from torchferry._model.sizing import Cost, Sizer
 from torchferry._strategy.ddp import wrappers_in
-from torchferry._train.cut_check import CutCheck
-from torchferry._train.loss_weight import LossWeight
-from torchferry._train.micro_batches import MicroBatch, count_loaded
+from torchferry._train.epochs import MicroBatch, load_rows
+from torchferry._train.loss_weight import LossWeight, Scored, is_joined
 from torchferry.tree import _spec
 
 MicroBatchSize = int | Literal["auto"]
@@ -92,7 +99,7 @@ class Splitter:
         smaller = [part for ref in refs for part in self.backoff.pieces(ref)]
         if len(smaller) > len(refs) and (reason := self._why_whole(refs[0].source)):
             raise ValueError(f"A batch does not fit in memory, and cannot be cut: {reason}")
-        return list(map(self._load, smaller))
+        return [load_rows(self._pipeline, ref, self._traits) for ref in smaller]
 
     def _padding_leaks(self, ref: BatchRef) -> bool:
         findings = self._check.findings
@@ -122,14 +129,6 @@ class Splitter:
                 "first axis, put the rows first. Otherwise use a smaller batch_size."
             )
         return None
-
-    def _load(self, ref: BatchRef) -> MicroBatch:
-        loaded = self._pipeline.stages(ref)
-        if not ref.source.can_split():  # Its rows are counted as a whole batch's are.
-            loaded = loaded._replace(chunk=Chunk(loaded.raw))
-        micro_batch = count_loaded(loaded, self._traits, True, self._pipeline.prepare is None)
-        micro_batch.ref = ref
-        return micro_batch
 
     def _rows_of(self, chunk: Chunk) -> tuple[IndexedSource, Index]:
         """Return the rows to cut. A loader's batch is prepared first, unless it has text to pad."""
@@ -249,3 +248,48 @@ class _TextBatch(LoaderBatch):
     def lengths(self, rows: Index) -> Array:
         picked = positions(rows).tolist()
         return np.array([sum(len(text[row]) for text in self._texts) for row in picked], np.int64)
+
+
+class CutCheck(RowCheck):
+    """A `RowCheck` that also compares the loss of two rows with that of each alone.
+
+    With `minds_shapes`, an output that has room for padding counts as changed by it.
+    """
+
+    def __init__(
+        self, weigh: LossWeight, pipeline: InputPipeline, minds_shapes: bool = False
+    ) -> None:
+        caller = weigh.supervised.caller
+        tolerance = functools.cache(lambda: rounding_of(caller.modules, caller.autocast))
+        super().__init__(pipeline, lambda source, rows, _: None, tolerance, Findings())
+        self._weigh = weigh
+        self._minds_shapes = minds_shapes
+
+    def score(self, source: IndexedSource, rows: tuple[int, ...]) -> Scored:
+        """Run these rows forward without changing the model."""
+        batch = load_rows(self.pipeline, BatchRef(source, np.array(rows)))
+        with EvalMode(self._weigh.modules), torch.no_grad():
+            scored = self._weigh.score(batch)
+        return scored._replace(output=copied(scored.output))
+
+    def _differs(self, source: IndexedSource, rows: tuple[int, ...], tolerance: float) -> bool:
+        with probe_context(), suppress(Exception):
+            before = digest(rng.state())
+            whole, *parts = (self.score(source, picked) for picked in (rows, rows[:1], rows[1:]))
+            is_same = all(
+                agree(together, alone, tolerance)
+                for together, alone in last_rows(whole.output, parts[1].output, len(rows))
+                if self._minds_shapes or _shape(together) == _shape(alone)
+            )
+            if is_same and "loss" in whole.losses:
+                losses = [part.losses["loss"] for part in parts]
+                weights = None if self._weigh.is_sum() else [part.weights["loss"] for part in parts]
+                is_same = is_joined(whole.losses["loss"], losses, weights, tolerance)
+            if is_same or digest(rng.state()) != before:  # What samples shows nothing.
+                return False
+            return agree(whole[:3], self.score(source, rows)[:3], 0)
+        return False
+
+
+def _shape(row: object) -> object:
+    return getattr(row, "shape", None)

@@ -66,7 +66,6 @@ class StepResult:
     grad_norm: float | None = None  # Before clipping.
     learning_rates: Sequence[float] = ()  # Of each parameter group, as the step began.
     predictions: Sequence[tuple[Any, Any]] = ()  # The output and target of each micro-batch.
-    is_late: bool = False  # Its numbers are tensors until the next step, or `Run.settle`.
 
 
 @dataclass
@@ -91,9 +90,7 @@ class Run:
     pending_event: str | None = None  # One whose evaluation was cut short, and must be repeated.
     may_be_late: bool = False  # Whether no callback needs the numbers of the step under way.
     read_ahead: Callable[[], None] = lambda: None  # Loads the next step's batches, if that is safe.
-
-    # The step of `fit` sets this. It completes a result that `is_late`, or raises.
-    settle: Callable[[], None] = lambda: None
+    late: list[Callable[[], None]] = field(default_factory=list)  # What waits for those numbers.
 
     # Callbacks set these.
     after_start: list[Callable[[State], None]] = field(default_factory=list)  # After on_run_start.
@@ -110,6 +107,12 @@ class Run:
     def is_mid_epoch(self) -> bool:
         """Whether an epoch has started and not ended."""
         return self.epochs.cursor.is_open
+
+    def settle(self) -> None:
+        """Check and record a step whose numbers are late, if there is one."""
+        late, self.late = self.late, []
+        for action in late:
+            action()
 
 
 def run_of(state: State) -> Run:

@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from torchferry._base.messages import add_note
+from torchferry._base.torch_private import clone_each
 from torchferry._convert.move import detach
 from torchferry._strategy.ddp import Losses
-from torchferry._train.micro_batches import MicroBatch
-from torchferry._train.nan_guard import NanGuard
-from torchferry._train.shares import Shares
+from torchferry._train.epochs import MicroBatch
+from torchferry._train.loss_weight import Shares
+from torchferry._train.nan_guard import NanGuard, put_back
 from torchferry._train.splitter import Splitter
 from torchferry._train.state import Run, State, StepResult
 from torchferry._train.supervised import Supervised
@@ -48,7 +49,6 @@ class Trainer:
         )
         # With loss scaling or LBFGS, what the host does next depends on the step's numbers.
         self._guard = NanGuard(run, may_be_late=scaler is None and not self._is_lbfgs)
-        run.settle = self._guard.settle
 
     def train_step(self, micro_batches: list[MicroBatch]) -> StepResult:
         """Go forward and backward over each micro-batch, then check, clip and step."""
@@ -94,7 +94,6 @@ class Trainer:
             micro_batches = [each for each in micro_batches if each.rows] or micro_batches[:1]
         self._shares.plan(micro_batches, state.epoch, may_defer=not self._is_lbfgs)
         if not self._shares.total:  # No label is in use, on any rank.
-            self._guard.settle()
             rows = sum(each.rows for each in micro_batches)
             return StepResult({"loss": 0.0}, 0.0, rows, is_skipped=True)
         if self._is_lbfgs:
@@ -132,13 +131,11 @@ class Trainer:
             own = result.output["loss"] * (result.weight / (self._shares.total or 1))
             return self._run.strategy.all_reduce([own])[0]
 
-        weights = optimizer.param_groups[0]["params"]
-        before = [weight.detach().clone() for weight in weights]
+        before = clone_each([weight.detach() for weight in self._run.parts.optimized()])
         try:
             optimizer.step(closure)
         except FloatingPointError:  # LBFGS moves the weights between its evaluations.
-            for weight, value in zip(weights, before, strict=True):
-                weight.detach().copy_(value)
+            put_back(before)
             raise
         return results[0]
 

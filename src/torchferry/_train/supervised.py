@@ -1,12 +1,13 @@
 """From a batch of inputs and targets to an output and its losses."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from torchferry._batch.rows import split_labels
 from torchferry._convert.move import move_module
@@ -14,8 +15,8 @@ from torchferry._convert.values import is_text
 from torchferry._model.caller import Caller
 from torchferry._model.modes import EvalMode
 from torchferry._strategy.ddp import Losses
-from torchferry._train.loss_watch import BroadcastGuard, LossWatch, may_broadcast
-from torchferry._train.micro_batches import MicroBatch
+from torchferry._train.denominators import LossWatch
+from torchferry._train.epochs import MicroBatch
 from torchferry.tree import leaves
 
 Loss = Callable[[Any, Any], Any] | str
@@ -23,6 +24,7 @@ Augment = Callable[[Any], Any]
 
 # Labels from a frame often have these dtypes, which torch's losses refuse.
 _NARROW_INTEGERS = (torch.int8, torch.int16, torch.int32)
+_DISTANCES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss", "kl_div")
 
 
 def is_torch_loss(loss: Loss | None) -> bool:
@@ -199,3 +201,43 @@ def _losses(result: Any, source: str) -> Losses:
         first, *others = losses.values()
         losses = {"loss": sum(others, first), **losses}
     return losses
+
+
+def may_broadcast(output: Any, target: Any) -> bool:
+    """Whether the shape of one is that of the other with a last axis of size one."""
+    if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
+        return False
+    first = output.shape
+    second = target.shape
+    return first == (*second, 1) or second == (*first, 1)
+
+
+class BroadcastGuard(TorchFunctionMode):
+    """Raises if the function called `name` pairs every output with every target."""
+
+    def __init__(self, name: str, output: Tensor, target: Tensor) -> None:
+        super().__init__()
+        # What is computed from the output alone, or the target alone, has its shape beside it.
+        self._origins = {id(output): (output, output.shape), id(target): (target, target.shape)}
+        self._size = output.numel()
+        self._message = (
+            f"{name} broadcasts an output of shape {tuple(output.shape)} against a target of shape "
+            f"{tuple(target.shape)}, comparing each row with all others. Give them one shape, as "
+            "target.view_as(output) does."
+        )
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        known = [self._origins[id(arg)] for arg in args if id(arg) in self._origins]
+        origins = {shape for _, shape in known}
+        # Axes that the function itself added are meant, as in a pairwise ranking loss.
+        are_paired = len(origins) > 1 and all(tensor.shape == shape for tensor, shape in known)
+        if are_paired and getattr(func, "__name__", None) in _DISTANCES:
+            raise ValueError(self._message)
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, Tensor) and len(origins) == 1:
+            self._origins[id(result)] = result, origins.pop()
+        elif isinstance(result, Tensor) and are_paired and result.numel() > self._size:
+            raise ValueError(self._message)
+        return result
