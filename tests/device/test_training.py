@@ -103,6 +103,17 @@ def test_a_step_that_is_checked_late_is_taken_back(device, kind, bad):
     torch.testing.assert_close(run(spoilt, 9), run(x, bad), rtol=0, atol=0)
 
 
+def test_a_late_step_is_recorded_before_one_without_labels_is_evaluated(device):
+    def evaluations(device):
+        torch.manual_seed(0)
+        options = {"batch_size": 4, "shuffle": False, "valid": (x, y), "valid_every_steps": 2}
+        return fit(nn.Linear(4, 3), (x, y), device=device, **options).evaluations
+
+    x, y = columns(16)
+    y[4:8] = -100
+    torch.testing.assert_close(evaluations(device), evaluations("cpu"), rtol=1e-4, atol=1e-5)
+
+
 def noisy_on_the_host(model, inputs):
     return model(inputs * torch.rand(()).item())
 

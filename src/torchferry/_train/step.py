@@ -94,6 +94,7 @@ class Trainer:
             micro_batches = [each for each in micro_batches if each.rows] or micro_batches[:1]
         self._shares.plan(micro_batches, state.epoch, may_defer=not self._is_lbfgs)
         if not self._shares.total:  # No label is in use, on any rank.
+            self._run.settle()
             rows = sum(each.rows for each in micro_batches)
             return StepResult({"loss": 0.0}, 0.0, rows, is_skipped=True)
         if self._is_lbfgs:
