@@ -27,7 +27,6 @@ from torchferry._data.source import (
     StreamSource,
     announced,
 )
-from torchferry._strategy import Strategy
 
 
 class Batches(OwnLoader, EpochSeeded):
@@ -217,16 +216,10 @@ class _WindowBatches(IterableSource):
             drops_last=loader.drop_last,
             is_iterator=windows.traits.is_iterator,
         )
-        self._windows = windows
-
-    def _epoch_owners(self) -> list[object]:
-        return self._windows._epoch_owners()
+        self.epoch_owners = windows.epoch_owners
 
     def fingerprint(self) -> str | None:
-        return self._windows.fingerprint()
+        return self.loader._rows.fingerprint()
 
     def _all_chunks(self) -> Iterator[Chunk]:
         return self.loader._next_epoch()
-
-    def _divide(self, chunks: Iterator[Chunk], strategy: Strategy) -> Iterator[Chunk]:
-        return split_rows(chunks, strategy, fill=False)

@@ -40,9 +40,9 @@ class DataLoaderSource(IterableSource):
     _is_dataset_checked = False
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        has_batches = loader.batch_sampler is not None
+        self._has_batches = loader.batch_sampler is not None
         # `_order` yields the indices of each batch, and `_sampler` is what shuffles them.
-        self._order: Any = loader.batch_sampler if has_batches else loader.sampler
+        self._order: Any = loader.batch_sampler if self._has_batches else loader.sampler
         self._sampler: Any = self._order
         if type(self._order) is BatchSampler:
             self._sampler = self._order.sampler
@@ -54,10 +54,10 @@ class DataLoaderSource(IterableSource):
         self._is_indexed = (
             is_map_style and type(loader).__iter__ is DataLoader.__iter__ and length is not None
         )
-        self._tensors = None
-        if is_stock and is_collated and has_batches and holds_tensors(loader.dataset):
-            self._tensors = _GatheredTensors(loader.dataset)
-        loads_here = not loader.num_workers and self._tensors is None
+        is_plain = is_stock and is_collated and self._has_batches and self._is_indexed
+        gathers = is_plain and holds_tensors(loader.dataset)
+        self._tensors = _GatheredTensors(loader.dataset) if gathers else None
+        loads_here = not (loader.num_workers or gathers)
         draws_here = loads_here or getattr(self._sampler, "generator", None) is not None
         rows = length_of(loader.sampler) if loader.batch_size and length else None
         super().__init__(
@@ -67,12 +67,13 @@ class DataLoaderSource(IterableSource):
             expected_rows=rows and min(rows, len(loader) * (loader.batch_size or 0)),
             is_collated=is_collated,
             is_fresh=is_collated,
-            reads_lazily=self._tensors is not None,
+            reads_lazily=gathers,
             is_shuffled=self._shuffles(loader),
             drops_last=self._drops_last(),
             is_prefetch_safe=is_stock and is_settled and not draws_here,
             resumes="settled" if is_settled else "replay",
         )
+        self.epoch_owners = [loader, self._sampler, loader.dataset]
 
     def _shuffles(self, loader: DataLoader[Any]) -> bool:
         out_of_order = loader.num_workers and not loader.in_order
@@ -86,55 +87,61 @@ class DataLoaderSource(IterableSource):
         size = getattr(self._order, "batch_size", None)
         return not (rows and size) or rows % size > 0
 
-    def _epoch_owners(self) -> list[object]:
-        return [self.loader, self._sampler, self.loader.dataset]
-
     def chunks(self, shard: Shard, epoch: int | None = None, skip: int = 0) -> Iterator[Chunk]:
         loader = self.loader
         if epoch and shard.is_whole and loader.persistent_workers and loader._iterator is None:
             # Starting them draws a seed, which an unbroken run draws in its first epoch alone.
-            self._set_epoch(epoch)
             with rng.fork(), preserving_generators(loader):
-                iter(loader)
-        return super().chunks(shard, epoch, skip)
+                super().chunks(shard, epoch)
+        return super().chunks(shard, epoch)
 
     def _all_chunks(self) -> Iterator[Chunk]:
         if self._tensors is None:
             return super()._all_chunks()
         return self._tensors.chunks(self._order, self.loader.generator)
 
-    def _local_chunks(self, shard: Shard) -> Iterator[Chunk]:
-        if not self._is_indexed:
-            return super()._local_chunks(shard)
-        dataset: Any = self.loader.dataset
+    def _own_chunks(self, shard: Shard) -> Iterator[Chunk]:
+        if self._is_indexed and shard.mode != "ordered":
+            return self._as_steps(self._load(self._own_order(shard)), shard)
+        has_one_order = has_distributed_sampler(self.loader) or not self.traits.is_local
+        if self._is_indexed and self._has_batches and has_one_order:
+            return self._numbered_chunks(shard.strategy)
+        return super()._own_chunks(shard)
+
+    def _own_order(self, shard: Shard) -> list[Any]:
+        """Return the indices of each of this rank's batches."""
+        strategy = shard.strategy
         sampler = self._sampler
+        if not self.traits.is_local:
+            order = self._common_order(strategy)
+            self._check_dataset(order, strategy)
+            return order[strategy.rank :: strategy.world_size]
         if shard.mode == "uneven" and isinstance(sampler, torch_data.DistributedSampler):
             # It repeats or drops rows to even out the ranks, which only training wants.
-            own = range(sampler.rank, len(dataset), sampler.num_replicas)
-            return self._load(self._batched(own))
-        if shard.mode != "ordered":
-            return self._load(list(self._order))
-        if self.loader.batch_sampler is None or not has_distributed_sampler(self.loader):
-            return super()._local_chunks(shard)
-        check_same(len(dataset), "numbers of rows", shard.strategy)
-        return self._numbered_chunks(self._batched(range(len(dataset))), shard.strategy)
+            return self._every_row(sampler.rank, sampler.num_replicas)
+        return list(self._order)
 
-    def _batched(self, indices: range) -> list[Any]:
-        """Group indices by the loader's batch size, leaving none out."""
-        if self.loader.batch_sampler is None:
-            return list(indices)
-        size = getattr(self._order, "batch_size", None) or 1
-        return list(BatchSampler(indices, size, drop_last=False))
-
-    def _own_chunks(self, shard: Shard) -> Iterator[Chunk]:
-        strategy = shard.strategy
-        if not self._is_indexed or (shard.mode == "ordered" and self.loader.batch_sampler is None):
-            return super()._own_chunks(shard)
-        order = self._common_order(strategy)
-        if shard.mode == "ordered":
-            return self._numbered_chunks(order, strategy)
+    def _numbered_chunks(self, strategy: Strategy) -> Iterator[Chunk]:
+        """Yield this rank's batches, each with its first row's index in the whole result."""
+        if self.traits.is_local:
+            check_same(length_of(self.loader.dataset), "numbers of rows", strategy)
+        order = self._every_row() if self.traits.is_local else self._common_order(strategy)
         self._check_dataset(order, strategy)
-        return self._load(order[strategy.rank :: strategy.world_size])
+        starts = [0, *itertools.accumulate(map(len, order))]
+        own = range(strategy.rank, len(order), strategy.world_size)
+        # A rank with no batch of its own runs the first as a filler, to learn the output.
+        numbers = own or range(min(len(order), 1))
+        chunks = self._load([order[number] for number in numbers])
+        for number, chunk in zip(numbers, chunks, strict=True):
+            rows = len(order[number])
+            yield chunk._replace(start=starts[number], share=Share(rows if own else 0, rows))
+
+    def _every_row(self, first: int = 0, step: int = 1) -> list[Any]:
+        """Group the Dataset's indices by the loader's batch size, leaving none out."""
+        dataset: Any = self.loader.dataset
+        indices = range(first, len(dataset), step)
+        size = getattr(self._order, "batch_size", None) or 1
+        return list(BatchSampler(indices, size, drop_last=False) if self._has_batches else indices)
 
     def _common_order(self, strategy: Strategy) -> list[Any]:
         """Return rank 0's batches of indices. Raise if another rank's sampler picks other rows."""
@@ -152,7 +159,7 @@ class DataLoaderSource(IterableSource):
         if self._is_dataset_checked or not order:
             return
         keys = [order[number] for number in sampled_rows(len(order))]
-        if self.loader.batch_sampler is not None:
+        if self._has_batches:
             keys = [key for batch in keys for key in itertools.islice(batch, 1)]
         load = functools.partial(_sample_items, self.loader.dataset, keys)
         if self.loader.num_workers:
@@ -164,25 +171,13 @@ class DataLoaderSource(IterableSource):
             check_same_sample(load, strategy)
         self._is_dataset_checked = True
 
-    def _numbered_chunks(self, order: list[Any], strategy: Strategy) -> Iterator[Chunk]:
-        """Yield this rank's batches, each with its first row's index in the whole result."""
-        self._check_dataset(order, strategy)
-        starts = [0, *itertools.accumulate(map(len, order))]
-        own = range(strategy.rank, len(order), strategy.world_size)
-        # A rank with no batch of its own runs the first as a filler, to learn the output.
-        numbers = own or range(min(len(order), 1))
-        chunks = self._load([order[number] for number in numbers])
-        for number, chunk in zip(numbers, chunks, strict=True):
-            rows = len(order[number])
-            yield chunk._replace(start=starts[number], share=Share(rows if own else 0, rows))
-
     def _load(self, order: list[Any]) -> Iterator[Chunk]:
         """Load these batches of indices as the loader would."""
         if self._tensors is not None:
             return self._tensors.chunks(order, generator=None)
-        if self.loader.batch_sampler is None:
-            return map(Chunk, self._variant(sampler=order, batch_size=None))
-        return map(Chunk, self._variant(batch_sampler=order))
+        if self._has_batches:
+            return map(Chunk, self._variant(batch_sampler=order))
+        return map(Chunk, self._variant(sampler=order, batch_size=None))
 
     def _variant(self, **changes: Any) -> Iterable[Any]:
         """Return a new DataLoader over the same Dataset, with the same workers and collation."""
@@ -238,14 +233,9 @@ class _GatheredTensors(DatasetSource):
     def chunks(self, order: Iterable[Any], generator: torch.Generator | None) -> Iterator[Chunk]:
         """Yield a chunk for each batch of indices."""
         # A DataLoader still runs the sampler, so that the random draws are the loader's own.
-        indices = DataLoader(_Indices(), None, sampler=order, collate_fn=list, generator=generator)
-        batches = (np.asarray(batch, np.int64) for batch in indices)
-        return (Chunk(self, np.where(rows < 0, rows + len(self), rows)) for rows in batches)
-
-
-class _Indices(torch_data.Dataset[Any]):
-    def __getitem__(self, indices: list[int]) -> list[int]:
-        return indices
+        rows: Any = range(len(self))
+        batches = DataLoader(rows, batch_sampler=order, collate_fn=list, generator=generator)
+        return (Chunk(self, np.array(batch, np.int64)) for batch in batches)
 
 
 class StatefulLoaderSource(DataLoaderSource):
@@ -253,7 +243,6 @@ class StatefulLoaderSource(DataLoaderSource):
 
     loader: Any
     _iterator: Any = None
-    _position = 0
 
     @staticmethod
     def accepts(loader: Any) -> bool:
@@ -269,28 +258,16 @@ class StatefulLoaderSource(DataLoaderSource):
         # Other batch samplers are wound forward later, under another random state.
         return type(loader.batch_sampler) is library.sampler.BatchSampler
 
-    def bookmark(self, position: int) -> Any:
-        if self._iterator is None or position != self._position:
-            return None
-        state = self._iterator.state_dict()
-        return state if _is_storable(state) else None
-
-    def reopen(self, shard: Shard, epoch: int, position: int, bookmark: Any) -> Iterator[Chunk]:
-        self.loader.load_state_dict(bookmark)
-        chunks = self.chunks(shard, epoch)
-        self._position = position
-        return chunks
-
     def _all_chunks(self) -> Iterator[Chunk]:
         self._iterator = iter(self.loader)
-        self._position = 0
-        return self._counted(self._iterator)
+        return map(Chunk, self._iterator)
 
-    def _counted(self, batches: Iterator[Any]) -> Iterator[Chunk]:
-        for batch in batches:
-            self._position += 1
-            yield Chunk(batch)
-        self._iterator = None  # The state of a finished epoch would open the next.
+    def bookmark(self, position: int) -> Any:
+        """Return the loader's state after this many batches, or `None` if it is not there."""
+        state = self._iterator.state_dict()
+        # The state of a finished epoch would open the next.
+        is_there = state.get("_num_yielded") == position and not state["_iterator_finished"]
+        return state if is_there and _is_storable(state) else None
 
 
 def _is_storable(state: object) -> bool:

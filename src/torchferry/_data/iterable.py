@@ -1,5 +1,6 @@
 """The bases of all streams: `IterableSource` for batches, and `Windows` for runs of rows."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,22 +13,18 @@ from torchferry._batch.rows import as_fields, count_rows, is_leaf, rows_in, size
 from torchferry._convert.arrays import is_image
 from torchferry._convert.values import NUMBERS
 from torchferry._data.generators import Generators
-from torchferry._data.resume import refuse_inexact
-from torchferry._data.shard import SharedStream, in_lockstep
+from torchferry._data.shard import SharedStream, in_lockstep, split_rows
 from torchferry._data.source import Chunk, IndexedSource, Reading, Shard, StreamSource, Traits
 from torchferry._progress import length_of
-from torchferry._strategy import Strategy
 from torchferry.tree import _spec
 
 
 class IterableSource(StreamSource):
-    """A loader that can only be read from its start. Every rank reads all, and keeps its turn."""
-
-    _generators: Generators | None = None
-    _shared: SharedStream | None = None  # The open epoch, if all ranks read it.
+    """A loader that can only be read from its start. Every rank reads all, and keeps its part."""
 
     def __init__(self, loader: Iterable[Any], **traits: Any) -> None:
         self.loader = loader
+        self.epoch_owners = [loader, getattr(loader, "dataset", None)]  # May have a `set_epoch`.
         is_sequence = isinstance(loader, list | tuple)
         defaults: dict[str, Any] = {
             "length": length_of(loader),
@@ -44,79 +41,69 @@ class IterableSource(StreamSource):
     def chunks(self, shard: Shard, epoch: int | None = None, skip: int = 0) -> Iterator[Chunk]:
         self._set_epoch(epoch)
         if shard.is_whole:
-            return self._without_empty(self._all_chunks(), shard)
-        chunks = self._local_chunks(shard) if self.traits.is_local else self._own_chunks(shard)
-        chunks = self._without_empty(chunks, shard)
-        if shard.mode == "lockstep":
-            chunks = in_lockstep(chunks, lambda chunk: self._count(chunk, shard), shard.strategy)
-        shared = self._shared
-        self._shared = None
-        # Only in `fit`, `Recipe` and `evaluate` do all ranks come to the end of the stream.
-        if shared is not None and (shard.mode == "lockstep" or shard.has_target):
-            return _checked_at_end(chunks, shared)
-        return chunks
+            return self._as_steps(self._all_chunks(), shard)
+        return self._own_chunks(shard)
 
     def _set_epoch(self, epoch: int | None) -> None:
-        for owner in self._epoch_owners():
+        for owner in self.epoch_owners:
             if epoch is not None and (set_epoch := getattr(owner, "set_epoch", None)):
                 set_epoch(epoch)
-
-    def _epoch_owners(self) -> list[object]:
-        """Return the objects that may have a `set_epoch`."""
-        return [self.loader, getattr(self.loader, "dataset", None)]
 
     def _all_chunks(self) -> Iterator[Chunk]:
         return map(Chunk, self.loader)
 
-    def _local_chunks(self, shard: Shard) -> Iterator[Chunk]:
-        """Open a loader that holds only this rank's rows."""
-        if shard.mode == "ordered":
+    def _own_chunks(self, shard: Shard) -> Iterator[Chunk]:
+        """Open this rank's part of the loader."""
+        strategy = shard.strategy
+        if self.traits.is_local and shard.mode == "ordered":
             raise ValueError(
                 "This loader is in dist.local or has a distributed sampler, so the ranks' rows "
                 "have no one order. Give every rank all of the data, or drop distributed=True to "
                 "let each predict its own."
             )
-        return self._all_chunks()
+        if self.traits.is_local:
+            return self._as_steps(self._all_chunks(), shard)
+        # The ranks shuffle alike if they read from one state. When a run over an endless loader
+        # stops, only the last rank has read every batch of its last step.
+        states = strategy.all_gather_object(self.state_dict())
+        self.load_state_dict(states[-1] if self.traits.is_endless else states[0])
+        shared = SharedStream(self._all_chunks, strategy)
+        if shard.mode == "ordered":
+            own: Iterator[Chunk] = shared.chunks
+        elif self.traits.reads_lazily:
+            own = split_rows(shared.chunks, strategy, fill=False)
+        else:
+            own = itertools.islice(shared.chunks, strategy.rank, None, strategy.world_size)
+        own = self._as_steps(own, shard)
+        # Only in `fit`, `Recipe` and `evaluate` do all ranks come to the end of the stream.
+        return shared.check_after(own) if shard.mode == "lockstep" or shard.has_target else own
 
-    def _own_chunks(self, shard: Shard) -> Iterator[Chunk]:
-        """Open this rank's part of a loader that every rank holds."""
-        self.load_state_dict(self._common_state(shard.strategy))
-        self._shared = SharedStream(self._all_chunks, shard.strategy)
-        chunks = self._shared.chunks
-        return chunks if shard.mode == "ordered" else self._divide(chunks, shard.strategy)
+    def _as_steps(self, chunks: Iterator[Chunk], shard: Shard) -> Iterator[Chunk]:
+        """Drop items with no rows, over which a loss is NaN, and keep training ranks in step."""
 
-    def _common_state(self, strategy: Strategy) -> Any:
-        """Return the state from which all ranks read, so that they shuffle alike."""
-        return strategy.on_rank_zero(self.state_dict)
+        def count_of(chunk: Chunk) -> int:
+            if chunk.rows is not None:
+                return count(chunk.rows)
+            return rows_of_batch(chunk.data, self.traits, shard.has_target) or 1
 
-    def _divide(self, chunks: Iterator[Chunk], strategy: Strategy) -> Iterator[Chunk]:
-        return itertools.islice(chunks, strategy.rank, None, strategy.world_size)
-
-    def _without_empty(self, chunks: Iterator[Chunk], shard: Shard) -> Iterator[Chunk]:
-        """Drop the items of a stream that have no rows, since a loss over none is NaN."""
-        if not shard.has_target or self.traits.is_batched or self.traits.is_length_exact:
-            return chunks
-        return (chunk for chunk in chunks if chunk.rows is not None or not _is_empty(chunk.data))
-
-    def _count(self, chunk: Chunk, shard: Shard) -> int:
-        if chunk.rows is not None:
-            return count(chunk.rows)
-        return rows_of_batch(chunk.data, self.traits, shard.has_target) or 1
+        if shard.has_target and not (self.traits.is_batched or self.traits.is_length_exact):
+            chunks = itertools.filterfalse(_is_empty, chunks)
+        if shard.mode == "lockstep" and not shard.is_whole:
+            chunks = in_lockstep(chunks, count_of, shard.strategy)
+        return chunks
 
     def length(self, shard: Shard) -> int | None:
         return self.traits.length if shard.is_whole else None
 
+    @functools.cached_property
+    def _generators(self) -> Generators:
+        return Generators(self.loader)
+
     def state_dict(self) -> Any:
-        return self._found_generators().states()
+        return self._generators.states()
 
     def load_state_dict(self, state: Any, /) -> None:
-        if not self._found_generators().restore(state):
-            refuse_inexact("it is not built like the one that was saved")
-
-    def _found_generators(self) -> Generators:
-        if self._generators is None:
-            self._generators = Generators(self.loader)
-        return self._generators
+        self._generators.restore(state)
 
 
 def has_distributed_sampler(loader: object) -> bool:
@@ -126,14 +113,10 @@ def has_distributed_sampler(loader: object) -> bool:
     return any(hasattr(sampler, "num_replicas") for sampler in (*samplers, batch_sampler))
 
 
-def _checked_at_end(chunks: Iterator[Chunk], shared: SharedStream) -> Iterator[Chunk]:
-    yield from chunks
-    shared.check()
-
-
-def _is_empty(batch: Any) -> bool:
+def _is_empty(chunk: Chunk) -> bool:
+    batch = chunk.data
     inputs = batch[0] if type(batch) in (tuple, list) and batch else batch
-    return count_rows(inputs) == 0
+    return chunk.rows is None and count_rows(inputs) == 0
 
 
 def rows_of_batch(batch: Any, traits: Traits, has_target: bool) -> int | None:

@@ -14,7 +14,6 @@ from torchferry._data.open import is_local, open_loader, open_stream, shard_of
 from torchferry._data.pipeline import InputPipeline
 from torchferry._data.resume import ResumableIterator
 from torchferry._data.source import OwnLoader, StreamSource
-from torchferry._strategy import Strategy
 
 T = TypeVar("T")
 
@@ -67,10 +66,6 @@ class _CycleSource(IterableSource):
 
     def load_state_dict(self, state: Any, /) -> None:
         self.loader.load_state_dict(state)
-
-    def _common_state(self, strategy: Strategy) -> Any:
-        # When a run stops, only the last rank has read every batch of its last step.
-        return strategy.all_gather_object(self.state_dict())[-1]
 
 
 def cycle(loader: Iterable[T]) -> Cycle[T]:

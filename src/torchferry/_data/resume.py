@@ -5,23 +5,14 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 from torchferry import rng
 from torchferry._batch.digest import digest
+from torchferry._data.dataloader import StatefulLoaderSource
 from torchferry._data.source import Chunk, Shard, StreamSource
 
 _may_be_inexact = ContextVar("may_be_inexact", default=False)
-
-
-@runtime_checkable
-class Bookmarking(Protocol):
-    """A stream that can return to a place in an epoch without reading up to it."""
-
-    def bookmark(self, position: int) -> Any:
-        """Return the stream's state after this many batches, or `None` if it is not there."""
-
-    def reopen(self, shard: Shard, epoch: int, position: int, bookmark: Any) -> Iterator[Chunk]: ...
 
 
 class ResumableIterator:
@@ -36,6 +27,8 @@ class ResumableIterator:
         self._source = source
         self._shard = shard
         self._resumes = source.traits.resumes
+        is_stateful = isinstance(source, StatefulLoaderSource) and shard.is_whole
+        self._stateful: Any = source if is_stateful else None
         self.epochs_done = 0
         self.position = 0  # The owner counts here what it has finished with, not what it has read.
         self.is_open = False
@@ -82,8 +75,8 @@ class ResumableIterator:
     def state_dict(self) -> dict[str, Any]:
         """Return the position, under the keys of the checkpoint format."""
         bookmark = self._bookmark
-        if self._iterator is not None and isinstance(self._source, Bookmarking):
-            bookmark = self._source.bookmark(self.position)
+        if self._iterator is not None and self._stateful:
+            bookmark = self._stateful.bookmark(self.position)
         return {
             "passes": self.epochs_done,
             "position": self.position,
@@ -100,7 +93,9 @@ class ResumableIterator:
         self._epoch_start = state["opening"]
         self._iterator = None
         self._is_unchecked = not self.is_open
-        self._bookmark = state.get("bookmark") if self._shard.is_whole else None
+        self._bookmark = state.get("bookmark") if self._stateful else None
+        if self._resumes != "state" and len(state["own"]) != len(self._source.state_dict()):
+            _refuse_inexact("it is not built like the one that was saved")
         self._source.load_state_dict(state["own"])
 
     def _open(self) -> Iterator[Chunk]:
@@ -117,17 +112,16 @@ class ResumableIterator:
         if self._resumes == "state":
             return self._source.chunks(self._shard)
         for reason in self._source.resume_hazards(epoch) if position and self.is_open else ():
-            refuse_inexact(reason)
+            _refuse_inexact(reason)
         now = self._source.state_dict()
         with rng.fork():
             self._restore(start)
-            if self._resumes == "seek":
-                chunks = self._source.chunks(self._shard, epoch, skip=position)
-            elif self._bookmark is not None and isinstance(self._source, Bookmarking):
-                chunks = self._source.reopen(self._shard, epoch, position, self._bookmark)
-            else:
-                chunks = self._source.chunks(self._shard, epoch)
-                self._drop(chunks, position, start["first"])
+            if self._bookmark is not None:
+                self._stateful.loader.load_state_dict(self._bookmark)
+            skip = position if self._resumes == "seek" else 0
+            chunks = self._source.chunks(self._shard, epoch, skip)
+            if self._bookmark is None:
+                self._drop(chunks, position - skip, start["first"])
         self._source.load_state_dict(now)
         return chunks
 
@@ -137,7 +131,7 @@ class ResumableIterator:
             return
         is_same = _digest(next(chunks, Chunk(None))) == first
         if not is_same and self._resumes == "replay":
-            refuse_inexact("it began this epoch with another batch than before; seed its order")
+            _refuse_inexact("it began this epoch with another batch than before; seed its order")
         elif not is_same:
             warnings.warn(
                 "The loader goes on with the same rows, but with other random changes to them than "
@@ -149,7 +143,7 @@ class ResumableIterator:
         for _ in itertools.islice(chunks, count - 1):
             pass
         if self._resumes == "replay" and digest(after_first) != digest(rng.state()):
-            refuse_inexact("it draws from the global generators as it goes; give it its own")
+            _refuse_inexact("it draws from the global generators as it goes; give it its own")
 
     def _check_last_epoch(self) -> None:
         """After a resume between epochs, replay one batch, to notice a loader's hidden state."""
@@ -178,7 +172,7 @@ def allowing_inexact() -> Iterator[None]:
         _may_be_inexact.reset(token)
 
 
-def refuse_inexact(reason: str) -> None:
+def _refuse_inexact(reason: str) -> None:
     if not _may_be_inexact.get():
         raise ValueError(
             f"This loader cannot resume where it stopped, and may skip or repeat rows: {reason}. "

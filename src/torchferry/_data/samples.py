@@ -150,6 +150,7 @@ class RowsStream(Windows):
 
     def __init__(self, rows: Rows, reading: Reading) -> None:
         super().__init__(rows, reading, is_iterator=isinstance(rows._items, Iterator))
+        self.epoch_owners = [rows._items]
 
     @property
     def data(self) -> Rows:
@@ -185,6 +186,3 @@ class RowsStream(Windows):
 
     def options(self) -> dict[str, object]:
         return self.loader._options()
-
-    def _epoch_owners(self) -> list[object]:
-        return [self.loader._items]

@@ -84,7 +84,7 @@ def check_same_sample(load: Callable[[], Sample], strategy: Strategy) -> None:
 class SharedStream:
     """One epoch of a stream that every rank reads in full, from the same global random state.
 
-    The first batch is compared at once. Later ones are noted for `check`, since the ranks reach
+    The first batch is compared at once. Later ones are noted for the end, since the ranks reach
     them at different times.
     """
 
@@ -94,10 +94,15 @@ class SharedStream:
         self._digests: list[object] = []
         rest = self._read(open_chunks, common_seed(strategy))
         first = list(itertools.islice(rest, 1))
-        self.check()
+        self._check()
         self.chunks = itertools.chain(first, rest)
 
-    def check(self) -> None:
+    def check_after(self, own: Iterator[Chunk]) -> Iterator[Chunk]:
+        """Yield this rank's part of the stream, and then compare all that has been read."""
+        yield from own
+        self._check()
+
+    def _check(self) -> None:
         """Raise unless the ranks have read the same batches so far."""
         check_same((self._count, self._digests), "batches", self._strategy)
 
