@@ -40,7 +40,7 @@ class ParquetFile(TableFile):
         size = min(size // PIECE_ROWS, _MOST_PIECES) * PIECE_ROWS or size
         left = about.num_rows
         with self._open(metadata=self._footer[0]) as file:
-            for batch in file.iter_batches(size, [group], list(dict(wanted)), use_threads=False):
+            for batch in file.iter_batches(size, [group], list(dict(wanted))):
                 yield Run(len(batch), batch)
                 left -= len(batch)
             if left:

@@ -186,14 +186,15 @@ class Store:
 
     def forms(self, entries: Array) -> tuple[list[str], Array]:
         """The forms of these entries in the order in which they first come, and each one's."""
+        stored = {form for part in self.parts for form in part.about["forms"]}
+        if len(stored) == 1 and len(entries):
+            return list(stored), np.zeros(len(entries), np.uint32)
         known: dict[str, int] = {}
         numbers = np.empty(len(entries), np.uint32)
         for found, part, rows in self.by_part(entries):
             own = np.array([known.setdefault(form, len(known)) for form in part.about["forms"]])
             section = part.section(_FORMS)
             numbers[found] = own[np.frombuffer(section, "<u4")[rows]] if section else own[0]
-        if len(known) <= 1:
-            return list(known), numbers
         used, firsts = np.unique(numbers, return_index=True)
         used = used[np.argsort(firsts)]
         renumbered = np.zeros(len(known), np.uint32)

@@ -4,16 +4,18 @@ import itertools
 import os
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pyarrow as pa
 
 from torchferry._base.files import file_digest, sync
 from torchferry._base.messages import option
+from torchferry._data.ordered_map import ordered_map
 from torchferry._formats.tables import WRITERS
 from torchferry._predict.job import Job
+from torchferry._store.workspace import Workspace
 from torchferry._table.export import Export, Span
 
 FOLDER = "/"
@@ -64,28 +66,18 @@ def publish(job: Job, export: Export, suffix: str, starts: list[int]) -> bool:
     sidecar = space.scratch / f"sidecar-{strategy.rank}" if job.saving.has_keys else None
     if suffix == FOLDER:
         space.draft.mkdir(exist_ok=True)
-    digests = {}
     for name, span in own.items():
-        twin = space.out / twins[name] if name in twins else None
-        _write(export, span, space.draft, name, ".parquet" if name else suffix, sidecar, twin)
-        sync(space.draft / name)
-        digests[name] = file_digest(space.draft / name) if sidecar else ""
-    for turn in range(strategy.world_size if sidecar else 0):
-        if turn == strategy.rank and sidecar and sidecar.exists():
-            with sidecar.open("rb") as file, space.draft_sidecar.open("ab") as whole:
-                shutil.copyfileobj(file, whole)
-        strategy.barrier()
-    everyone = strategy.all_gather_object((contents, digests))
+        if name in twins:
+            with suppress(OSError):  # Some file systems have no links.
+                os.link(space.out / twins[name], space.draft / name)
+        _write(export, span, space.draft, name, ".parquet" if name else suffix, sidecar)
+    if sidecar is not None:
+        _complete_sidecar(job, space, sidecar, contents)
+    strategy.barrier()
 
     def replace_out() -> None:
         if suffix == FOLDER:
             check_folder(space.out)
-        if sidecar is not None:
-            found = {
-                key: {name: value for rank in everyone for name, value in rank[number].items()}
-                for number, key in enumerate(("contents", "files"))
-            }
-            space.write_record(job.final_record() | found, space.draft_sidecar)
         space.publish()
 
     strategy.on_rank_zero(replace_out)
@@ -93,29 +85,41 @@ def publish(job: Job, export: Export, suffix: str, starts: list[int]) -> bool:
 
 
 def _write(
-    export: Export,
-    span: Span,
-    draft: Path,
-    name: str,
-    suffix: str,
-    sidecar: Path | None,
-    twin: Path | None,
+    export: Export, span: Span, draft: Path, name: str, suffix: str, sidecar: Path | None
 ) -> None:
-    """Write one file, or link its twin, and add the keys of its rows to the sidecar."""
-    chunks = export.chunks(*span)
+    """Write one file unless it has been linked, and add the keys of its rows to the sidecar."""
+    chunks, path = export.chunks(*span), draft / name
 
-    def tables() -> Iterator[pa.Table]:
-        for chunk in chunks:
-            table, outputs = export.table(*chunk)
-            if sidecar is not None and suffix != ".parquet":
-                export.record(sidecar, chunk, outputs)
-            yield table
+    def table_of(chunk: Span) -> pa.Table:
+        table, outputs = export.table(*chunk)
+        if sidecar is not None and suffix != ".parquet":
+            export.record(sidecar, chunk, outputs)
+        if path.exists():
+            sync(path)  # What is written so far, so that the end need not wait for it all.
+        return table
 
-    if twin is not None:
-        with suppress(OSError):  # Some file systems have no links.
-            os.link(twin, draft / name)
-    if not (draft / name).exists():
-        WRITERS[suffix](draft / name, export.schema, tables())
+    if not path.exists():
+        # A writer keeps one core busy, so another joins the next chunk meanwhile.
+        with closing(ordered_map(table_of, chunks, ThreadPoolExecutor(1), 1)) as tables:
+            WRITERS[suffix](path, export.schema, tables)
+    sync(path)
     if sidecar is not None and suffix == ".parquet":  # It holds the outputs exactly.
         for number, chunk in enumerate(chunks):
             export.record(sidecar, chunk, {"file": name, "row_group": number})
+
+
+def _complete_sidecar(job: Job, space: Workspace, own: Path, contents: dict[str, str]) -> None:
+    """Join the ranks' sidecars, and end them with the record of the job and of all its files."""
+    strategy, digests = job.strategy, {name: file_digest(space.draft / name) for name in contents}
+    for turn in range(strategy.world_size):
+        if turn == strategy.rank and own.exists():
+            with own.open("rb") as file, space.draft_sidecar.open("ab") as whole:
+                shutil.copyfileobj(file, whole)
+        strategy.barrier()
+    about: dict[str, dict[str, str]] = {"contents": {}, "files": {}}
+    for its_contents, its_digests in strategy.all_gather_object((contents, digests)):
+        about["contents"] |= its_contents
+        about["files"] |= its_digests
+    strategy.on_rank_zero(
+        lambda: space.write_record(job.final_record() | about, space.draft_sidecar)
+    )
