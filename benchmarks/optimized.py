@@ -144,7 +144,8 @@ def resnet50(tolerance, target):
 
     onnx = at_each_size("ONNX Runtime", in_onnx_runtime(model, example))
     loops = at_each_size("OpenVINO", by_hand(model, (example,), (0,), fast))
-    rivals = {OURS: partial(ferry.predict, fast, images), **onnx, **loops}
+    planned = {"a Predictor, which probes only once": partial(ferry.Predictor(fast), images)}
+    rivals = {OURS: partial(ferry.predict, fast, images), **planned, **onnx, **loops}
     times = race(rivals, agree=partial(agree, tolerance=tolerance), rounds=5)
     targets = {fastest(times, *onnx): target, fastest(times, *loops): 1.05}
     report(f"{title}: {len(images)} images", times, targets)
@@ -156,9 +157,12 @@ def resnet50(tolerance, target):
 
 def main():
     minilm(None, 0.45)
-    minilm(TOLERANCE, 0.25)
     resnet50(None, 1.0)
-    resnet50(TOLERANCE, 0.55)
+    if "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        minilm(TOLERANCE, 0.25)
+        resnet50(TOLERANCE, 0.55)
+    else:
+        print("\nThis processor has no bfloat16, so a tolerance would change nothing.")
 
 
 if __name__ == "__main__":

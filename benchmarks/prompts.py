@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 import transformers
 from embedding import paragraphs
-from harness import OURS, fastest, race, report
+from harness import OURS, fastest, race, report, same_arrays
 
 import torchferry as ferry
 from torchferry import tasks
@@ -144,10 +144,12 @@ def check_choices(pipe, chats, found):
         totals = []
         for team in TEAMS:
             answer = [*tokenizer.encode(team), tokenizer.eos_token_id]
-            logits = pipe.model(torch.tensor([prompt + answer[:-1]])).logits[0, -len(answer) :]
+            tokens = torch.tensor([prompt + answer[:-1]], device=pipe.device)
+            logits = pipe.model(tokens).logits[0, -len(answer) :].float()
             totals.append(logits.log_softmax(1)[range(len(answer)), answer].sum())
-        share, best = torch.stack(totals).softmax(0).max(0)
-        assert label == TEAMS[best] and abs(score - share) < 1e-3
+        shares = torch.stack(totals).softmax(0).tolist()
+        tolerance = 1e-3 if pipe.model.dtype == torch.float32 else 0.1
+        same_arrays([score, score], [shares[TEAMS.index(label)], max(shares)], tolerance)
 
 
 def chats_of(prompt, texts, system=None):
@@ -161,26 +163,38 @@ def title(job, tokenizer, prompt, texts, system=None):
     return f"{job}: {len(texts)} rows of {row:.0f} tokens in a prompt of {len(empty)}"
 
 
-def time_choose(pipe, complete, texts, rounds):
+def time_choose(pipe, complete, texts, rounds, sizes=CHOOSE_SIZES):
     ours = partial(ferry.predict, tasks.Choose(pipe, ROUTE, TEAMS), progress=False)
     chats = chats_of(ROUTE, texts)
     check_choices(pipe, chats[:2], ours(texts[:8]))
     grammar = "root ::= " + " | ".join(map(json.dumps, TEAMS))
     longest = max(map(len, pipe.tokenizer(TEAMS)["input_ids"]))
-    pipelines, others = peers(pipe, complete, chats, CHOOSE_SIZES, longest, grammar=grammar)
+    pipelines, others = peers(pipe, complete, chats, sizes, longest, grammar=grammar)
     rivals = {OURS: partial(ours, texts)} | pipelines | others
     times = race(rivals, agree=lambda *_: None, rounds=rounds)
     report(title("Choose", pipe.tokenizer, ROUTE, texts), times, {fastest(times, *pipelines): 0.2})
 
 
-def time_generate(pipe, complete, texts, rounds, prompt, system, target):
+def time_generate(pipe, complete, texts, rounds, prompt, system, target, sizes=GENERATE_SIZES):
     generate = tasks.Generate(pipe, prompt, system=system, max_new_tokens=NEW_TOKENS)
     chats = chats_of(prompt, texts, system)
-    pipelines, others = peers(pipe, complete, chats, GENERATE_SIZES, NEW_TOKENS)
+    pipelines, others = peers(pipe, complete, chats, sizes, NEW_TOKENS)
     rivals = {OURS: lambda: ferry.predict(generate, texts, progress=False)["output"]}
     times = race(rivals | pipelines | others, agree=same_answers, rounds=rounds)
     heading = title("Generate", pipe.tokenizer, prompt, texts, system)
     report(heading, times, {fastest(times, *pipelines): target})
+
+
+def load_pipeline(name, dtype, device):
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    pipe = transformers.pipeline("text-generation", name, dtype=dtype, device=device)
+    pipe.tokenizer.padding_side = "left"
+    return pipe
+
+
+def short_texts(count):
+    return [" ".join(text.split()[: 10 + n % 22]) for n, text in enumerate(paragraphs(count))]
 
 
 @torch.no_grad()
@@ -189,11 +203,7 @@ def main():
     parser.add_argument("--rows", type=int, default=48, help="Generate takes half of them")
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    pipe = transformers.pipeline("text-generation", NAME, dtype="float32", device="cpu")
-    pipe.tokenizer.padding_side = "left"
-    texts = [" ".join(text.split()[: 10 + n % 22]) for n, text in enumerate(paragraphs(args.rows))]
+    pipe, texts = load_pipeline(NAME, "float32", "cpu"), short_texts(args.rows)
     fewer = texts[: len(texts) // 2]
     with llama_server(pipe) as complete:
         time_choose(pipe, complete, texts, args.rounds)
