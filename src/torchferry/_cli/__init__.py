@@ -5,18 +5,17 @@ from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import nullcontext
 
+from torchferry._base.extras import require
 from torchferry._base.messages import spelling_options
 from torchferry._cli import messages
 from torchferry._cli.arguments import parse
-
-__all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     args = parse(argv)
     try:
-        if getattr(args, "processes", 1) == 1:
+        if args.processes == 1:
             _run(args)
         else:
             from torchferry._cli.processes import run_in_processes
@@ -37,9 +36,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(args: Namespace) -> None:
     with warnings.catch_warnings(), spelling_options(messages.as_flag):
         warnings.showwarning = messages.show_warning
-        from torchferry._cli.predict import predict
-        from torchferry._cli.train import report, train
+        require("pyarrow", "tables")
+        from torchferry._cli import commands
         from torchferry.tasks._loading import quietly
 
-        with nullcontext() if args.is_code else quietly():
-            {"predict": predict, "train": train, "report": report}[args.command](args)
+        with quietly() if args.is_hugging_face else nullcontext():
+            getattr(commands, args.command)(args)

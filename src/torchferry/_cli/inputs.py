@@ -8,27 +8,28 @@ from typing import Any
 
 from torchferry import read
 from torchferry._base.messages import option, printable
-from torchferry._cli.reader_flags import FLAGS
+from torchferry._cli.arguments import READER_FLAGS
 from torchferry._formats import suffix_of
 from torchferry._formats.search import Found
 from torchferry._store.workspace import Workspace
-from torchferry.read._files import Audio
+from torchferry.read._files import Audio, Files
+from torchferry.tasks._language import columns_in
 
 _TEXT = "^text|token|ner|rerank|fill-mask|sentiment|zero-shot-class"  # In the names of tasks.
 _TASKS = {"table": _TEXT, "images": "image|object", "audio": "audio|speech", "documents": _TEXT}
 
 
-def open_input(args: Namespace) -> tuple[Any, Any, str]:
-    """Return the data, the `inputs` of `predict_table`, and a sentence on the other files."""
-    found = Found(args.input)
+def open_input(place: str, args: Namespace) -> tuple[Any, str]:
+    """Return the data in a file, a folder or a glob, and a sentence on the other files there."""
+    found = Found(place)
     space = Workspace(args.output)
     if space.sidecar.exists() and not found.is_file:  # Only then is it known to be no input.
         found.paths = [path for path in found.paths if not _is_in(path, space.out)]
-    values = {name: getattr(args, name) for names in FLAGS.values() for name in names}
+    values = {name: getattr(args, name) for names in READER_FLAGS.values() for name in names}
     given = {name: value for name, value in values.items() if value is not None}
     kind = args.read or _kind_of(found, given, args.task or "")
-    if unused := [option(name) for name in given if name not in FLAGS[kind]]:
-        raise ValueError(f"{args.input!r} is read as {kind}, so {unused[0]} does not apply.")
+    if unused := [option(name) for name in given if name not in READER_FLAGS[kind]]:
+        raise ValueError(f"{place!r} is read as {kind}, so {unused[0]} does not apply.")
     paths = found.require(kind)
     if any(_is_in(path, space.out) for path in paths):
         raise ValueError(f"OUTPUT, {args.output!r}, would be read as INPUT too. Give another path.")
@@ -39,16 +40,7 @@ def open_input(args: Namespace) -> tuple[Any, Any, str]:
         given["types"] = dict(args.types)
     if args.size and len(args.size) == 1:
         given["size"] = args.size[0]
-    data = getattr(read, kind)(found, **given)
-    inputs = _inputs_of(data, args) if kind == "table" else None
-    return data, inputs, counts and f" Other files, not read: {counts}."
-
-
-def at_sample_rate(data: Any, rate: int | None, args: Namespace) -> Any:
-    """Sound at the model's own rate, unless --sample-rate is given."""
-    if isinstance(data, Audio) and rate and args.sample_rate is None:
-        return read.audio(data.paths, sample_rate=rate, workers=args.workers)
-    return data
+    return getattr(read, kind)(found, **given), counts and f" Other files, not read: {counts}."
 
 
 def _is_in(path: str, out: Path) -> bool:
@@ -57,9 +49,10 @@ def _is_in(path: str, out: Path) -> bool:
 
 def _kind_of(found: Found, given: dict[str, Any], task: str) -> str:
     """A reader's flag decides, and then the task. Documents count only on their own."""
-    if flagged := [kind for kind in FLAGS if given.keys() & {*FLAGS[kind]} - {"workers"}]:
-        return flagged[0]
-    present = [kind for kind in FLAGS if found.of_kind(kind)]
+    for kind, flags in READER_FLAGS.items():
+        if given.keys() & {*flags} - {"workers"}:
+            return kind
+    present = [kind for kind in READER_FLAGS if found.of_kind(kind)]
     if suited := [kind for kind in present if re.search(_TASKS[kind], task)]:
         return suited[0]
     if {"images", "audio"} & {*present} and {*map(suffix_of, found.of_kind("table"))} == {".json"}:
@@ -69,15 +62,33 @@ def _kind_of(found: Found, given: dict[str, Any], task: str) -> str:
     return present[0] if present else "table"
 
 
-def _inputs_of(table: Any, args: Namespace) -> Any:
-    """One name is that column. Several are a matrix, or a tuple if any holds text."""
-    table._check([*(args.inputs or ()), *(args.keep if isinstance(args.keep, list) else ())])
-    names = args.inputs
+def inputs_of(data: Any, args: Namespace) -> Any:
+    """Return the `inputs` of `predict_table`.
+
+    A prompt takes its columns by name. Otherwise one name is that column, and several are a matrix,
+    or a tuple if any holds text.
+    """
+    prompt = args.option.get("prompt") if args.task == "text-generation" else None
+    names = args.inputs or (None if prompt is None else columns_in(prompt))
+    if isinstance(data, Files):
+        if names:
+            raise ValueError(f"--prompt names columns, but {args.input!r} holds no table.")
+        return None
+    data._check([*(names or ()), *(args.keep if isinstance(args.keep, list) else ())])
+    if prompt is not None:
+        return {name: name for name in names or ()}
     if names is None:
-        if args.task is None:
+        if args.task is None or isinstance(names := data._default_inputs(), str):  # A document's.
             return None
-        if len(names := table._default_inputs()) != 1:
+        if len(names) != 1:
             raise ValueError(f"Name the model's column with --inputs. There are {names!r:.2000}.")
     if len(names) == 1:
         return names[0]
-    return tuple(names) if "string" in str([*table._input_types(names).values()]) else names
+    return tuple(names) if "string" in str([*data._input_types(names).values()]) else names
+
+
+def at_sample_rate(data: Any, rate: int | None, args: Namespace) -> Any:
+    """Return sound at the model's own rate, unless --sample-rate is given."""
+    if isinstance(data, Audio) and rate and args.sample_rate is None:
+        return read.audio(data.paths, sample_rate=rate, workers=args.workers)
+    return data

@@ -88,8 +88,6 @@ def show_error(error: Exception) -> None:
 def described(error: Exception) -> str:
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     notes = [f"{note.rstrip('.')}." for note in getattr(error, "__notes__", ())]
-    if notes and notes[-1].startswith("This came from loading row"):
-        notes.append("Pass --max-errors N to go on past such rows.")
     if frame.f_globals.get("__name__", "").startswith("torchferry."):
         parts = [str(error.args[0] if type(error) is KeyError else error), *notes]
     else:

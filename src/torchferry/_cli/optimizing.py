@@ -1,6 +1,5 @@
 """`--optimize`: rank 0 chooses the steps, and the other ranks and a rerun take the same."""
 
-import copy
 import itertools
 from typing import Any
 
@@ -9,10 +8,8 @@ from torch import nn
 
 from torchferry._cli.messages import say
 from torchferry._data.source import BatchRef
-from torchferry._model.optimized import Steps
 from torchferry._model.probe import probe_context
 from torchferry._optimize import optimize_for_inference, with_steps
-from torchferry._optimize.wrapper import Optimized
 from torchferry._predict.engine import Engine
 from torchferry._predict.options import Options
 from torchferry._strategy import Strategy
@@ -28,30 +25,30 @@ def optimized(
     data: Any,
     job: TableOptions,
     tolerance: float | None,
-    earlier: Steps | None,
+    earlier: dict[str, Any],
     strategy: Strategy,
-) -> Options:
-    """The options with the fast model. `earlier` has the steps of the run that is resumed."""
-    model = options.model
+) -> Any:
+    """Return the fast model. `earlier` has the notes of the run that is resumed."""
+    model = fast = options.model
     if options.call is not None or not (isinstance(model, nn.Module) or library_task(model)):
         raise TypeError(
             "--optimize needs MODEL to be a module, a task, or a Predictor of a module without "
             "call=. Put a function's work in the forward method of a module."
         )
     if (example := _example(options, data, job)) is None:
-        return options  # The job itself will say why no row works.
-    found: list[Optimized] = []
+        return model  # The job itself will say why no row works.
 
-    def search() -> Steps:
-        found.append(optimize_for_inference(model, example, tolerance=tolerance))
-        for line in found[0].report.splitlines():
+    def choose_steps() -> Any:
+        nonlocal fast
+        if "steps" in earlier and earlier["tolerance"] == tolerance:
+            return tuple(earlier["steps"])  # Another search might choose other ones.
+        fast = optimize_for_inference(model, example, tolerance=tolerance)
+        for line in fast.report.splitlines():
             say(line)
-        return found[0].steps
+        return fast.steps
 
-    steps = strategy.on_rank_zero(search) if earlier is None else earlier
-    options = copy.copy(options)
-    options.model = found[0] if found else with_steps(model, example, steps, tolerance)
-    return options
+    steps = strategy.on_rank_zero(choose_steps)
+    return with_steps(model, example, steps, tolerance) if fast is model else fast
 
 
 def _example(options: Options, data: Any, job: TableOptions) -> Any:

@@ -1,4 +1,4 @@
-"""`torchferry predict`, from its arguments to its last line."""
+"""`predict`, `train` and `report`, from their arguments to their last line."""
 
 import os
 import time
@@ -7,16 +7,16 @@ from typing import Any
 
 import xxhash
 
-from torchferry._base.extras import require
-from torchferry._base.messages import counted
+import torchferry as ferry
+from torchferry._base.messages import add_note, counted
+from torchferry._cli.inputs import at_sample_rate, inputs_of, open_input
 from torchferry._cli.messages import say, show_rows
-from torchferry._cli.models import load_model
-from torchferry._cli.tasks import task_name
+from torchferry._cli.models import load_model, task_name
 from torchferry._store.earlier import Command, Resume
 from torchferry._store.manifest import read_manifest
 from torchferry._store.workspace import Workspace
 from torchferry._strategy import choose_strategy
-from torchferry.tasks._language import columns_in
+from torchferry._table.run import Outcome, TableOptions, check_out, run_table
 from torchferry.tasks._library import library_task
 
 _SEPARATE_COLUMNS = (
@@ -26,20 +26,14 @@ _SEPARATE_COLUMNS = (
 
 
 def predict(args: Namespace) -> None:
-    """Whatever can be checked without the model is, as loading it may take minutes."""
-    require("pyarrow", "tables")
-    from torchferry._cli.inputs import at_sample_rate, open_input
-    from torchferry._table.run import TableOptions, check_out, run_table
-
-    out, strategy = args.output, choose_strategy(is_patient=True)
+    # Whatever can be checked without the model is, as loading it may take minutes.
+    out = args.output
+    strategy = choose_strategy(is_patient=True)
     check_out(out)
-    if not args.is_code:
+    if args.is_hugging_face:
         args.task = task_name(args)
-    if is_prompted := args.task == "text-generation" and "prompt" in args.option:
-        args.inputs = args.inputs or columns_in(args.option["prompt"])
-    data, inputs, left_out = open_input(args)
-    if is_prompted:
-        inputs = {name: name for name in args.inputs}
+    data, left_out = open_input(args.input, args)
+    inputs = inputs_of(data, args)
 
     resume: Resume = "force" if args.force_resume else not args.overwrite
     earlier = strategy.on_rank_zero(lambda: _earlier_notes(out)) if resume else {}
@@ -52,27 +46,27 @@ def predict(args: Namespace) -> None:
     if args.optimize is not False:
         from torchferry._cli.optimizing import optimized
 
-        # Another search might choose other steps.
-        is_chosen = "steps" in earlier and earlier["tolerance"] == args.optimize
-        steps = tuple(earlier["steps"]) if is_chosen else None
-        options = optimized(options, data, job, args.optimize, steps, strategy)
+        options.model = optimized(options, data, job, args.optimize, earlier, strategy)
         notes |= {"tolerance": args.optimize, "steps": list(getattr(options.model, "steps", ()))}
     settings = {"options": repr(sorted(args.option.items()))} if args.task else {}
     name = xxhash.xxh3_64_hexdigest(os.fsencode(os.path.basename(os.path.abspath(args.input))))
     job = job._replace(command=Command(name, notes, settings | notes), limit=args.limit)
+
     start = time.monotonic()
     try:
         outcome = run_table(options, data, job)
-    except TypeError as error:
+    except Exception as error:
         if isinstance(inputs, tuple) and "positional argument" in str(error):
             raise TypeError(f"{error}. {_SEPARATE_COLUMNS}") from error
+        if getattr(error, "__notes__", [""])[-1].startswith("This came from loading row"):
+            add_note(error, "Pass --max-errors N to go on past such rows.")
         raise
     if args.limit and strategy.rank == 0:
         show_rows(outcome.table.to_arrow() if outcome.is_saved else outcome.table)
     say(_last_line(outcome, out, time.monotonic() - start) + left_out)
 
 
-def _last_line(outcome: Any, out: str, seconds: float) -> str:
+def _last_line(outcome: Outcome, out: str, seconds: float) -> str:
     computed = max(outcome.rows - outcome.reused - outcome.failed, 0)
     counts = f"{outcome.reused:,} reused, {computed:,} computed, {outcome.failed:,} failed"
     done = f"Wrote {out}" if outcome.is_rewritten else f"{out} is up to date"
@@ -83,8 +77,28 @@ def _last_line(outcome: Any, out: str, seconds: float) -> str:
 
 
 def _earlier_notes(out: str) -> dict[str, Any]:
-    """What the last run of the command noted beside this result."""
+    """Return what the last run of the command noted beside this result."""
     space = Workspace(out)
     if (old_run := space.folder / "run.json").exists():
         return dict(read_manifest(old_run)["tree"].get("settings", {}))
     return next((record["notes"] for record in space.records()), {})
+
+
+def train(args: Namespace) -> None:
+    start = time.monotonic()
+    names = "inputs", "label", "epochs", "lr", "batch_size", "seed", "overwrite"
+    options = {name: getattr(args, name) for name in names}
+    data, _ = open_input(args.input, args)
+    valid = args.valid if isinstance(args.valid, float) else open_input(args.valid, args)[0]
+    ferry.finetune(args.model, data, out=args.output, valid=valid, **options)
+    page = os.path.join(args.output, "report.html")
+    say(f"Done in {time.monotonic() - start:.1f} s. See {page}.")
+
+
+def report(args: Namespace) -> None:
+    if args.html and os.path.realpath(args.html) == os.path.realpath(args.table):
+        raise ValueError(f"--html would replace TABLE, {args.table!r}. Give another path.")
+    found = ferry.report(args.table, truth=args.truth, predicted=args.predicted)
+    print(found)
+    if args.html:
+        found.save_html(args.html)
