@@ -90,6 +90,17 @@ def test_a_prompt_names_the_inputs(predict):
     assert "no column 'z'" in predict("model in.csv new.csv --prompt '{z}'", 1)
 
 
+def test_a_prompt_takes_the_text_of_documents_and_no_pictures(predict):
+    tiny.chat(MODEL)
+    Path("notes").mkdir()
+    Path("notes/a.txt").write_text("One fish.\nTwo, too.\n")
+    predict("model notes out.parquet --chunk 12 --prompt '{text}?' --option max_new_tokens=4")
+    wanted = tasks.Generate(MODEL, max_new_tokens=4)(["One fish.?", "Two, too.?"])
+    assert result()["output"] == wanted["output"]
+    tiny.photo(0).save("a.png")
+    assert "holds no table" in predict("model a.png new.csv --prompt '{text}?'", 1)
+
+
 def test_a_trial_is_printed_and_gone_on_from(predict, capsys):
     tiny.bert(MODEL)
     trial = ["predict", *shlex.split(f"{CLASSIFY} --keep '*' --limit 2")]

@@ -34,6 +34,15 @@ def test_the_slower_ways_of_a_language_model(family, device):
         tiny.assert_same_rows(ferry.predict(task, tiny.TEXTS, device=device), wanted)
 
 
+def test_a_task_that_has_run_on_the_cpu_takes_the_batches_of_its_new_device(tmp_path, device):
+    used, fresh = (ferry.tasks.Classify(tiny.bert(tmp_path)) for _ in range(2))
+    ferry.predict(used, ["a b"], device="cpu")
+    on_cpu = used.batch_size(8)
+    for task in (used, fresh):
+        ferry.predict(task, ["a b"], device=device)
+    assert used.batch_size(8) == fresh.batch_size(8) != on_cpu
+
+
 def test_texts_are_tokenized_ahead_on_another_thread(tmp_path, device, monkeypatch):
     classify, threads = ferry.tasks.Classify(tiny.bert(tmp_path)), []
     preprocess = classify.owner.preprocess

@@ -15,7 +15,7 @@ from tiny_models import WINDOW, assert_same_rows, text
 
 import torchferry as ferry
 from torchferry import tasks
-from torchferry.tasks._windows import split_into_windows
+from torchferry.tasks._tokens import split_into_windows
 
 FITTING = [text(3), text(WINDOW - 2, 1), "", text(9, 2)]
 LONG = text(100, 3)
@@ -208,6 +208,12 @@ def test_embed_takes_pictures_beside_texts(tmp_path):
     assert_same_rows(tasks.Embed(folder)([str(path), "a b", tiny.photo(0)]), wanted)
     with pytest.raises(FileNotFoundError):
         tasks.Embed(folder)(["http://127.0.0.1:9/a.png"])
+
+
+@pytest.mark.parametrize("name", ["a.webp", "a.jfif", "a.svg"])
+def test_embed_takes_no_pictures_path_for_a_text(tmp_path, name):
+    with pytest.raises(FileNotFoundError):
+        tasks.Embed(tiny.clip(tmp_path))([name])
 
 
 def test_rerank_takes_the_best_window(tmp_path):

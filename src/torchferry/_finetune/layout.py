@@ -31,10 +31,6 @@ _STYLE = """
 """
 
 
-class Share(float):
-    """A number that is shown as a percentage."""
-
-
 class Table(NamedTuple):
     """The first `rows` of `total`."""
 
@@ -48,9 +44,9 @@ class Table(NamedTuple):
         return f"{self.title} ({len(self.rows):,} of {self.total:,})" if is_cut else self.title
 
     def is_numeric(self) -> list[bool]:
-        return [
-            any(isinstance(c, int | float) for c in own) for own in zip(*self.rows, strict=True)
-        ]
+        """Whether each column holds only numbers and percentages, which align on the right."""
+        columns = zip(*self.rows, strict=True)
+        return [all(re.fullmatch(r"[-\d.%]*", _text(cell)) for cell in own) for own in columns]
 
 
 def as_text(table: Table, width: int) -> str:
@@ -59,13 +55,11 @@ def as_text(table: Table, width: int) -> str:
     widths = [min(max(map(len, cells)), width) for cells in zip(*rows, strict=True)]
     while sum(widths) + 2 * len(widths) > width and max(widths) > _NARROWEST_COLUMN:
         widths[widths.index(max(widths))] -= 1
+    pads = [str.rjust if is_number else str.ljust for is_number in table.is_numeric()]
     lines = [table.heading()]
     for row in rows:
-        cells = zip(map(_cut, row, widths), widths, table.is_numeric(), strict=True)
-        line = "  ".join(
-            text.rjust(n) if is_right else text.ljust(n) for text, n, is_right in cells
-        )
-        lines.append(_cut(line.rstrip(), width))
+        cells = [pad(_cut(text, n), n) for text, n, pad in zip(row, widths, pads, strict=True)]
+        lines.append(_cut("  ".join(cells).rstrip(), width))
     return "\n".join(lines)
 
 
@@ -126,8 +120,6 @@ def _photo(cell: Any) -> str:
 
 
 def _text(cell: Any) -> str:
-    if isinstance(cell, Share):
-        return f"{cell:.1%}"
     if isinstance(cell, dict) and "bytes" in cell:
         return _text(cell.get("path") or cell["bytes"])
     if isinstance(cell, bytes):

@@ -15,7 +15,7 @@ from torchferry._finetune.labels import Example
 from torchferry._predict.api import predict
 from torchferry._train.optimizer import optimizer_step
 from torchferry.tasks._loading import quietly, tasks_of
-from torchferry.tasks._windows import split_into_windows, window_size
+from torchferry.tasks._tokens import split_into_windows, window_size
 
 _BERTS = ("bert", "roberta", "xlm-roberta", "camembert", "distilbert")
 _CROP = 0.875  # A processor may scale an image to its size over this, and crop it.

@@ -110,15 +110,10 @@ class Report:
         wrong = sorted((r for r in judged if true[r] != found[r]), key=sureness, reverse=True)
         self.mistakes = table.take(wrong) if wrong else table[:0]
         self._others = [name for name in table.column_names if name not in (truth, *shown)]
-        self._verdicts = [
-            [
-                rows[r],
-                true[r],
-                found[r] or _FAILED,
-                layout.Share(s) if (s := sureness(r)) >= 0 else "",
-            ]
-            for r in wrong[:_SHOWN_ON_PAGE]
-        ]
+        self._verdicts = []
+        for row in wrong[:_SHOWN_ON_PAGE]:
+            score = f"{sureness(row):.1%}" if sureness(row) >= 0 else ""
+            self._verdicts.append([rows[row], true[row], found[row] or _FAILED, score])
 
     @property
     def confusion(self) -> Any:
@@ -143,10 +138,8 @@ class Report:
 
     def headline(self) -> str:
         """Return the first line."""
-        judged = sum(scores.count for scores in self.classes.values())
-        line = (
-            f"Accuracy {self.accuracy:.1%} ({self._confusion.right:,} of {counted(judged, 'row')})"
-        )
+        judged = counted(sum(scores.count for scores in self.classes.values()), "row")
+        line = f"Accuracy {self.accuracy:.1%} ({self._confusion.right:,} of {judged})"
         line += f", macro F1 {self.macro_f1:.1%}."
         if self.failed:
             line += f" Counted as wrong: {counted(self.failed, 'failed row')}."
@@ -157,7 +150,7 @@ class Report:
     def _tables(self, most_classes: int, most_mistakes: int) -> list[layout.Table]:
         """Return the classes, the pairs of them that are mixed up, and the mistakes."""
         weakest = sorted(self.classes.items(), key=lambda item: item[1].f1)[:most_classes]
-        classes = [[name, *map(layout.Share, own[:3]), own.count] for name, own in weakest]
+        classes = [[name, *(f"{x:.1%}" for x in own[:3]), own.count] for name, own in weakest]
         pairs = self._confusion.mistakes()
         mixed = [[*pair, self._confusion.pairs[pair]] for pair in pairs[:_SHOWN_IN_TERMINAL]]
         cells = self.mistakes[:most_mistakes].select(self._others).to_pylist()

@@ -6,9 +6,8 @@ Other keywords are those of the library's own call. This needs the `tasks` extra
 """
 
 from torchferry.tasks._choose import Choose
-from torchferry.tasks._classify import Classify
+from torchferry.tasks._classify import Classify, Entities
 from torchferry.tasks._embed import Embed, Rerank
-from torchferry.tasks._entities import Entities
 from torchferry.tasks._extract import Extract
 from torchferry.tasks._generate import Generate
 from torchferry.tasks._transcribe import Transcribe

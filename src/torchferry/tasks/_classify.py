@@ -1,4 +1,4 @@
-"""`Classify`: the label of a text, a pair of texts, a picture or a sound."""
+"""`Classify` and `Entities`: the labels of whole rows, and of the tokens in a text."""
 
 import math
 from collections import Counter
@@ -10,9 +10,9 @@ import numpy as np
 from torchferry._base.messages import option
 from torchferry._base.options import optional_integer
 from torchferry.tasks._loading import load
-from torchferry.tasks._pretrained import Call, PipelineTask, check_pipeline_options
+from torchferry.tasks._pretrained import Call, PipelineTask, check_options, check_pipeline_options
 from torchferry.tasks._rows import image_of, sound_of, texts_of
-from torchferry.tasks._windows import WINDOWED, parse_long, split_into_windows
+from torchferry.tasks._tokens import OVERLAP, WINDOWED, parse_long, split_into_windows
 
 _TASKS = ("text-classification", "image-classification", "audio-classification")
 _ZERO_SHOT_TASKS = tuple(f"zero-shot-{task.removeprefix('text-')}" for task in _TASKS)
@@ -114,3 +114,29 @@ def _mean(rankings: Iterator[_Ranking], weights: list[int]) -> _Ranking:
     for weight in weights:
         totals.update({label: score * weight / sum(weights) for label, score in next(rankings)})
     return list(totals.most_common())
+
+
+class Entities(PipelineTask):
+    """Gives each text a list of `entity_group`, `score`, `word`, `start` and `end`.
+
+    A text of any length is searched whole. Where the tokenizer marks the parts of a word, as
+    BERT's does, an entity is made of whole words.
+    """
+
+    def __init__(self, model: Any, **options: Any) -> None:
+        pipeline = load(model, options, "token-classification")
+        check_options(options, ["aggregation_strategy", "ignore_labels", "stride", "max_length"])
+        super().__init__(pipeline, {}, options)
+
+    def _prepare(self, rows: list[Any]) -> Call:
+        vocabulary = self.tokenizer.backend_tokenizer.model
+        strategy = "first" if getattr(vocabulary, "continuing_subword_prefix", None) else "simple"
+        stride = int(OVERLAP * self.tokenizer.model_max_length)
+        texts = [texts_of(row, 1)[0] for row in rows]
+        return self._preprocess(texts, len(rows), aggregation_strategy=strategy, stride=stride)
+
+    def _run(self, call: Call) -> dict[str, Any]:
+        finish, counts = call
+        entities = finish()
+        self.counts[WINDOWED] += sum(windows > 1 for windows in counts)
+        return {"output": entities}

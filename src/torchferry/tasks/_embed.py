@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from torchferry._convert.move import to_device
+from torchferry._formats import kind_of
 from torchferry.tasks._loading import load
 from torchferry.tasks._pretrained import PretrainedTask, check_options
 from torchferry.tasks._rows import image_of, texts_of
-from torchferry.tasks._windows import WINDOWED, parse_long, split_into_windows
+from torchferry.tasks._tokens import WINDOWED, parse_long, split_into_windows
 
 _PICTURES_IN_A_BATCH = 32
 
@@ -79,8 +80,11 @@ class Embed(_EncoderTask):
         self._fixed_size = _PICTURES_IN_A_BATCH if self._takes_files else None
 
     def _path(self, row: Any) -> Any:
-        is_text = isinstance(row, str) and not str(mimetypes.guess_type(row)[0]).startswith("image")
-        return None if is_text else super()._path(row)
+        if not isinstance(row, str):
+            return super()._path(row)
+        # Python's own table may lack WebP. It has SVG, which must fail and not pass for text.
+        is_picture = kind_of(row) == "images" or "image/" in str(mimetypes.guess_type(row)[0])
+        return row if is_picture else None
 
     def _run(self, prepared: Any) -> dict[str, Any]:
         is_normalized = any(type(layer).__name__ == "Normalize" for layer in self.owner)

@@ -10,10 +10,9 @@ from torch import Tensor
 from torchferry import tree
 from torchferry._base.extras import require
 from torchferry._base.options import check_integer
-from torchferry._convert.devices import free_memory
+from torchferry._convert.devices import free_memory, is_accelerator
 from torchferry.tasks._language import LanguageTask, Tokens
 from torchferry.tasks._pretrained import check_options
-from torchferry.tasks._sizes import is_on_accelerator
 
 TRUNCATED = "ran out of tokens"
 _CPU_CACHE_BYTES = 2**30
@@ -51,9 +50,7 @@ class Decoding(LanguageTask):
         cached_heads = getattr(config, "num_key_value_heads", None) or heads
         width = config.num_hidden_layers * config.hidden_size * cached_heads // heads
         row_bytes = 2 * width * self.module.dtype.itemsize * (length or self._window)
-        memory = _CPU_CACHE_BYTES
-        if is_on_accelerator(self.module):
-            memory = free_memory(self.module.device) // 4
+        memory = free_memory(self.device) // 4 if is_accelerator(self.device) else _CPU_CACHE_BYTES
         return int(min(max(memory // row_bytes, 1), _MOST_ROWS))
 
     def _generate(self, prompts: list[Tokens], guide: Any = None) -> list[tuple[str, bool]]:

@@ -17,12 +17,12 @@ from torch.nn.utils.rnn import pad_sequence
 from torchferry._base.extras import require
 from torchferry._base.messages import option
 from torchferry._convert.arrays import Array, as_array
+from torchferry._convert.devices import is_accelerator
 from torchferry._convert.values import is_missing, is_records
 from torchferry.tasks import _rows as raw
 from torchferry.tasks._loading import load
 from torchferry.tasks._pretrained import PretrainedTask
-from torchferry.tasks._sizes import is_on_accelerator
-from torchferry.tasks._windows import window_size
+from torchferry.tasks._tokens import window_size
 
 Tokens = list[int]
 States = list[tuple[Tensor, Tensor]]
@@ -160,7 +160,7 @@ class LanguageTask(PretrainedTask):
 
     def _trees(self, rows: list[Tokens], ends: list[Tokens]) -> Iterator[tuple[Tree, list[Tokens]]]:
         """Pack rows into trees. Each comes with a path for each of its rows and each end."""
-        size = _ACCELERATOR_TREE_TOKENS if is_on_accelerator(self.module) else _CPU_TREE_TOKENS
+        size = _ACCELERATOR_TREE_TOKENS if is_accelerator(self.device) else _CPU_TREE_TOKENS
         nodes: Tree = {}
         paths = []
         for number, row in enumerate(rows, 1):

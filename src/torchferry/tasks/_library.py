@@ -15,23 +15,19 @@ from torchferry._base.files import FileContent
 from torchferry._batch.fields import Marked
 from torchferry._batch.rows import Rows
 from torchferry._convert.arrays import Array, as_array
-from torchferry._convert.devices import is_out_of_memory
+from torchferry._convert.devices import CPU, free_memory, is_accelerator, is_out_of_memory
 from torchferry._convert.values import is_text, is_values
 from torchferry._data.source import IndexedSource, Reading, StreamSource
 from torchferry._model.caller import spread
 from torchferry._model.optimized import unwrapped
 from torchferry._model.probe import fork_rng
 from torchferry.tasks import _rows as raw
-from torchferry.tasks._sizes import (
-    count_tokens,
-    is_on_accelerator,
-    media_batch_size,
-    text_of,
-    token_budget,
-)
 from torchferry.tasks._task import Task
+from torchferry.tasks._tokens import count_tokens
 
 _LIBRARIES = ("sentence_transformers", "transformers")
+_ENCODE = ("encode", "encode_query", "encode_document")
+_METHODS = {"SentenceTransformer": _ENCODE, "SparseEncoder": _ENCODE, "CrossEncoder": ("predict",)}
 # Tasks whose results padding leaves as they are. It adds vectors to extracted features, and changes
 # generated text and what most models make of sound.
 _TEXT_TASKS = {
@@ -44,6 +40,11 @@ _IMAGE_TASKS = {"ImageClassificationPipeline", "ZeroShotImageClassificationPipel
 _IMAGE_TASKS |= {"ImageFeatureExtractionPipeline"}
 _HARMLESS = ("batch_size", "show_progress_bar", "device", "num_workers")
 _UNWRAP_ONE_ROW = frozenset({"FillMaskPipeline", "KeypointMatchingPipeline"})
+# A feed-forward layer has 16 bytes a token for each hidden unit. A CPU's matrix products are quick
+# from this size on, and above it the allocator stops reusing the memory.
+_CPU_TENSOR_BYTES = 10 * 2**20
+_BYTES_A_UNIT_ALIVE = 96
+_LEAST_TOKENS, _MOST_TOKENS = 512, 2**16
 
 
 @functools.lru_cache(maxsize=256)
@@ -64,42 +65,38 @@ def library_task(model: Any) -> "LibraryTask | None":
         method = unwrapped(method.func)
     owner = method.__self__ if type(method) is MethodType else method
     cls: type = type(owner)
-    if not (bases := library_bases(cls)):
-        return None
-    if "Pipeline" in bases:
-        return Pipeline(owner, owner, keywords) if method is owner else None
-    for kind in (Encoder, CrossEncoder):
-        if bases & kind.bases:
-            if model is owner:
-                return kind(owner, getattr(owner, kind.methods[0]), {}, takes_tensors=True)
-            if getattr(method, "__name__", None) in kind.methods:
-                return kind(owner, method, keywords)
+    bases = library_bases(cls)
+    if "Pipeline" in bases and method is owner:
+        return Pipeline(owner, keywords)
+    names = [name for base in bases for name in _METHODS.get(base, ())]
+    if names and (model is owner or getattr(method, "__name__", None) in names):
+        return Encoder(owner, keywords, method)
     return None
 
 
 class LibraryTask(Task):
-    """`method` of `owner`, with the user's keywords, on lists of rows.
+    """A Hugging Face object, `owner`, that is called with some keywords on lists of raw rows."""
 
-    With `takes_tensors`, a batch of tensors goes to the owner's `forward` instead.
-    """
+    takes_raw_rows = True
+    needs_probes = False
+    takes_pairs = False
+    takes_tensors = False
+    """Whether a batch of tensors is no raw rows, and goes to the owner as it is."""
+    _takes_files = False
 
-    takes_raw_rows, needs_probes = True, False
-    takes_pairs = _takes_files = False
-
-    def __init__(
-        self,
-        owner: Any,
-        method: Callable[..., Any],
-        keywords: dict[str, Any],
-        takes_tensors: bool = False,
-    ) -> None:
-        self.owner, self._method, self._keywords = owner, method, keywords
-        self.takes_tensors = takes_tensors
+    def __init__(self, owner: Any, keywords: dict[str, Any]) -> None:
+        self.owner = owner
+        self._keywords = keywords
         self.module: Any = owner if isinstance(owner, nn.Module) else owner.model
         self.modules = [self.module]
         self.tokenizer: Any = getattr(owner, "tokenizer", None)
         self._fixed_size: int | None = keywords.get("batch_size")  # If it is not ours to choose.
+        self._token_budget: dict[torch.device, int] = {}
         self._reads_files = False
+
+    @property
+    def device(self) -> torch.device:
+        return next((weight.device for weight in self.module.parameters()), CPU)
 
     @property
     def most_tokens(self) -> int | None:
@@ -111,13 +108,11 @@ class LibraryTask(Task):
         return getattr(getattr(processor, "feature_extractor", processor), "sampling_rate", None)
 
     def identity(self) -> dict[str, object]:
-        options = {name: value for name, value in self._keywords.items() if name not in _HARMLESS}
-        method = getattr(self._method, "__name__", None)
-        named = {f"the option {name}": [value] for name, value in options.items()}
-        return {"model": self.owner, "the model's method": method} | named
+        names = [name for name in self._keywords if name not in _HARMLESS]
+        return {"model": self.owner} | {f"the option {n}": [self._keywords[n]] for n in names}
 
     def open(self, data: Any, reading: Reading) -> IndexedSource | StreamSource:
-        self._reads_files = bool(raw.check_files(data, self.sample_rate))
+        self._reads_files = raw.check_files(data, self.sample_rate)
         return raw.open_rows(data, reading, self.takes_pairs, self.takes_tensors)
 
     def content(self, batch: Any) -> Any:
@@ -140,80 +135,89 @@ class LibraryTask(Task):
 
     def lengths(self, batch: Any) -> Array | None:
         rows = self._raw_rows(batch) or []
-        texts = [text_of(row) for row in rows]
+        texts = [raw.text_of(row) for row in rows]
         is_text = any(texts) or any(isinstance(row, str) for row in rows)
         if not is_text or not callable(self.tokenizer) or self._fixed_size == 1:
             return None
-        is_exact = not is_on_accelerator(self.module)
+        # A CPU pays in full for padding, while an accelerator would wait for the counting.
+        is_exact = not is_accelerator(self.device)
         return count_tokens(texts, self.tokenizer, self.most_tokens, is_exact=is_exact)
 
     def batch_size(self, length: int | None = None) -> int | None:
         if self._fixed_size or length is None:
             return self._fixed_size
-        return max(self._token_budget // length, 1)
-
-    @functools.cached_property
-    def _token_budget(self) -> int:
-        return token_budget(self.module)
+        if (device := self.device) not in self._token_budget:
+            self._token_budget[device] = _tokens_in_a_batch(self.module, device)
+        return max(self._token_budget[device] // length, 1)
 
     def prepare(self, batch: Any) -> Any:
-        rows = self._raw_rows(batch)
-        if rows is None:
-            return raw.stacked(batch)
-        for row in rows:
-            raw.check_row(row, self.takes_pairs, self._reads_files)
-        return Marked(rows, move=False)
+        rows = self._checked_rows(batch)
+        return raw.stacked(batch) if rows is None else Marked(rows, move=False)
 
     def _raw_rows(self, batch: Any) -> list[Any] | None:
         if self.takes_tensors and not self._reads_files and raw.holds_tensors(batch):
             return None
         return raw.rows_of(batch)
 
-    def __call__(self, inputs: Any) -> Any:
-        if type(inputs) is list:
-            return self._run_rows(inputs)
-        method = self.owner if self.takes_tensors else self._method
-        return spread(functools.partial(method, **self._keywords), inputs)
+    def _checked_rows(self, batch: Any) -> list[Any] | None:
+        rows = self._raw_rows(batch)
+        for row in rows or ():
+            raw.check_row(row, self.takes_pairs, self._reads_files)
+        return rows
 
-    def _run_rows(self, rows: list[Any]) -> Any:
+
+def _tokens_in_a_batch(module: nn.Module, device: torch.device) -> int:
+    configs = (getattr(layer, "config", None) for layer in module.modules())
+    width = next(filter(None, (getattr(config, "hidden_size", None) for config in configs)), 768)
+    if is_accelerator(device):
+        tokens = free_memory(device) // 4 // (_BYTES_A_UNIT_ALIVE * width)
+    else:
+        tokens = _CPU_TENSOR_BYTES // (16 * width)
+    return int(min(max(tokens, _LEAST_TOKENS), _MOST_TOKENS))
+
+
+class Encoder(LibraryTask):
+    """A model of sentence-transformers. `method` is one of its methods, or the model itself."""
+
+    def __init__(self, owner: Any, keywords: dict[str, Any], method: Callable[..., Any]) -> None:
+        super().__init__(owner, keywords)
+        self.takes_pairs = "CrossEncoder" in library_bases(owner.__class__)
+        self.takes_tensors = method is owner
+        default = "predict" if self.takes_pairs else "encode"
+        self._method = getattr(owner, default) if method is owner else method
+
+    def identity(self) -> dict[str, object]:
+        return super().identity() | {"the model's method": getattr(self._method, "__name__", None)}
+
+    def __call__(self, inputs: Any) -> Any:
+        if type(inputs) is not list:
+            method = self.owner if self.takes_tensors else self._method
+            return spread(functools.partial(method, **self._keywords), inputs)
+        rows = [_as_pair(row) if self.takes_pairs else raw.as_image(row) for row in inputs]
         example = [("", "") if self.takes_pairs else ""]  # It shows the shape of an empty result.
         keywords = {"batch_size": len(rows) or 1, "show_progress_bar": False} | self._keywords
-        output = self._method([self._row(row) for row in rows] or example, **keywords)
+        output = self._method(rows or example, **keywords)
         if isinstance(output, Tensor) and output.is_sparse:
             output = output.to_dense()
         output = output[: len(rows)]
         return Rows(output) if type(output) is list else output
 
-    def _row(self, row: Any) -> Any:
-        """A row in the form that the method takes."""
-        return raw.as_image(row)
 
-
-class Encoder(LibraryTask):
-    bases = frozenset({"SentenceTransformer", "SparseEncoder"})
-    methods = ("encode", "encode_query", "encode_document")
-
-
-class CrossEncoder(LibraryTask):
-    bases = frozenset({"CrossEncoder"})
-    methods = ("predict",)
-    takes_pairs = True
-
-    def _row(self, row: Any) -> Any:
-        pair = tuple(row.values()) if isinstance(row, Mapping) else row
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise TypeError(
-                f"A CrossEncoder scores pairs, but a row is {row!r:.200}. "
-                "Give a list of pairs, or two columns: (queries, passages)."
-            )
-        return tuple(map(raw.as_image, pair))
+def _as_pair(row: Any) -> tuple[Any, ...]:
+    if len(pair := raw.parts_of(row)) != 2:
+        raise TypeError(
+            f"A CrossEncoder scores pairs, but a row is {row!r:.200}. "
+            "Give a list of pairs, or two columns: (queries, passages)."
+        )
+    return tuple(map(raw.as_image, pair))
 
 
 class Pipeline(LibraryTask):
-    def __init__(self, owner: Any, method: Callable[..., Any], keywords: dict[str, Any]) -> None:
-        super().__init__(owner, method, keywords)
-        cls: type = type(owner)
-        self._tasks = library_bases(cls)
+    """A pipeline of transformers."""
+
+    def __init__(self, owner: Any, keywords: dict[str, Any]) -> None:
+        super().__init__(owner, keywords)
+        self._tasks = library_bases(owner.__class__)
         self.takes_tensors = self._tasks <= {"Pipeline", "_ScikitCompat", "PushToHubMixin"}
         self._takes_files = any((owner.image_processor, owner.feature_extractor))
         self._is_batched = self._fixed_size is None and self._may_pad()
@@ -232,9 +236,11 @@ class Pipeline(LibraryTask):
         self.owner.device = device
 
     def batch_size(self, length: int | None = None) -> int | None:
-        if self._is_batched and not self._tasks & _TEXT_TASKS:
-            return media_batch_size(self.module, is_sound=self.sample_rate is not None)
-        return super().batch_size(length)
+        if not self._is_batched or self._tasks & _TEXT_TASKS:
+            return super().batch_size(length)
+        # The host holds all of a batch's photos or recordings at their full size.
+        photos, sounds = (32, 16) if is_accelerator(self.device) else (8, 4)
+        return photos if self.sample_rate is None else sounds
 
     def _may_pad(self) -> bool:
         """Whether a row's result is the same in a batch as alone."""
@@ -254,11 +260,13 @@ class Pipeline(LibraryTask):
             and tokenizer.pad_token_id == getattr(self.module.config, "pad_token_id", None)
         )
 
-    def _run_rows(self, rows: list[Any]) -> Any:
-        if not rows:
+    def __call__(self, inputs: Any) -> Any:
+        if type(inputs) is not list:
+            return spread(functools.partial(self.owner, **self._keywords), inputs)
+        if not inputs:
             return Rows([])
-        output = self._batched(rows) if self._is_batched else self._call(rows)
-        if len(rows) == 1 and (type(output) is not list or self._tasks & _UNWRAP_ONE_ROW):
+        output = self._batched(inputs) if self._is_batched else self._call(inputs)
+        if len(inputs) == 1 and (type(output) is not list or self._tasks & _UNWRAP_ONE_ROW):
             output = [output]
         return output if self._is_matrix(output) else Rows(output)
 
@@ -276,7 +284,7 @@ class Pipeline(LibraryTask):
     def _call(self, rows: list[Any], **keywords: Any) -> Any:
         calls = self.owner.call_count  # After ten on a GPU, it would advise against calling it so.
         try:
-            return self._method([self._row(row) for row in rows], **keywords, **self._keywords)
+            return self.owner([self._row(row) for row in rows], **keywords, **self._keywords)
         finally:
             self.owner.call_count = calls
 
@@ -293,6 +301,7 @@ class Pipeline(LibraryTask):
         return is_values(output) and not any(type(row) is list and not row for row in output)
 
     def _row(self, row: Any) -> Any:
+        """Return a row in the form that the pipeline takes."""
         if "TextClassificationPipeline" in self._tasks and not isinstance(row, str):
             return dict(zip(("text", "text_pair"), raw.texts_of(row, 1, 2), strict=False))
         if isinstance(row, bytes) or (isinstance(row, Mapping) and "bytes" in row):

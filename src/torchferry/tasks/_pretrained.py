@@ -15,7 +15,7 @@ from torchferry._batch.fields import Marked
 from torchferry._batch.rows import Rows
 from torchferry._model.modes import EvalMode
 from torchferry.tasks._library import LibraryTask, Pipeline
-from torchferry.tasks._windows import window_size
+from torchferry.tasks._tokens import window_size
 
 Call = tuple[Callable[[], list[Any]], list[int]]
 """What finishes a pipeline's call on preprocessed inputs, and how many windows it made of each."""
@@ -32,7 +32,7 @@ class PretrainedTask(LibraryTask):
     _run: Callable[[Any], dict[str, Any]]
 
     def __init__(self, owner: Any, arguments: dict[str, Any]) -> None:
-        super().__init__(owner, self, arguments)
+        super().__init__(owner, arguments)
         self._memo: dict[str, Any] = {}
         # An offloaded model's weights cannot be seen.
         self.is_self_contained = not any(weight.is_meta for weight in self.module.parameters())
@@ -51,10 +51,13 @@ class PretrainedTask(LibraryTask):
         return True
 
     def prepare(self, batch: Any) -> Any:
-        if type(rows := super().prepare(batch)) is not Marked:
-            raise TypeError(f"A task takes a list or a column of rows, not {batch!r:.200}.")
         # The engine takes off one mark. The other tells the call that these are no raw rows.
-        return Marked(Marked(self._prepare(rows.value), move=False), move=False)
+        return Marked(Marked(self._inputs(batch), move=False), move=False)
+
+    def _inputs(self, batch: Any) -> Any:
+        if (rows := self._checked_rows(batch)) is None:
+            raise TypeError(f"A task takes a list or a column of rows, not {batch!r:.200}.")
+        return self._prepare(rows)
 
     def __call__(self, inputs: Any) -> Any:
         """Return the columns for a list of rows, as one batch. A lone `output` is returned bare."""
@@ -64,7 +67,7 @@ class PretrainedTask(LibraryTask):
         else:
             self._memo = {}
             with EvalMode(self.modules), torch.no_grad():
-                columns = self._run(self.prepare(inputs).value.value)
+                columns = self._run(self._inputs(inputs))
         return columns["output"] if list(columns) == ["output"] else columns
 
 

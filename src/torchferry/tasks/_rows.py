@@ -14,7 +14,7 @@ from torchferry._base.extras import require
 from torchferry._base.messages import option
 from torchferry._batch.collate import stack
 from torchferry._batch.placing import copied
-from torchferry._batch.rows import Rows, is_column, rows_in
+from torchferry._batch.rows import Rows, is_column, is_leaf, rows_in
 from torchferry._convert import arrays, frames
 from torchferry._convert.values import is_missing, is_text, is_values
 from torchferry._data.dataset import DatasetSource
@@ -24,6 +24,7 @@ from torchferry._data.samples import RowsSource
 from torchferry._data.source import Chunk, IndexedSource, Reading, Shard, StreamSource
 from torchferry.read._files import Audio, Files
 from torchferry.tree import _spec
+from torchferry.tree._walk import apply
 
 _FILE = (str, os.PathLike, bytes, Mapping)  # A path, content, or Hugging Face's pair of both.
 
@@ -48,8 +49,8 @@ def open_rows(
     return source if is_fields else _ListsOfRows(source, takes_pairs)
 
 
-def check_files(data: Any, sample_rate: int | None) -> list[Files]:
-    """Return the readers of files in `data`, if any sound among them has the model's rate."""
+def check_files(data: Any, sample_rate: int | None) -> bool:
+    """Return whether `data` reads files. Sound at another rate than the model's is refused."""
     parts = (part.dataset if isinstance(part, DataLoader) else part for part in fields_of(data))
     readers = [part for part in parts if isinstance(part, Files)]
     for reader in readers:
@@ -58,7 +59,7 @@ def check_files(data: Any, sample_rate: int | None) -> list[Files]:
                 f"The sound is read at {reader.sample_rate} Hz, but the model takes "
                 f"{sample_rate} Hz. Read it with {option('sample_rate', sample_rate)}."
             )
-    return readers
+    return bool(readers)
 
 
 def check_row(row: Any, takes_pairs: bool, is_from_file: bool) -> None:
@@ -76,9 +77,19 @@ def check_row(row: Any, takes_pairs: bool, is_from_file: bool) -> None:
         )
 
 
+def parts_of(row: Any) -> list[Any]:
+    """Return the values of a row that is a pair, a list or a mapping, or else the row alone."""
+    return row if isinstance(row, list) else fields_of(row)
+
+
+def text_of(row: Any) -> str:
+    """Return all the text of a row."""
+    return " ".join(part for part in parts_of(row) if isinstance(part, str))
+
+
 def texts_of(row: Any, *numbers: int) -> tuple[str, ...]:
     """Return the texts of a row, if it has one of these numbers of them."""
-    texts = row if isinstance(row, list) else fields_of(row)
+    texts = parts_of(row)
     if isinstance(row, Mapping) and "text" in row and 1 in numbers:  # Its neighbour may be an id.
         texts = [row["text"], row.get("text_pair")] if len(row) == 2 else texts
     if not is_text(texts) or len(texts) not in numbers:
@@ -111,7 +122,7 @@ def _as_column(data: Any) -> Any:
     """A list of pairs, dicts or waveforms can only be rows here, and categories are not codes."""
     if frames.is_tabular(data) and not frames.is_frame(series := frames.wrap(data)):
         return Rows(data) if frames.kind_of(series) in ("category", "list") else data
-    return Rows(data) if type(data) is list and not is_column(data) else data
+    return Rows(data) if _is_rows(data) else data
 
 
 def fields_of(batch: Any) -> list[Any]:
@@ -130,13 +141,12 @@ def holds_tensors(batch: Any) -> bool:
 
 def stacked(batch: Any) -> Any:
     """The batch as it would have been, had its `Rows` not been read as lists."""
-    if type(batch) is list:
-        return batch if is_column(batch) else stack(batch)
-    if type(batch) is dict:
-        return {key: stacked(v) if type(v) is list else v for key, v in batch.items()}
-    if type(batch) is tuple:
-        return tuple(stacked(part) if type(part) is list else part for part in batch)
-    return batch
+    return apply(lambda part: stack(part) if _is_rows(part) else part, batch, is_leaf)
+
+
+def _is_rows(part: Any) -> bool:
+    """Whether this is a list of pairs, dicts or arrays, which elsewhere could be fields."""
+    return type(part) is list and not is_column(part)
 
 
 def unzipped(rows: list[Any]) -> Any:
@@ -185,15 +195,10 @@ class _ListsOfRows(IterableSource):
     def chunks(self, shard: Shard, epoch: int | None = None, skip: int = 0) -> Iterator[Chunk]:
         for chunk in self._stream.chunks(shard, epoch, skip):
             batch = chunk.read()
-            if not self._is_rows(batch):
+            if not _is_rows(batch) or (type(batch[0]) is list and not self._takes_pairs):
                 yield chunk._replace(data=batch, rows=None)
             elif self.traits.is_batched:
                 yield chunk._replace(data=(batch,), rows=None)
             else:
                 rows = RowsSource(Rows(copied(batch)), Reading(is_raw=True))
                 yield Chunk(rows, slice(0, len(batch)))
-
-    def _is_rows(self, batch: Any) -> bool:
-        if type(batch) is not list or is_column(batch):
-            return False
-        return self._takes_pairs or type(batch[0]) is not list

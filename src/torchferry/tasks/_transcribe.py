@@ -6,7 +6,7 @@ from typing import Any
 from torchferry.tasks._loading import load, quietly
 from torchferry.tasks._pretrained import Call, PipelineTask, check_pipeline_options
 from torchferry.tasks._rows import sound_of
-from torchferry.tasks._windows import WINDOWED
+from torchferry.tasks._tokens import WINDOWED
 
 _SECONDS = 30  # Of a window.
 

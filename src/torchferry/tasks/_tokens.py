@@ -1,21 +1,45 @@
-"""Text that is longer than a model's window, as overlapping texts that fit."""
+"""Text by its tokens: how many it has, and overlapping windows for what is too long for a model."""
 
+import copy
 import itertools
 import math
+import weakref
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from torchferry._base.messages import option
-from torchferry.tasks._sizes import counting_tokenizer
+from torchferry._convert.arrays import Array
 
 WINDOWED = "took several windows"
 OVERLAP = 1 / 8
 _FULLNESS = 0.8  # It leaves room for the overlap, and for a stretch that is denser than the rest.
 _MOST_WINDOWS_OF_SHORTER = 8
+_CHARACTERS_A_TOKEN = 4
+_MOST_CHARACTERS_A_TOKEN = 16  # In all but odd text. It bounds the work for a long document.
 
 Window = tuple[tuple[str, ...], int]
 """A text or a pair of texts, and its number of tokens."""
+
+# A tokenizer keeps its last call's truncation, so another thread must not count with the model's.
+_counters: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def _count(texts: list[str], tokenizer: Any, **options: Any) -> list[int]:
+    if tokenizer not in _counters:
+        _counters[tokenizer] = copy.deepcopy(tokenizer)
+    return [len(ids) for ids in _counters[tokenizer](texts, verbose=False, **options)["input_ids"]]
+
+
+def count_tokens(texts: list[str], tokenizer: Any, most: int | None, *, is_exact: bool) -> Array:
+    """Return the tokens of each text, up to `most`. Unless `is_exact`, they are estimated."""
+    most = min(most or 2**20, 2**20)
+    if not is_exact:
+        return np.minimum([len(text) // _CHARACTERS_A_TOKEN + 2 for text in texts], most)
+    # A lone surrogate would fail the count of all rows, and not just its own.
+    cut = [text[: most * _MOST_CHARACTERS_A_TOKEN].encode(errors="replace") for text in texts]
+    return np.minimum(_count([text.decode() for text in cut], tokenizer), most)
 
 
 def parse_long(long: str, options: dict[str, Any]) -> str:
@@ -44,8 +68,7 @@ def split_into_windows(texts: tuple[str, ...], tokenizer: Any, room: int | None)
     """
     if room is None:
         return [(texts, 1)]
-    tokens = counting_tokenizer(tokenizer)(list(texts), add_special_tokens=False, verbose=False)
-    counts = [len(ids) for ids in tokens["input_ids"]]
+    counts = _count(list(texts), tokenizer, add_special_tokens=False)
     if sum(counts) <= room:
         return [(texts, sum(counts))]
     longer = counts.index(max(counts))
