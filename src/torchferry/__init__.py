@@ -22,7 +22,8 @@ _NAMES = {
     "_convert.tensors": "tensor to_numpy to_tensor",
     "_data.batches": "Batches",
     "_data.cache": "CachedDataset",
-    "_data.loaders": "cycle prefetch",
+    "_data.pipeline": "prefetch",
+    "_data.resume": "cycle",
     "_finetune.api": "finetune",
     "_finetune.report": "report",
     "_optimize": "optimize_for_inference",
@@ -78,8 +79,8 @@ if typing.TYPE_CHECKING:  # The same names. `as` tells a type checker that each 
     from torchferry._convert.tensors import to_tensor as to_tensor
     from torchferry._data.batches import Batches as Batches
     from torchferry._data.cache import CachedDataset as CachedDataset
-    from torchferry._data.loaders import cycle as cycle
-    from torchferry._data.loaders import prefetch as prefetch
+    from torchferry._data.pipeline import prefetch as prefetch
+    from torchferry._data.resume import cycle as cycle
     from torchferry._finetune.api import finetune as finetune
     from torchferry._finetune.report import report as report
     from torchferry._optimize import optimize_for_inference as optimize_for_inference

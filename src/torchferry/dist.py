@@ -15,12 +15,16 @@ from torchferry._convert.move import detach, move_module, to_device
 from torchferry._convert.values import NUMBERS
 from torchferry._data.open import open_loader, open_stream
 from torchferry._data.source import OwnLoader, Shard, StreamSource
-from torchferry._strategy import choose_strategy
+from torchferry._strategy import choose_strategy, init, is_main, rank, world_size
 from torchferry._strategy.ddp import wrappers_in
-from torchferry._strategy.group import barrier, init, is_main, rank, world_size
 from torchferry.tree import _spec
 
 __all__ = ["barrier", "gather", "init", "is_main", "local", "rank", "shard", "world_size", "wrap"]
+
+
+def barrier() -> None:
+    """Wait until every rank has come here."""
+    choose_strategy().barrier()
 
 
 def gather(data: Any, *, dim: int = 0) -> Any:

@@ -30,7 +30,7 @@ _PUBLIC_MODULES = ("", ".callbacks", ".dist", ".parallel")
 _PRIVATE_NAMES = {
     "ArrowDatasetSource": "_data.dataset.ArrowDatasetSource",
     "BestWeights": "callbacks._stopping.BestWeights",
-    "Cycle": "_data.loaders.Cycle",
+    "Cycle": "_data.resume.Cycle",
     "DatasetRows": "_data.dataset.DatasetSource",
     "Kept": "_train.metrics.Kept",
     "LocalLoader": "dist.LocalLoader",
@@ -38,7 +38,7 @@ _PRIVATE_NAMES = {
     "OptimizedWhole": "_optimize.wrapper.Optimized",
     "Options": "_predict.options.Options",
     "OwnForward": "_optimize.wrapper.OwnForward",
-    "Prefetcher": "_data.loaders.Prefetcher",
+    "Prefetcher": "_data.pipeline.Prefetcher",
     "Preparer": "_batch.fields.Preparer",
     "RangeTest": "_train.find_lr.RangeTest",
     "SingleProcess": "_strategy.Strategy",

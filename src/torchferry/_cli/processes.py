@@ -20,7 +20,7 @@ import torch
 from torch.multiprocessing.spawn import start_processes
 
 from torchferry._cli.messages import described
-from torchferry._strategy.group import RENDEZVOUS, world_size
+from torchferry._strategy import RENDEZVOUS, world_size
 
 _SECONDS_TO_STOP = 10  # For a rank to store its finished rows, before it is killed.
 _INTERRUPTED = "interrupted"

@@ -1,4 +1,4 @@
-"""`InputPipeline`: read a batch, prepare it, and put it on the device."""
+"""`InputPipeline` reads a batch, prepares it and puts it on the device. `prefetch` offers it."""
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -6,12 +6,17 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchferry._base.options import check_integer
+from torchferry._base.pickling import public_call
 from torchferry._batch.fields import Prepare
-from torchferry._batch.placing import Place, copied
+from torchferry._batch.placing import Place, Placer, copied
 from torchferry._batch.rows import as_fields
+from torchferry._convert.devices import Device, as_device
 from torchferry._convert.move import move_and_cast
+from torchferry._data.iterable import IterableSource
+from torchferry._data.open import is_local, open_loader, shard_of
 from torchferry._data.ordered_map import lookahead, ordered_map
-from torchferry._data.source import BatchRef, Chunk, Traits
+from torchferry._data.source import BatchRef, Chunk, OwnLoader, StreamSource, Traits
 from torchferry._data.streams import Context, copy_streams, thread_context
 
 _OnHost = tuple[Chunk, Any, Any]
@@ -127,3 +132,38 @@ class InputPipeline:
 
         items = ((host, thread_context(self.device)) for host in hosts)
         return ordered_map(upload, items, ThreadPoolExecutor(1, "torchferry-upload"), depth)
+
+
+class Prefetcher(OwnLoader):
+    """What `prefetch` returns. It can be opened as often as its loader can."""
+
+    def __init__(self, loader: Iterable[Any], device: torch.device | None, depth: int) -> None:
+        self.loader = loader
+        self._device = device
+        self._depth = depth
+
+    def __iter__(self) -> Iterator[Any]:
+        source = open_loader(self.loader)
+        place = Placer(self._device, for_model=False)
+        pipeline = InputPipeline(None, place, self._device, for_model=False)
+        chunks = source.chunks(shard_of(self.loader))
+        return (loaded.inputs for loaded in pipeline.stream(chunks, source.traits, self._depth))
+
+    def __len__(self) -> int:
+        return len(self.loader)  # type: ignore[arg-type]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return public_call("prefetch", self.loader, self._device, depth=self._depth)
+
+    def _as_source(self) -> StreamSource:
+        return IterableSource(self, is_local=is_local(self.loader))
+
+
+def prefetch(loader: Iterable[Any], device: Device = "auto", *, depth: int = 2) -> Prefetcher:
+    """The loader's batches, converted and moved. On a GPU the next `depth` copies overlap the step.
+
+    >>> [batch.device.type for batch in prefetch([torch.ones(2)], "meta")]
+    ['meta']
+    """
+    open_loader(loader)
+    return Prefetcher(loader, as_device(device), check_integer("depth", depth))

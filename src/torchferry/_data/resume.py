@@ -1,16 +1,21 @@
-"""`ResumableIterator`: a place in a stream that can be saved, and reached again exactly."""
+"""A place in a stream that can be saved and reached again exactly, and `cycle`, which keeps one."""
 
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from torchferry import rng
+from torchferry._base.pickling import public_call
 from torchferry._batch.digest import digest
 from torchferry._data.dataloader import StatefulLoaderSource
-from torchferry._data.source import Chunk, Shard, StreamSource
+from torchferry._data.iterable import IterableSource
+from torchferry._data.open import is_local, open_stream, shard_of
+from torchferry._data.source import Chunk, OwnLoader, Shard, StreamSource
+
+T = TypeVar("T")
 
 _may_be_inexact = ContextVar("may_be_inexact", default=False)
 
@@ -178,3 +183,65 @@ def _refuse_inexact(reason: str) -> None:
             f"This loader cannot resume where it stopped, and may skip or repeat rows: {reason}. "
             'To go on all the same, give Checkpoint resume="force".'
         )
+
+
+class Cycle(OwnLoader, Generic[T]):
+    """What `cycle` returns."""
+
+    def __init__(self, loader: Iterable[T]) -> None:
+        if isinstance(loader, Iterator) or not hasattr(loader, "__iter__"):
+            raise TypeError(
+                f"cycle needs a loader that it can open again, not a {type(loader).__name__}. "
+                "Pass the DataLoader, Batches or list itself."
+            )
+        self._loader = loader
+        self._place = ResumableIterator(open_stream(loader), shard_of(loader))
+
+    def __iter__(self) -> "Cycle[T]":
+        return self
+
+    def __next__(self) -> T:
+        place = self._place
+        while (chunk := next(place.chunks(), None)) is None:
+            if not place.position:
+                raise ValueError("cycle was given a loader with no batches. Check drop_last.")
+            place.end_epoch()
+        batch: T = chunk.read()
+        place.position += 1
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._place.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._place.load_state_dict(state)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return *public_call("cycle", self._loader), self.state_dict()
+
+    __setstate__ = load_state_dict
+
+    def _as_source(self) -> StreamSource:
+        return _CycleSource(self, is_endless=True, is_local=is_local(self._loader), resumes="state")
+
+
+class _CycleSource(IterableSource):
+    loader: Cycle[Any]
+
+    def state_dict(self) -> Any:
+        return self.loader.state_dict()
+
+    def load_state_dict(self, state: Any, /) -> None:
+        self.loader.load_state_dict(state)
+
+
+def cycle(loader: Iterable[T]) -> Cycle[T]:
+    """An endless iterator that reopens `loader` for each epoch and caches nothing.
+
+    It has a `state_dict`, so among a `Recipe`'s parts it resumes exactly.
+
+    >>> numbers = cycle([1, 2])
+    >>> [next(numbers) for _ in range(5)]
+    [1, 2, 1, 2, 1]
+    """
+    return Cycle(loader)

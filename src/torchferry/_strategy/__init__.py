@@ -1,40 +1,135 @@
-"""`Strategy`: the collectives of a job, in one process or many."""
+"""The processes of a job, one or many: their group, and `Strategy`, the collectives over it."""
 
+import atexit
+import os
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from torchferry._convert.arrays import dense, plain
+from torchferry._convert.devices import default_device, is_accelerator, ranks_share_devices
 from torchferry._convert.move import detach
-from torchferry._strategy import group
 from torchferry.tree._walk import apply
 
 T = TypeVar("T")
 
+RENDEZVOUS = "TORCHFERRY_RENDEZVOUS"  # The command sets it for the ranks that it starts.
+_PATIENCE = timedelta(days=365)
+# A group that outlived `destroy_process_group` would keep threads, which may abort Python's exit.
+_host_groups: WeakValueDictionary[Any, Any] = WeakValueDictionary()
 
+
+def _is_running() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _was_launched() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def rank() -> int:
+    """Return this process's number, from 0."""
+    if _is_running():
+        return dist.get_rank()
+    return int(os.environ["RANK"]) if _was_launched() else 0
+
+
+def world_size() -> int:
+    """Return the number of processes: 1 when alone."""
+    if _is_running():
+        return dist.get_world_size()
+    return int(os.environ["WORLD_SIZE"]) if _was_launched() else 1
+
+
+def is_main() -> bool:
+    """Whether this is rank 0, which logs and writes checkpoints."""
+    return rank() == 0
+
+
+def init(*, timeout: float | None = None) -> None:
+    """Join the processes that `torchrun` started, or adopt a group that exists. Alone, do nothing.
+
+    Whatever needs the group calls this, so call it yourself only to set `timeout`: the seconds
+    that a rank waits for the others. It uses gloo, and for tensors on an accelerator that device's
+    own back end, such as NCCL, if each rank has a device to itself.
+    """
+    if timeout is not None and not timeout > 0:
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    if _is_running() or world_size() == 1:
+        return
+    if not dist.is_available():
+        raise RuntimeError(
+            f"There are {world_size()} ranks, but this build of torch has no distributed support. "
+            "Run the script without torchrun."
+        )
+    from torch.distributed.rendezvous import rendezvous
+
+    device = default_device()
+    backend = "gloo"
+    if is_accelerator(device):
+        torch.accelerator.set_device_index(device)
+        own = dist.Backend.default_device_backend_map.get(device.type, "gloo")
+        if not ranks_share_devices() and own != "gloo" and dist.is_backend_available(own):
+            backend = f"cpu:gloo,{device.type}:{own}"
+    limit = timedelta(seconds=timeout) if timeout else dist.default_pg_timeout
+    address = os.environ.get(RENDEZVOUS, "env://")
+    store, number, size = next(rendezvous(address, rank(), world_size(), timeout=limit))
+    # The launcher's store outlives a restart, and still holds the addresses of the dead ranks.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    dist.init_process_group(
+        backend,
+        store=dist.PrefixStore(f"torchferry/{attempt}", store),  # type: ignore[attr-defined]
+        rank=number,
+        world_size=size,
+        timeout=limit,
+    )
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    if _is_running():
+        dist.destroy_process_group()
+
+
+@dataclass(frozen=True)
 class Strategy:
     """The processes of one job. All must call each method, in the same order.
 
     Every message goes through gloo, so that none waits for a GPU.
     """
 
-    rank = 0
-    world_size = 1
-    is_patient = False  # Whether a rank waits for the others however long they work.
+    rank: int = 0
+    world_size: int = 1
+    is_patient: bool = False  # Whether a rank waits for the others however long they work.
+
+    def _host_group(self) -> Any:
+        """Return a group that carries CPU tensors. Even a patient one raises if a rank has died."""
+        init()
+        world = dist.group.WORLD
+        if "gloo" in dist.get_backend() and not self.is_patient:
+            return world
+        key = world, self.is_patient
+        if key not in _host_groups:
+            timeout = _PATIENCE if self.is_patient else None
+            _host_groups[key] = dist.new_group(backend="gloo", timeout=timeout)
+        return _host_groups[key]
 
     def barrier(self) -> None:
         """Wait until every rank has come here."""
         if self.world_size > 1:
-            dist.barrier(group.host_group(self.is_patient))
+            dist.barrier(self._host_group())
 
     def on_rank_zero(self, fn: Callable[..., T], *args: Any) -> T:
         """Call `fn(*args)` on rank 0 alone. Every rank gets its result, or raises its error."""
         if self.world_size == 1:
             return fn(*args)
-        host_group = group.host_group(self.is_patient)
+        host_group = self._host_group()
         message: list[Any] = [None, None]
         failure = None
         if self.rank == 0:
@@ -57,7 +152,7 @@ class Strategy:
             return list(numbers)
         values = torch.tensor(numbers, dtype=torch.float64, device="cpu")
         operation = dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM
-        dist.all_reduce(values, operation, group=group.host_group(self.is_patient))
+        dist.all_reduce(values, operation, group=self._host_group())
         return values.tolist()
 
     def gather_object(self, value: T) -> list[T]:
@@ -65,14 +160,14 @@ class Strategy:
         if self.world_size == 1:
             return [value]
         values = [value] * self.world_size if self.rank == 0 else None
-        dist.gather_object(value, values, dst=0, group=group.host_group(self.is_patient))
+        dist.gather_object(value, values, dst=0, group=self._host_group())
         return values or []
 
     def all_gather_object(self, value: T) -> list[T]:
         """Return every rank's value, in rank order."""
         values = [value] * self.world_size
         if self.world_size > 1:
-            dist.all_gather_object(values, value, group=group.host_group(self.is_patient))
+            dist.all_gather_object(values, value, group=self._host_group())
         return values
 
     def all_gather(self, data: Any) -> list[Any]:
@@ -88,13 +183,7 @@ ALONE = Strategy()
 
 def choose_strategy(distributed: bool = True, *, is_patient: bool = False) -> Strategy:
     """Return the strategy for a job: over the ranks that `torchrun` started, if there are any."""
-    if not distributed or group.world_size() == 1:
-        return ALONE
-    strategy = Strategy()
-    strategy.rank = group.rank()
-    strategy.world_size = group.world_size()
-    strategy.is_patient = is_patient
-    return strategy
+    return Strategy(rank(), world_size(), is_patient) if distributed and world_size() > 1 else ALONE
 
 
 class _Bytes(NamedTuple):

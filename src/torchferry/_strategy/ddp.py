@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torchferry import rng
 from torchferry._base.torch_private import no_buffer_sync, synced_buffers
 from torchferry._convert.move import send_async
-from torchferry._strategy import ALONE, Strategy, group
+from torchferry._strategy import ALONE, Strategy, init
 
 Losses = dict[str, Tensor]
 """The losses of a forward pass by name. The one to minimise is under "loss"."""
@@ -97,7 +97,7 @@ class WrappedReplica(Replica):
         super().__init__(strategy)
         if not all(isinstance(weight, nn.Parameter) for weight in weights):
             raise TypeError("The optimizer holds a bare tensor. Make it an nn.Parameter for DDP.")
-        group.init()
+        init()
         self._is_uneven = is_uneven
         self._module = _Objective([*modules, nn.ParameterList(weights)])
         self._all_weights = list(self._module.parameters())

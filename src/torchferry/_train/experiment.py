@@ -16,7 +16,7 @@ from torchferry._convert import frames
 from torchferry._data.batches import Batches, BatchesSource
 from torchferry._data.cache import CachedDataset
 from torchferry._data.iterable import Windows
-from torchferry._data.loaders import Cycle
+from torchferry._data.resume import Cycle
 from torchferry._model.discovery import find_instances
 from torchferry._model.identity import changes, identity_of
 from torchferry._store.keys import row_keys

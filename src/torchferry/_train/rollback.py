@@ -16,8 +16,8 @@ from torch.utils.data import Sampler
 from torchferry import rng
 from torchferry._data.dataset import is_dataset
 from torchferry._data.generators import preserving_generators
-from torchferry._data.loaders import Cycle
-from torchferry._strategy import group
+from torchferry._data.resume import Cycle
+from torchferry._strategy import is_main
 from torchferry._train.frozen import quick_checksum
 from torchferry._train.parts import Parts
 from torchferry._train.signals import Signals
@@ -68,7 +68,7 @@ def _save_parts(parts: Parts, undo: ExitStack) -> None:
         if id(tensor) in trained or not isinstance(tensor, nn.Parameter):
             undo.callback(_put_values, tensor, tensor.detach().to("cpu", copy=True))
         # Other ranks take over rank 0's frozen weights, as they will in any later run.
-        elif group.is_main():
+        elif is_main():
             undo.callback(_check_unchanged, tensor, quick_checksum(tensor))
 
 

@@ -18,7 +18,7 @@ from torchferry._base.extras import require
 from torchferry._base.files import PathLike, atomic_write, sync
 from torchferry._base.options import optional_integer
 from torchferry._convert.arrays import Array, is_image
-from torchferry._strategy.group import is_main
+from torchferry._strategy import is_main
 from torchferry._train.hooks import BuiltIn
 from torchferry._train.means import numbers
 from torchferry._train.state import State, run_of
