@@ -1,7 +1,6 @@
 """Labelled rows: read from any table or from subfolders, checked, and split by class."""
 
 import os
-import unicodedata
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from torchferry._base.extras import require
 from torchferry._base.files import file_digest
 from torchferry._base.messages import add_note, counted, option
 from torchferry._convert.values import is_missing
+from torchferry._formats import plain
 from torchferry.read._files import Files
 
 
@@ -61,8 +61,7 @@ def check_spelling(names: Iterable[str]) -> None:
     """Refuse names that differ only in case or spaces."""
     seen: dict[str, str] = {}
     for name in names:
-        plain = "".join(unicodedata.normalize("NFC", name).casefold().split())
-        if (other := seen.setdefault(plain, name)) != name:
+        if (other := seen.setdefault(plain(name), name)) != name:
             raise ValueError(
                 f"The classes {other!r} and {name!r} differ only in case or spaces. "
                 "Spell them alike, or give them different names."
