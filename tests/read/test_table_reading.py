@@ -1,6 +1,7 @@
 """A table's pieces, and a table as the data of `predict`, `fit`, `evaluate` and `Batches`."""
 
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -199,6 +200,18 @@ def test_a_file_that_changes_while_it_is_read_is_refused(folder):
     path.write_bytes(max(folder.iterdir()).read_bytes() + b"\n")
     with pytest.raises(ValueError, match="has changed"):
         list(batches)
+
+
+def test_a_job_that_fails_leaves_no_file_open(folder, monkeypatch):
+    def tracked(path, *arguments, **options):
+        opened.append(original(path, *arguments, **options))
+        return opened[-1]
+
+    opened, original = [], Path.open
+    monkeypatch.setattr(Path, "open", tracked)
+    with pytest.raises(ZeroDivisionError) as caught:
+        ferry.predict_table(lambda x: 1 // 0, table(folder), inputs="x", batch_size=5)
+    assert caught.tb and opened and all(file.closed for file in opened)
 
 
 def test_a_piece_of_repeated_text_is_small(tmp_path):

@@ -2,7 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -85,7 +86,7 @@ def run_table(options: Options, data: Any, table_options: TableOptions) -> Outco
         kept = KeptColumns(table, saving, strategy)
         job.check_input_name(table.blocks())
 
-        def blocks() -> Iterator[Block]:
+        def blocks() -> Generator[Block, None, None]:
             check_writable(file_format, table.kept_table if saving else None, table.rows)
             # What has changed since a finished run may all lie in one file, which ranks then share.
             for block in table.blocks(may_deal=not job.earlier.record.get("reuses_out")):
@@ -94,7 +95,8 @@ def run_table(options: Options, data: Any, table_options: TableOptions) -> Outco
                 yield block._replace(kept=None)
 
         keeper = _Keeper(job, failures, layout, file_format)
-        entries = job.compute(blocks(), table.expected, keeper.keep)
+        with closing(blocks()) as opened:  # A traceback would keep an input file open.
+            entries = job.compute(opened, table.expected, keeper.keep)
         table.check_rows(job.rows)
         kept.gather()
         export = Export(job, entries, kept, layout, keeper.form_of_no_rows())
