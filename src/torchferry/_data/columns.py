@@ -385,9 +385,7 @@ def _series(series: Series, *, keep_missing: bool = False) -> Reader | None:
         return _picked(series, lambda rows: list(map(list, rows.to_list())))
     if kind == "other":
         return reader_for(series.to_numpy(), Reading(is_raw=keep_missing))
-    (block,), dtype = frames.to_blocks(series)
-    if dtype == np.float64 and frames.is_rounded(series):
-        raise arrays.would_round()
+    (block,), _ = frames.to_blocks(series)
     return _array(block)
 
 
