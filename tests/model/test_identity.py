@@ -21,8 +21,8 @@ import torch
 from torch import nn
 
 from torchferry._model.identity import changes, identity_of
+from torchferry._model.optimized import Optimized
 from torchferry._optimize.runner import Runner
-from torchferry._optimize.wrapper import Optimized
 
 HEADER = """\
 import argparse, collections, dataclasses, datetime, enum, functools, logging, pathlib, random, re
@@ -295,7 +295,7 @@ job(
     SUBSTITUTE = re.compile("b+").sub
     SIZE = Size.SMALL
     DAY = datetime.date(2024, 1, 1)
-    RULES = {Rule("x"), Rule("y"), Rule("z"), frozenset("pqr")}
+    RULES = {Rule("x"), Rule("y"), Rule("z"), Rule(Rule("u")), Rule(Rule("v")), frozenset("pqr")}
     PRICES = {"secret customer": decimal.Decimal("1.10"), "other": Pair(5, 6)}
     COUNTS = collections.defaultdict(int, seven=7)
     VIEW = types.MappingProxyType({"k": 8})
@@ -327,7 +327,7 @@ job(
     ("(2, 3)", "(3, 2)", "ARRAY in scorer"),
     ("mask=[0, 1]", "mask=[1, 0]", "MASKED in scorer"),
     ("[0, 17]", "[17, 0]", "SPARSE.indices in scorer"),
-    ("range(3000)", "[-1, *range(1, 3000)]", "chain in scorer"),
+    ("range(3000)", "[-1, *range(1, 3000)]", "chain.following in scorer"),
     ("[41]", "[42]", "loop in scorer"),
     ("[[13], [14]]", "[[13, 14]]"),
     ("np.arange(6).reshape(2, 3)", "np.asfortranarray(np.arange(6).reshape(2, 3))"),
@@ -734,6 +734,12 @@ def test_values_that_python_calls_equal_differ():
     ]
     values += [["ab", "c"], ["a", "bc"], {"a": 1, "b": 2}, {"b": 2, "a": 1}, "\ud800", 10**5000]
     assert len({identity_of({"option": value})["option"] for value in values}) == len(values)
+
+
+def test_a_value_deeper_than_the_stack_counts():
+    first, same, other = (functools.reduce(lambda x, _: [x], range(3000), n) for n in (1, 1, 0))
+    assert differs(first, same) == []
+    assert differs(first, other) == ["model"]
 
 
 def test_an_opaque_object_counts_by_its_type():

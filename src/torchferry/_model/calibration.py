@@ -111,11 +111,11 @@ class Calibrator:
         findings = self.calibration.findings if self.may_probe else _NO_FINDINGS
         return RowCheck(self._pipeline, self._output, self._tolerance, findings)
 
-    def _output(self, source: IndexedSource, rows: tuple[int, ...], again: bool = True) -> Any:
-        """A probe's output. Unless `again`, that of the measuring probe may stand in."""
+    def _output(self, source: IndexedSource, rows: tuple[int, ...]) -> Any:
+        """A probe's output. For the first, that of the measuring probe may stand in."""
         measured = self._measured
         self._measured = None
-        if not again and measured is not None and (measured[0], rows) == (source, (0, 1)):
+        if measured is not None and (measured[0], rows) == (source, (0, 1)):
             return measured[1]
         output = self._on_host(self._call(self._load(source, np.array(rows))))
         self._samples[len(rows)] = Sample.of(output, len(rows))

@@ -1,16 +1,20 @@
 """Whether two computations of the same rows agree, allowing for rounding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchferry import rng
 from torchferry._base.torch_private import all_tensors
+from torchferry._batch.digest import digest
 from torchferry._convert.arrays import as_array, is_numeric
 from torchferry._convert.values import NUMBERS, is_text, is_values
 from torchferry._model.optimized import optimizations_in
+from torchferry._model.probe import probe_context
 from torchferry.tree import _spec
 
 # As fractions of a leaf's largest value. A GPU's float32 products may keep only ten bits.
@@ -38,6 +42,21 @@ def agree(first: Any, second: Any, tolerance: float) -> bool:
     return ours.keys() == theirs.keys() and all(
         _leaves_agree(leaf, theirs[path], tolerance) for path, leaf in ours.items()
     )
+
+
+def is_always_wrong(
+    compute: Callable[[], Any], is_right: Callable[[Any], bool], repeats: int = 1
+) -> bool | None:
+    """Whether a probe's result is wrong, and not by chance. `None` if the probe raises."""
+    with probe_context(), suppress(Exception):
+        result = compute()
+        if is_right(result):
+            return False
+        # A model samples if it draws from a global generator, or else if its results vary.
+        before = digest(rng.state())
+        is_steady = all(agree(result, compute(), 0) for _ in range(repeats))
+        return is_steady and digest(rng.state()) == before
+    return None
 
 
 def _by_path(tree: Any) -> dict[Any, Any]:

@@ -17,7 +17,7 @@ import os
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, MappingView
+from collections.abc import Callable, Collection, Iterable, Mapping, MappingView
 from contextlib import suppress
 from enum import Enum
 from operator import attrgetter
@@ -40,6 +40,7 @@ StandIn = Callable[[Any], object]
 
 _PYTHON = "the Python version"
 _CODE = "the code of "
+_ALWAYS = ""  # What a value in the queue awaits if it counts whatever the code names.
 _MAX_DEPTH = 40
 _IN_EVERY_MODULE = frozenset(vars(nn.Module()))
 _WRAPPERS = ("DataParallel", "DistributedDataParallel", "OptimizedModule")
@@ -82,7 +83,7 @@ _LIFECYCLE = re.compile(r"__(new|init|post_init|del|[gs]etstate|reduce|reduce_ex
 
 
 def identity_of(
-    parts: Mapping[str, object], *, opaque: Iterable[object] = (), stand_in: StandIn | None = None
+    parts: Mapping[str, object], *, opaque: Collection[object] = (), stand_in: StandIn | None = None
 ) -> Identity:
     """Return the identity of a job with these parts. Objects in `opaque` count by type alone.
 
@@ -91,11 +92,17 @@ def identity_of(
     >>> changes(identity_of({"top_k": 2, "call": len}), identity_of({"top_k": 1, "call": len}))
     ['top_k']
     """
-    settled = {id(value): (value, type(value).__name__) for value in opaque}
-    walk = _Walk({"forward"}, set(), settled, stand_in)
-    while not walk.run(parts):
-        walk = _Walk(walk.named, walk.implied, walk.settled, stand_in)
-    entries = {name: _hash(sorted(digests))[:16] for name, digests in walk.entries.items()}
+    walk = _Walk(opaque, stand_in)
+    for name, value in parts.items():
+        if value is not None:
+            walk.add(None, "", value, _Place(name))
+    walk.run()
+    if walk.has_imported:  # That may have added to a package which the walk had passed.
+        return identity_of(parts, opaque=opaque, stand_in=stand_in)
+    # The innermost entries come first, as they tell most.
+    entries = {
+        name: _hash(sorted(digests))[:16] for name, digests in reversed(walk.entries.items())
+    }
     return {_PYTHON: _hash(sys.version_info[:2])[:16]} | entries
 
 
@@ -116,108 +123,100 @@ class _Place(NamedTuple):
 
     name: str
     scope: str = ""
+    entry: str = ""  # The one that the value counts in, if that is not `label()`.
     is_top: bool = True
     is_in_library: bool = False
+    is_in_set: bool = False
 
     def label(self, attribute: str = "") -> str:
         name = f"{self.name}.{attribute}" if attribute else self.name
         return f"{name} in {self.scope}" if self.scope else name
 
     def below(self, is_in_library: bool = False) -> "_Place":
-        return _Place(self.name, self.scope, False, is_in_library)
+        return _Place(self.name, self.scope, self.entry, False, is_in_library, self.is_in_set)
 
 
 class _Walk:
-    """One pass over a job. What has an entry gives its holder a reference, and not its digest.
+    """A queue of values, each of which adds its digest to an entry.
 
-    So a change shows in one entry, and not in those of all that lead to it.
+    What is queued leaves its holder a reference, and not its digest. So a change shows in one
+    entry, and not in those of all that lead to it.
     """
 
-    def __init__(
-        self,
-        named: set[str],
-        implied: set[str],
-        settled: dict[int, tuple[object, str]],
-        stand_in: StandIn | None,
-    ) -> None:
+    def __init__(self, opaque: Iterable[object], stand_in: StandIn | None) -> None:
+        self.entries: defaultdict[str, set[str]] = defaultdict(set)
+        self.has_imported = False
         self._stand_in = stand_in
         self._plain = _PLAIN if stand_in is None else _PLAIN - {str}
-        self.named = named  # The attributes that the user's code names.
-        self.implied = implied  # Those that libraries may read.
-        self.settled = settled  # The digests that another pass would not change, by id.
-        self.entries: defaultdict[str, set[str]] = defaultdict(set)
-        self._passed_over: set[str] = set()
-        self._read_by_libraries: set[str] = set()
-        self._seen: dict[int, tuple[object, str]] = {}  # Holding a value reserves its id.
+        self._queue: defaultdict[str, list[Any]] = defaultdict(list)  # By the name that it awaits.
+        self._named = {_ALWAYS, "forward"}  # The attributes that the user's code names.
+        self._implied: set[str] = set()  # Those that libraries may read.
+        self._namespaces: set[frozenset[str]] = set()  # The attributes of each one.
+        # Digests by id. Holding a value reserves its id.
+        self._seen = {id(value): (value, type(value).__name__) for value in opaque}
         self._numbers: defaultdict[str, dict[int, int]] = defaultdict(dict)
         self._classes: set[tuple[type, bool]] = set()
-        self._postponed: list[tuple[object, _Place]] = []
         self._depth = 0
-        self._effects = 0  # A visit that adds to this cannot be skipped in the next pass.
 
-    def run(self, parts: Mapping[str, object]) -> bool:
-        """Fill `entries`, and return whether they are complete, or another pass is needed."""
-        num_imported = len(sys.modules)
-        for name, value in parts.items():
-            if value is not None:
-                self.record(name, self.visit(value, _Place(name)))
-        for number, (value, place) in enumerate(self._postponed):
-            self.record(place.label(), (number, self.visit(value, place)))
-        # Code that was met late may name what was passed over, or import into a package.
-        if len(sys.modules) != num_imported or any(map(self.counts, self._passed_over)):
-            return False
-        is_complete = self._read_by_libraries <= self.implied
-        self.implied |= self._read_by_libraries
-        return is_complete
+    def add(
+        self,
+        owner: object,
+        name: str,
+        value: object,
+        place: _Place,
+        entry: str = "",
+        *,
+        if_named: bool = False,
+    ) -> None:
+        """Queue what `owner` holds as `name`, for `entry` or else for the entry of its place."""
+        if not _names_a_device(name, value):
+            self._queue[name if if_named else _ALWAYS].append((owner, name, value, place, entry))
 
-    def record(self, label: str, content: object) -> None:
-        """Add to the entry of this name."""
-        self._effects += 1
-        self.entries[label].add(_hash(content))
+    def run(self) -> None:
+        """Fill `entries`. Each value may queue more, or be code that names what is waiting."""
+        while due := self._due():
+            for awaited in due:
+                for owner, name, value, place, entry in self._queue.pop(awaited):
+                    if entry and awaited in self._named:  # Any other name may be the user's data.
+                        place = place._replace(entry=entry)
+                    digest = _hash((owner, name, self.visit(value, place)))
+                    self.entries[place.entry or place.label()].add(digest)
+
+    def _due(self) -> list[str]:
+        """Return the names in the queue that count, by rule 3."""
+        if user_code.ANY_ATTRIBUTE in self._named:
+            return sorted(self._queue)
+        if due := self._queue.keys() & self._named:
+            return sorted(due)
+        self._implied.update(*filter(self._named.isdisjoint, self._namespaces))
+        return sorted(self._queue.keys() & self._implied)
 
     def reference(self, name: str, value: object) -> tuple[str, int]:
         """Return what tells this value from others of the same name, in any process."""
-        self._effects += 1
         numbers = self._numbers[name]
         return name, numbers.setdefault(id(value), len(numbers))
-
-    def counts(self, attribute: str) -> bool:
-        is_named = attribute in self.named or user_code.ANY_ATTRIBUTE in self.named
-        return is_named or attribute in self.implied
-
-    def select(self, namespace: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the attributes that count."""
-        self._effects += 1
-        self._passed_over.update(name for name in namespace if not self.counts(name))
-        return {name: value for name, value in namespace.items() if self.counts(name)}
 
     def visit(self, value: Any, place: _Place) -> object:
         """Return a digest of the value, or the value itself if it is plain."""
         if self._stand_in is not None and type(value) not in self._plain:
             value = self._stand_in(value)
+        if type(value) is str and place.is_top:
+            self._named |= user_code.template_attributes(value)
         if type(value) in _PLAIN:
             return value
         if type(value) is torch.dtype:  # Saving a transformers model turns its dtype into this.
             return str(value).removeprefix("torch.")
         value = _unwrapped(value)
-        if id(value) in self.settled:
-            return [self.settled[id(value)][1]]
-        effects = self._effects
-        if id(value) in self._seen:
-            self._effects += 1
-            return [self._seen[id(value)][1]]
-        if self._depth == _MAX_DEPTH:  # A graph of objects may be deeper than Python's stack.
-            self._effects += 1
-            self._postponed.append((value, place))
-            return ["postponed", len(self._postponed)]
-        self._seen[id(value)] = value, f"cycle to {self._depth}"
-        self._depth += 1
-        digest = _hash(self._describe(value, place))
-        self._depth -= 1
-        self._seen[id(value)] = value, digest
-        if self._effects == effects:
-            self.settled[id(value)] = value, digest
-        return [digest]
+        if id(value) not in self._seen:
+            if self._depth == _MAX_DEPTH:  # A graph of objects may be deeper than Python's stack.
+                reference = self.reference(f"deep in {place.label()}", value)
+                self.add(reference, "", value, place)
+                return reference
+            self._seen[id(value)] = value, f"cycle to {self._depth}"
+            self._depth += 1
+            self._seen[id(value)] = value, _hash(self._describe(value, place))
+            self._depth -= 1
+        return [self._seen[id(value)][1]]
 
     def items(self, values: Iterable[Any], place: _Place) -> list[Any]:
         """Visit each of the values in a container."""
@@ -239,10 +238,12 @@ class _Walk:
                 return self._class(value, is_called=True)
             case FunctionType():
                 return self._function(value, place)
+            case ModuleType() if user_code.is_library(vars(value)):
+                return value.__name__
             case ModuleType():
-                return self._python_module(value)
+                return self._globals(vars(value), vars(value), if_named=True)
             case MethodType():
-                self.named.add(getattr(value.__func__, "__name__", ""))
+                self._named.add(getattr(value.__func__, "__name__", ""))
                 return self.visit(value.__func__, place), self.visit(value.__self__, place)
             case MemberDescriptorType():  # A slot, whose value is among the instance's attributes.
                 return value.__name__
@@ -266,18 +267,20 @@ class _Walk:
                 extras = _settings(value, getattr(value, "__dict__", {}))  # A mask, or a unit.
                 return self._array(np.asarray(value), place), self._contents(extras, place)
             case Enum():
-                described = cls.__name__, value.name, self.visit(value.value, place.below())
-                self._seen[id(value)] = value, _hash(described)  # Its class leads back to it.
-                self._class(cls)
-                return described
+                return self._class(cls), value.name, self.visit(value.value, place.below())
             case functools.partial():
                 keywords = self._attributes(value, _partial_keywords(value), place)
                 return self.visit(value.func, place), self.items(value.args, place), keywords
-        return self._object(value, place)
+            case set() | frozenset() | MappingView() | MappingProxyType():
+                contents, state = self._contents(value, place), getattr(value, "__dict__", {})
+            case _:
+                pickled, state = _pickled(value)
+                contents = self.items(pickled, place)
+        return self._class(cls), contents, self._attributes(value, _settings(value, state), place)
 
     def _contents(self, value: Any, place: _Place) -> object:
         if isinstance(value, set | frozenset):
-            return sorted(map(_hash, self.items(value, place)))
+            return sorted(map(_hash, self.items(value, place._replace(is_in_set=True))))
         if isinstance(value, Mapping):
             return self.items(value.keys(), place), self.items(value.values(), place)
         return self.items(value, place)
@@ -297,31 +300,24 @@ class _Walk:
         if name.endswith("<lambda>") and place.is_top:
             name = place.label()
         reference = self.reference(name, function)
-        self._seen[id(function)] = function, _hash(reference)
         code = user_code.read_code(function.__code__)
-        self.named |= user_code.attributes_of(function)
-        values |= self.select(_without_dunders(vars(function)))
+        self._named |= user_code.attributes_of(function)
+        num_modules = len(sys.modules)
+        imported = user_code.imports_of(function)
+        self.has_imported |= len(sys.modules) != num_modules
         names = code.globals
         if "globals" in names or "eval" in names:  # All count, but for a notebook's history.
             names = [key for key in namespace if not re.match(r"_\w*_$|_i*\d*$|In$|Out$", key)]
-        used = (
-            self._variables(values, name, reference),
-            self._globals(namespace, names),
-            self.items(user_code.imports_of(function), place),
-        )
-        self.record(_CODE + name, (reference, self.visit(code.steps, place), used))
+        module = self._globals(namespace, names)
+        self.add(reference, "", (code.steps, module, imported), _Place(_CODE + name))
+        self._variables(reference, values, name)
+        self._variables(reference, _without_dunders(vars(function)), name, if_named=True)
         return reference
 
-    def _python_module(self, module: ModuleType) -> object:
-        namespace = vars(module)
-        if user_code.is_library(namespace):
-            return module.__name__
-        name = user_code.module_name(namespace)
-        if definitions := self._globals(namespace, self.select(namespace)):
-            self.record(_CODE + name, (self.reference(name, namespace), definitions))
-        return self.reference(name, namespace)
-
-    def _globals(self, namespace: dict[str, Any], names: Iterable[str]) -> list[object]:
+    def _globals(
+        self, namespace: dict[str, Any], names: Iterable[str], if_named: bool = False
+    ) -> object:
+        """Queue these globals of a user's module, and return the module's reference."""
         values = _without_dunders({name: namespace[name] for name in names if name in namespace})
         if namespace.get("__file__"):  # Paths in the file's own folder move with it.
             folder = os.path.dirname(os.path.abspath(namespace["__file__"]))
@@ -330,85 +326,76 @@ class _Walk:
                 if is_path and f"{value}{os.sep}".startswith(folder + os.sep):
                     values[name] = "beside the file", str(value).removeprefix(folder)
         scope = user_code.module_name(namespace)
-        return self._variables(values, scope, self.reference(scope, namespace))
+        reference = self.reference(scope, namespace)
+        self._variables(reference, values, scope, if_named)
+        return reference
 
-    def _variables(self, values: Mapping[str, Any], scope: str, owner: object) -> list[object]:
-        """Give each variable an entry. Return the digests of definitions, which need none."""
-        definitions: list[object] = []
+    def _variables(
+        self, owner: object, values: Mapping[str, Any], scope: str, if_named: bool = False
+    ) -> None:
+        """Give each variable an entry, but for definitions and imports, which are code."""
         for name, value in sorted(values.items()):
-            if _names_a_device(name, value):
-                continue
-            if type(value) is str:
-                self.named |= user_code.template_attributes(value)
-            digest = self.visit(value, _Place(name, scope))
             is_definition = issubclass(type(value), type | FunctionType) and value.__name__ == name
-            if is_definition or issubclass(type(value), ModuleType):
-                definitions.append((name, digest))
-            else:
-                self.record(f"{name} in {scope}", (owner, digest))
-        return definitions
+            entry = _CODE + scope if is_definition or issubclass(type(value), ModuleType) else ""
+            self.add(owner, name, value, _Place(name, scope, entry), if_named=if_named)
 
     def _class(self, cls: type, is_called: bool = False) -> object:
         """Describe a class. Unless it `is_called`, the methods that make an instance never run."""
         traits = _traits(cls)
-        references = [self.reference(base.__name__, base) for base in traits.own_bases]
         if (cls, is_called) not in self._classes:
             self._classes.add((cls, is_called))
-            for base, reference in zip(traits.own_bases, references, strict=True):
-                members = _without_dunders(vars(base))
-                members = self.select(members) if traits.is_namespace else members
-                members |= _special_members(base, is_called)
-                content = self._contents(dict(sorted(members.items())), _Place(base.__name__))
-                self.record(f"{_CODE}class {base.__name__}", (reference, content))
-            if not traits.own_bases and (patches := user_code.patches_of(cls)):
-                content = self._contents(patches, _Place(cls.__name__))
-                self.record(f"{_CODE}class {cls.__name__}", content)
+            for base in traits.own_bases:
+                self._members(base, _without_dunders(vars(base)), if_named=traits.is_namespace)
+                self._members(base, _special_members(base, is_called))
+            if not traits.own_bases:
+                self._members(cls, user_code.patches_of(cls))
+        references = [self.reference(base.__name__, base) for base in traits.own_bases]
         return references, traits.library_base
 
-    def _object(self, value: Any, place: _Place) -> object:
-        cls: type = type(value)
-        if isinstance(value, set | frozenset | MappingView | MappingProxyType):
-            contents = self._contents(value, place)
-            state = getattr(value, "__dict__", {})
-        else:
-            pickled, state = _pickled(value)
-            contents = self.items(pickled, place)
-        return self._class(cls), contents, self._attributes(value, _settings(value, state), place)
+    def _members(self, cls: type, members: Mapping[str, Any], if_named: bool = False) -> None:
+        place = _Place(cls.__name__, entry=f"{_CODE}class {cls.__name__}", is_top=False)
+        for name, member in sorted(members.items()):
+            self.add(self.reference(cls.__name__, cls), name, member, place, if_named=if_named)
 
     def _attributes(self, value: Any, state: dict[str, Any], place: _Place) -> object:
         """Describe an object's attributes, and give an entry to those whose names would help."""
         cls: type = type(value)
         traits = _traits(cls)
+        if traits.is_namespace and not callable(value):
+            members = (_without_dunders(vars(base)) for base in traits.own_bases)
+            names = frozenset(state).union(*members)
+            self._namespaces.add(names)
+            if place.is_in_library:
+                self._implied |= names
+        # References are numbered in order, which a set lacks. So there all count, and at once.
+        if_named = traits.is_namespace and not place.is_in_set
         is_module = isinstance(value, nn.Module)
-        if traits.is_namespace:
-            everything = set(state).union(*map(_without_dunders, map(vars, traits.own_bases)))
-            if not callable(value) and (place.is_in_library or self.named.isdisjoint(everything)):
-                self._read_by_libraries |= everything
-            state = self.select(state)
-        holder = place.label() if place.is_top else f"{cls.__name__} in {place.label()}"
-        reference = self.reference(holder, value) if place.is_top or is_module else None
+        owner = self._owner(value, place) if if_named or place.is_top or is_module else None
         below = place.below(not traits.own_bases and not traits.is_namespace)
-        # A mapping may show its keys, which are private, as attributes.
-        is_in_library = not traits.is_namespace and not isinstance(value, Mapping)
         folded = []
         for name, attribute in sorted(state.items()):
-            if _names_a_device(name, attribute):
-                continue
-            digest = self.visit(attribute, below)
-            is_in_code = traits.is_namespace and name in self.named
-            if place.is_top and (is_in_code or is_in_library) and not name.startswith("_"):
-                self.record(place.label(name), (reference, digest))
-            elif is_module and (is_in_code or name in ("config", "generation_config", "processor")):
-                self.record(f"the {name} of {place.label()}", (reference, digest))
-            else:
-                folded.append((name, digest))
-        return reference, folded
+            entry = ""
+            # A mapping may show its keys, which are private, as attributes.
+            if place.is_top and not isinstance(value, Mapping) and not name.startswith("_"):
+                entry = place.label(name)
+            elif is_module and (if_named or name in ("config", "generation_config", "processor")):
+                entry = f"the {name} of {place.label()}"
+            if entry or if_named:
+                self.add(owner, name, attribute, below, entry, if_named=if_named)
+            elif not _names_a_device(name, attribute):
+                folded.append((name, self.visit(attribute, below)))
+        return owner, folded
+
+    def _owner(self, value: object, place: _Place) -> object:
+        """Return the reference of an object that has something in the queue."""
+        kind = "" if place.is_top else f"{type(value).__name__} in "
+        return self.reference(kind + place.label(), value)
 
     def _torch_module(self, module: nn.Module, place: _Place) -> object:
         state = {k: v for k, v in vars(module).items() if k not in _IN_EVERY_MODULE}
         weights: dict[str, Any] = dict(torch_private.own_tensors(module))
         layers = torch_private.own_layers(module)
-        hooks = [self.items(own.values(), place.below()) for own in torch_private.own_hooks(module)]
+        hooks = [list(own.values()) for own in torch_private.own_hooks(module)]
         code: object = None
         if isinstance(module, torch.jit.ScriptModule):
             code, weights = torch_private.script_contents(module)
@@ -420,17 +407,13 @@ class _Walk:
             computed, _, suffix = name.rpartition("_")
             if suffix in ("g", "orig") and any(hooks) and isinstance(state.get(computed), Tensor):
                 del state[computed]
-        described = self._class(type(module)), code
-        attributes = self._attributes(module, _settings(module, state), place)
-        reference = self.reference(f"module in {place.label()}", module)
+        owner = self._owner(module, place)
         if weights:
-            content = self._contents(weights, place)
-            self.record(f"the weights of {place.label()}", (reference, content))
-        structure = hooks, self._contents(layers, place.below())
-        if place.is_top:
-            self.record(f"the layers of {place.label()}", (reference, structure))
-            return described, attributes, reference
-        return described, attributes, reference, structure
+            self.add(owner, "", weights, place, f"the weights of {place.label()}")
+        if layers or any(hooks):
+            self.add(owner, "", (hooks, layers), place.below(), f"the layers of {place.label()}")
+        attributes = self._attributes(module, _settings(module, state), place)
+        return self._class(type(module)), code, attributes
 
     def _tensor(self, tensor: Tensor, place: _Place) -> object:
         if nn.parameter.is_lazy(tensor):

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from torchferry import rng
 from torchferry._batch.digest import digest
 from torchferry._batch.index import count, positions
 from torchferry._batch.placing import copied, unmarked
@@ -19,7 +18,7 @@ from torchferry._convert.arrays import Array
 from torchferry._convert.values import is_values
 from torchferry._data.pipeline import InputPipeline
 from torchferry._data.source import BatchRef, IndexedSource
-from torchferry._model.compare import agree
+from torchferry._model.compare import agree, is_always_wrong
 from torchferry._model.probe import probe_context
 from torchferry.tree import _spec
 from torchferry.tree._nodes import node_of
@@ -42,11 +41,11 @@ class Findings:
 class RowCheck:
     """Runs a row alone and beside another, which shows rows that mix and padding that leaks.
 
-    `run(source, rows, again)` gives a probe's output, and `tolerance()` the model's rounding.
+    `run(source, rows)` gives a probe's output, and `tolerance()` the model's rounding.
     """
 
     pipeline: InputPipeline
-    run: Callable[[IndexedSource, tuple[int, ...], bool], Any]
+    run: Callable[[IndexedSource, tuple[int, ...]], Any]
     tolerance: Callable[[], float]
     findings: Findings
 
@@ -136,17 +135,13 @@ class RowCheck:
     ) -> bool | None:
         """Whether the last row's output is another alone, not by sampling. `None` if it raises."""
 
-        def compared(again: bool) -> list[tuple[Any, Any]]:
-            together, alone = (self.run(source, picked, again) for picked in (rows, rows[-1:]))
-            return list(last_rows(together, alone, len(rows)))
+        def compared() -> list[tuple[Any, Any]]:
+            return list(last_rows(self.run(source, rows), self.run(source, rows[-1:]), len(rows)))
 
-        with probe_context(), suppress(Exception):
-            pairs = compared(again=False)
-            if all(agree(*pair, tolerance) for pair in pairs):
-                return False
-            before = digest(rng.state())
-            return agree(pairs, compared(again=True), 0) and digest(rng.state()) == before
-        return None
+        def all_agree(pairs: list[tuple[Any, Any]]) -> bool:
+            return all(agree(together, alone, tolerance) for together, alone in pairs)
+
+        return is_always_wrong(compared, all_agree)
 
 
 def _are_equal(source: IndexedSource, rows: tuple[int, int]) -> bool:

@@ -20,13 +20,12 @@ from torchferry import rng
 from torchferry._base.files import PathLike, atomic_write
 from torchferry._convert.devices import CPU
 from torchferry._model.identity import identity_of
-from torchferry._model.optimized import ALL_STEPS, Steps
+from torchferry._model.optimized import ALL_STEPS, Optimized, Steps
 from torchferry._optimize import openvino_graph
 from torchferry._optimize.agreement import Tolerance
-from torchferry._optimize.runner import Runner
+from torchferry._optimize.runner import OwnForward, Runner
 from torchferry._optimize.search import Search
 from torchferry._optimize.subject import Subject, subject_of
-from torchferry._optimize.wrapper import Optimized, OwnForward
 
 
 def optimize_for_inference(

@@ -38,6 +38,21 @@ _MAX_REBUILDS = 2
 _is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
+class OwnForward(nn.Module):
+    """Calls a network's own `forward`, whatever has been put in its place."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+        self.training = False
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return type(self.network).forward(self.network, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return public_call("optimize_for_inference.restore_forward", self.network)
+
+
 class _Built(NamedTuple):
     """The fast function, and the state of the module that it was made from."""
 
@@ -185,7 +200,10 @@ class Runner(Optimization):
     @property
     def __signature__(self) -> inspect.Signature:
         """The model's own, by which libraries pick the keywords that they pass."""
-        return getattr(self.module, "signature", None) or inspect.signature(self.module.forward)
+        if isinstance(self.module, OwnForward):
+            network = self.module.network
+            return inspect.signature(type(network).forward.__get__(network))
+        return inspect.signature(self.module.forward)
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = self.module, self.steps, self._limit

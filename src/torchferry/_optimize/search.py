@@ -1,5 +1,6 @@
 """A greedy search that keeps each optimization step that is correct and faster."""
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,13 +17,13 @@ from torchferry._model.optimized import (
     CUDA_GRAPHS,
     HALF_DTYPES,
     OPENVINO,
+    Optimized,
     Steps,
 )
 from torchferry._optimize import agreement, openvino_graph
 from torchferry._optimize.converted import Exports
-from torchferry._optimize.runner import describe, set_layout
+from torchferry._optimize.runner import Runner, describe, set_layout
 from torchferry._optimize.subject import Subject
-from torchferry._optimize.wrapper import Optimized
 from torchferry._progress import Progress
 
 Call = Callable[[Any], Any]
@@ -36,7 +37,8 @@ _ROUGH_LIMIT = 0.2
 
 
 class _Candidate(NamedTuple):
-    model: Optimized
+    copy: Any
+    runner: Runner
     call: Call
     error: float
     seconds: float = 0.0
@@ -56,10 +58,11 @@ class Search:
         self._exports = Exports()
         self._findings: dict[Steps, tuple[float | None, float | None, str]] = {}
         self._cases = []  # Batches, each with the original's output.
+        original = functools.partial(subject.call, subject.model, None)
         with EvalMode([subject.module]):
             for inputs in subject.batches():
                 try:
-                    self._cases.append((inputs, _isolated(subject.caller(subject.model), inputs)))
+                    self._cases.append((inputs, _isolated(original, inputs)))
                 except Exception:
                     # The model may take one size only, or its first axis may not be the batch.
                     if inputs is subject.example:
@@ -67,7 +70,7 @@ class Search:
 
     def rebuilt(self, steps: Steps) -> Optimized:
         """Return the model with steps that were chosen before, or raise if they fail now."""
-        return self._finished(self._build(steps).model)
+        return self._finished(self._build(steps))
 
     def run(self, backends: list[str], compile: bool, progress: bool | None) -> Optimized:
         """Return the fastest candidate that agrees with the original, with its report."""
@@ -83,7 +86,7 @@ class Search:
             self._check(plain.call, ())
         except Exception:
             self.failures["the model's results change between calls"] = ["every step"]
-            return self._finished(self._subject.optimized(untouched, (), 0))
+            return self._subject.optimized(untouched, self._subject.runner(untouched, (), 0))
         del untouched
         with rng.fork():
             plain = plain._replace(seconds=self._seconds(plain.call))
@@ -103,8 +106,9 @@ class Search:
             rival = self._improved(plain, in_torch)
             if rival is not plain and (best is plain or self.time_ratio(rival.call, best.call) < 1):
                 best = rival
-        best.model.report = self._report(best.model.steps)
-        return self._finished(best.model)
+        optimized = self._finished(best)
+        optimized.report = self._report(optimized.steps)
+        return optimized
 
     def _torch_steps(self, compile: bool) -> list[str]:
         """Return the steps that could change something in this model, in the order to try them."""
@@ -132,7 +136,7 @@ class Search:
 
     def _improved(self, best: _Candidate, choices: list[str]) -> _Candidate:
         """Try each step on top of those that have paid so far, and return the fastest."""
-        base = best.model.steps
+        base = best.runner.steps
         for step in choices:
             if step == CUDA_GRAPHS and any(COMPILE in steps for steps in self.failures.values()):
                 self._progress.advance()
@@ -140,7 +144,7 @@ class Search:
                 ratio = found.seconds / best.seconds
                 # A gain too small to measure may add up with later ones, but is worth no digits.
                 if ratio < (1 - _MARGIN if step in HALF_DTYPES else 1 + _MARGIN):
-                    base = found.model.steps
+                    base = found.runner.steps
                 if ratio < 1 - _MARGIN:
                     best = found
         return best
@@ -175,14 +179,14 @@ class Search:
             self._channels_last_copy = subject.copy(self._copy)
             set_layout(subject.network(self._channels_last_copy), channels_last=True)
         copy = self._channels_last_copy if CHANNELS_LAST in steps else self._copy
-        model = subject.optimized(copy, steps, self._limit)
-        model._runner.is_strict = True
-        model._runner.exports = self._exports
-        call = subject.caller(model)
+        runner = subject.runner(copy, steps, self._limit)
+        runner.is_strict = True
+        runner.exports = self._exports
+        call = functools.partial(subject.call, copy, runner)
         # A CUDA graph is warmed up by its first call and recorded by its second.
         for _ in range(3 if CUDA_GRAPHS in steps else 1):
             error = self._check(call, steps)
-        return _Candidate(model, call, error)
+        return _Candidate(copy, runner, call, error)
 
     def _check(self, call: Call, steps: Steps) -> float:
         """Return a candidate's error on the example, or raise if it is not the original."""
@@ -224,10 +228,9 @@ class Search:
             torch.accelerator.synchronize(self._subject.device)
         return time.perf_counter()
 
-    def _finished(self, model: Optimized) -> Optimized:
-        model._runner.is_strict = False
-        self._subject.activate(model)
-        return model
+    def _finished(self, candidate: _Candidate) -> Optimized:
+        candidate.runner.is_strict = False
+        return self._subject.optimized(candidate.copy, candidate.runner)
 
     def _report(self, kept: Steps) -> str:
         """Return a table of the candidates."""

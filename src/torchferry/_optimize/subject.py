@@ -1,7 +1,6 @@
 """What is optimized: a module on a batch of tensors, or another library's model on raw rows."""
 
 import copy
-from collections.abc import Callable
 from typing import Any, TypeGuard
 
 import torch
@@ -14,9 +13,8 @@ from torchferry._convert.move import detach, to_device
 from torchferry._convert.tensors import to_tensor
 from torchferry._model.caller import Caller, spread
 from torchferry._model.modes import frozen_copy
-from torchferry._model.optimized import Steps, unwrapped
-from torchferry._optimize.runner import Runner
-from torchferry._optimize.wrapper import Optimized, OwnForward
+from torchferry._model.optimized import Optimized, Steps, unwrapped
+from torchferry._optimize.runner import OwnForward, Runner
 from torchferry.tasks import _rows as raw
 from torchferry.tasks._library import LibraryTask, library_bases, library_task
 
@@ -72,15 +70,16 @@ class Subject:
         """Return the part of a copy that the steps apply to."""
         return model  # type: ignore[no-any-return]
 
-    def optimized(self, model: Any, steps: Steps, limit: float) -> Optimized:
-        return Optimized(model, Runner(model, steps, limit))
+    def runner(self, model: Any, steps: Steps, limit: float) -> Runner:
+        """Return what runs a copy with these steps."""
+        return Runner(model, steps, limit)
 
-    def activate(self, model: Optimized) -> None:
-        """Make calls to a candidate run its steps. Those to a plain module's always do."""
+    def call(self, model: Any, runner: Runner | None, batch: Any) -> Any:
+        """Return the output of the original, or of a copy through its runner."""
+        return spread(runner or model, batch)
 
-    def caller(self, model: Any) -> Callable[[Any], Any]:
-        """Return the original or a candidate, as a function of a batch."""
-        return lambda batch: spread(model, batch)
+    def optimized(self, model: Any, runner: Runner) -> Optimized:
+        return Optimized(model, runner)
 
 
 def _has_rows(leaf: object) -> TypeGuard[Tensor]:
@@ -116,27 +115,22 @@ class LibrarySubject(Subject):
                 return layer  # type: ignore[no-any-return]
         return module  # type: ignore[no-any-return]
 
-    def optimized(self, model: Any, steps: Steps, limit: float) -> Optimized:
+    def runner(self, model: Any, steps: Steps, limit: float) -> Runner:
+        return Runner(OwnForward(self.network(model)), steps, limit)
+
+    def call(self, model: Any, runner: Runner | None, batch: Any) -> Any:
+        if runner is not None:  # Candidates share a copy, and take turns on it.
+            vars(runner.module.network)["forward"] = runner
+        output = _task_of(model)(batch)
+        return list(output) if isinstance(output, Rows) else output
+
+    def optimized(self, model: Any, runner: Runner) -> Optimized:
         task = _task_of(model)
-        runner = Runner(OwnForward(self.network(model)), steps, limit)
+        vars(runner.module.network)["forward"] = runner
         optimized = Optimized(task.owner, runner, library_model=model)
         if task.owner is not task.module:  # So that a pipeline's weights are ours too.
             optimized.add_module("_network", task.module)
         return optimized
-
-    def activate(self, model: Optimized) -> None:
-        vars(model._runner.module.network)["forward"] = model._runner
-
-    def caller(self, model: Any) -> Callable[[Any], Any]:
-        task = _task_of(unwrapped(model))
-
-        def call(rows: list[Any]) -> Any:
-            if isinstance(model, Optimized):  # Candidates share a copy, and take turns on it.
-                self.activate(model)
-            output = task(rows)
-            return list(output) if isinstance(output, Rows) else output
-
-        return call
 
 
 def _task_of(model: Any) -> LibraryTask:

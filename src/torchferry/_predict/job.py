@@ -8,17 +8,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from torchferry import rng
-from torchferry._batch.digest import digest
 from torchferry._batch.index import Index, count, part, positions
 from torchferry._convert.arrays import Array
 from torchferry._data.blocks import Block
 from torchferry._data.plan import own_rows
 from torchferry._data.source import BatchRef
-from torchferry._model.compare import agree
+from torchferry._model.compare import agree, is_always_wrong
 from torchferry._model.identity import Identity, identity_of
 from torchferry._model.optimized import optimizations_in
-from torchferry._model.probe import probe_context
 from torchferry._predict.engine import Engine, Result
 from torchferry._predict.legacy import OldWork
 from torchferry._predict.spec import OutputSpec
@@ -252,12 +249,9 @@ class Job:
             return self._in_order(self.kind.outputs_of(spec, Result(batch, leaves)))
 
         tolerance = self.engine.calibrator.row_check.tolerance()
-        with probe_context(), suppress(Exception):
-            before = digest(rng.state())
-            first = recomputed()
-            if not agree(stored, first, tolerance) and digest(rng.state()) == before:
-                return not all(agree(first, recomputed(), 0) for _ in range(_REPEATS))
-        return True
+        return not is_always_wrong(
+            recomputed, lambda found: agree(stored, found, tolerance), _REPEATS
+        )
 
     def _in_order(self, groups: Iterable[Outputs]) -> list[Any]:
         rows: dict[int, Any] = {}

@@ -4,17 +4,14 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import nn
 
-from torchferry import rng
 from torchferry._base.options import check_integer
 from torchferry._base.torch_private import all_tensors, is_batch_norm
-from torchferry._batch.digest import digest
 from torchferry._batch.index import Index, count, part, positions
 from torchferry._batch.placing import copied, unmarked
 from torchferry._batch.rows import as_fields, count_rows, is_leaf
@@ -26,7 +23,7 @@ from torchferry._data.pipeline import InputPipeline
 from torchferry._data.source import BatchRef, Chunk, IndexedSource, Traits
 from torchferry._model.backoff import Backoff
 from torchferry._model.calibration import Calibration, Calibrator
-from torchferry._model.compare import agree, rounding_of
+from torchferry._model.compare import agree, is_always_wrong, rounding_of
 from torchferry._model.modes import EvalMode
 from torchferry._model.probe import probe_context
 from torchferry._model.row_check import Findings, RowCheck, last_rows
@@ -261,7 +258,7 @@ class CutCheck(RowCheck):
     ) -> None:
         caller = weigh.supervised.caller
         tolerance = functools.cache(lambda: rounding_of(caller.modules, caller.autocast))
-        super().__init__(pipeline, lambda source, rows, _: None, tolerance, Findings())
+        super().__init__(pipeline, lambda source, rows: None, tolerance, Findings())
         self._weigh = weigh
         self._minds_shapes = minds_shapes
 
@@ -273,22 +270,22 @@ class CutCheck(RowCheck):
         return scored._replace(output=copied(scored.output))
 
     def _differs(self, source: IndexedSource, rows: tuple[int, ...], tolerance: float) -> bool:
-        with probe_context(), suppress(Exception):
-            before = digest(rng.state())
-            whole, *parts = (self.score(source, picked) for picked in (rows, rows[:1], rows[1:]))
-            is_same = all(
-                agree(together, alone, tolerance)
-                for together, alone in last_rows(whole.output, parts[1].output, len(rows))
-                if self._minds_shapes or _shape(together) == _shape(alone)
-            )
-            if is_same and "loss" in whole.losses:
-                losses = [part.losses["loss"] for part in parts]
-                weights = None if self._weigh.is_sum() else [part.weights["loss"] for part in parts]
-                is_same = is_joined(whole.losses["loss"], losses, weights, tolerance)
-            if is_same or digest(rng.state()) != before:  # What samples shows nothing.
-                return False
-            return agree(whole[:3], self.score(source, rows)[:3], 0)
-        return False
+        def scores() -> list[Scored]:
+            return [self.score(source, picked) for picked in (rows, rows[:1], rows[1:])]
+
+        def is_same(scored: list[Scored]) -> bool:
+            whole, *parts = scored
+            for together, alone in last_rows(whole.output, parts[1].output, len(rows)):
+                is_compared = self._minds_shapes or _shape(together) == _shape(alone)
+                if is_compared and not agree(together, alone, tolerance):
+                    return False
+            if "loss" not in whole.losses:
+                return True
+            losses = [part.losses["loss"] for part in parts]
+            weights = None if self._weigh.is_sum() else [part.weights["loss"] for part in parts]
+            return is_joined(whole.losses["loss"], losses, weights, tolerance)
+
+        return bool(is_always_wrong(scores, is_same))
 
 
 def _shape(row: object) -> object:
