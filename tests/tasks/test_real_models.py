@@ -90,7 +90,7 @@ def test_language_models(name, space):
     assert_same_rows(tasks.Choose(owner, prompt, choices)(TEXTS), wanted)
 
     special = owner.tokenizer.eos_token
-    counts = [generate._tokens(text).count(generate._ends[0]) for text in ("a", f"a{special}b")]
+    counts = [row.count(generate._ends[0]) for row in generate._prepare(["a", f"a{special}b"])]
     assert counts[0] == counts[1]
 
     if "t5" in name:

@@ -7,8 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchferry._convert.devices import is_accelerator
 from torchferry.tasks._language import LanguageTask, Tokens
 from torchferry.tasks._pretrained import check_options
+
+_CPU_ROWS, _ACCELERATOR_ROWS = 64, 256
 
 
 class Choose(LanguageTask):
@@ -47,7 +50,8 @@ class Choose(LanguageTask):
 
     def batch_size(self, length: int | None = None) -> int | None:
         # Packed rows hold no padding, and their shared start counts once.
-        return 64 if (length or 0) <= self._reach else super().batch_size(length)
+        packed = _ACCELERATOR_ROWS if is_accelerator(self.device) else _CPU_ROWS
+        return packed if (length or 0) <= self._reach else super().batch_size(length)
 
     def _run(self, prompts: list[Tokens]) -> dict[str, Any]:
         if not prompts or self._must_run_alone(prompts):

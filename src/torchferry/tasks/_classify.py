@@ -12,11 +12,13 @@ from torchferry._base.options import optional_integer
 from torchferry.tasks._loading import load
 from torchferry.tasks._pretrained import Call, PipelineTask, check_options, check_pipeline_options
 from torchferry.tasks._rows import image_of, sound_of, texts_of
-from torchferry.tasks._tokens import OVERLAP, WINDOWED, parse_long, split_into_windows
+from torchferry.tasks._tokens import OVERLAP, WINDOWED, own_tokens, parse_long, split_into_windows
 
 _TASKS = ("text-classification", "image-classification", "audio-classification")
 _ZERO_SHOT_TASKS = tuple(f"zero-shot-{task.removeprefix('text-')}" for task in _TASKS)
 _Ranking = list[tuple[str, float]]
+_Windows = list[tuple[Any, int]]
+"""A row's inputs for the pipeline, each with its weight."""
 _LONGEST_SOUND_SECONDS = 30  # For a model that states no limit. Its memory grows as the square.
 
 
@@ -64,7 +66,7 @@ class Classify(PipelineTask):
 
     def _prepare(self, rows: list[Any]) -> tuple[Call, list[list[int]]]:
         """Return the call on all windows, and for each row the weights of its windows."""
-        windows = [self._windows(row) for row in rows]
+        windows = list(map(self._of_file, rows) if self._takes_files else self._of_texts(rows))
         keywords: dict[str, Any] = {} if self._takes_files else {"truncation": True}
         if self._labels:
             keywords["candidate_labels"] = self._labels
@@ -73,20 +75,24 @@ class Classify(PipelineTask):
         call = self._preprocess([x for row in windows for x, _ in row], len(rows), **keywords)
         return call, [[weight for _, weight in row] for row in windows]
 
-    def _windows(self, row: Any) -> list[tuple[Any, int]]:
+    def _of_file(self, row: Any) -> _Windows:
         if (rate := self.sample_rate) is not None:
             limits = vars(self.owner.feature_extractor)  # In samples, or hundredths of a second.
             most = limits.get("n_samples") or limits.get("nb_max_samples")
             most = most or limits.get("max_length", 100 * _LONGEST_SOUND_SECONDS) * rate // 100
             sound = sound_of(row, rate)[: most if self._long == "cut" else None]
             return [(part, 1) for part in np.array_split(sound, math.ceil(len(sound) / most) or 1)]
-        if self._takes_files:
-            return [(image_of(row), 1)]
-        texts = texts_of(row, 1) if self._labels else texts_of(row, 1, 2)
-        special = self.tokenizer.num_special_tokens_to_add(len(texts) == 2 or bool(self._labels))
-        room = self.tokenizer.model_max_length - special - self._added_tokens
-        windows = split_into_windows(texts, self.tokenizer, None if self._long == "cut" else room)
-        return [(self._row(texts if texts[1:] else texts[0]), tokens) for texts, tokens in windows]
+        return [(image_of(row), 1)]
+
+    def _of_texts(self, rows: list[Any]) -> Iterator[_Windows]:
+        tokenizer, is_cut = self.tokenizer, self._long == "cut"
+        rows = [texts_of(row, 1) if self._labels else texts_of(row, 1, 2) for row in rows]
+        known = None if is_cut else own_tokens(rows, tokenizer)
+        for row in rows:
+            special = tokenizer.num_special_tokens_to_add(len(row) == 2 or bool(self._labels))
+            room = tokenizer.model_max_length - special - self._added_tokens
+            windows = split_into_windows(row, tokenizer, None if is_cut else room, known)
+            yield [(self._row(texts if texts[1:] else texts[0]), count) for texts, count in windows]
 
     def _run(self, prepared: tuple[Call, list[list[int]]]) -> dict[str, Any]:
         (finish, _), rows = prepared

@@ -14,7 +14,7 @@ from torchferry._formats import kind_of
 from torchferry.tasks._loading import load
 from torchferry.tasks._pretrained import PretrainedTask, check_options
 from torchferry.tasks._rows import image_of, texts_of
-from torchferry.tasks._tokens import WINDOWED, parse_long, split_into_windows
+from torchferry.tasks._tokens import WINDOWED, own_tokens, parse_long, split_into_windows
 
 _PICTURES_IN_A_BATCH = 32
 
@@ -39,7 +39,10 @@ class _EncoderTask(PretrainedTask):
 
     def _prepare(self, rows: list[Any]) -> tuple[list[dict[str, Any]], list[list[int]]]:
         """Return the batches of all windows, and for each row the tokens of its windows."""
-        windows = [self._windows(row) for row in rows]
+        inputs = [self._input(row) for row in rows]
+        texts = [each for each in inputs if type(each) is tuple and self._room is not None]
+        known = own_tokens(texts, self.tokenizer) if texts else None
+        windows = [self._windows(each, known) for each in inputs]
         size = max(len(rows), self.batch_size(self._room or 1) or 1)
         batches = []
         for _, group in itertools.groupby((x for row in windows for x, _ in row), type):
@@ -47,11 +50,16 @@ class _EncoderTask(PretrainedTask):
             batches += [self._features(alike[n : n + size]) for n in range(0, len(alike), size)]
         return batches, [[tokens for _, tokens in row] for row in windows]
 
-    def _windows(self, row: Any) -> list[tuple[Any, int]]:
+    def _input(self, row: Any) -> Any:
+        """Return a row's picture, or a tuple of its texts."""
         if self._takes_files and not (isinstance(row, str) and self._path(row) is None):
-            return [(image_of(row), 1)]
-        texts = texts_of(row, 2 if self.takes_pairs else 1)
-        windows = split_into_windows(texts, self.tokenizer, self._room)
+            return image_of(row)
+        return texts_of(row, 2 if self.takes_pairs else 1)
+
+    def _windows(self, whole: Any, known: dict[str, int] | None) -> list[tuple[Any, int]]:
+        if type(whole) is not tuple:
+            return [(whole, 1)]
+        windows = split_into_windows(whole, self.tokenizer, self._room, known)
         return [(texts if self.takes_pairs else texts[0], tokens) for texts, tokens in windows]
 
     def _outputs(self, prepared: Any, name: str) -> tuple[Tensor, ...]:

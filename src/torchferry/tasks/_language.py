@@ -22,7 +22,7 @@ from torchferry._convert.values import is_missing, is_records
 from torchferry.tasks import _rows as raw
 from torchferry.tasks._loading import load
 from torchferry.tasks._pretrained import PretrainedTask
-from torchferry.tasks._tokens import window_size
+from torchferry.tasks._tokens import count_tokens, window_size
 
 Tokens = list[int]
 States = list[tuple[Tensor, Tensor]]
@@ -81,14 +81,19 @@ class LanguageTask(PretrainedTask):
         return not any(spec for _, name, spec, _ in fields if name == column)
 
     def lengths(self, batch: Any) -> Array:
-        lengths = np.full(len(rows := raw.rows_of(batch) or []), self._window)
+        texts = [""] * len(rows := raw.rows_of(batch) or [])
         for number, row in enumerate(rows):
             with suppress(Exception):  # It fails again in its batch, and there it fails alone.
-                lengths[number] = len(self._tokens(row)) + self._answer_tokens
-        return lengths
+                texts[number] = self._text(row)
+        is_exact = not is_accelerator(self.device)
+        lengths = count_tokens(texts, self.tokenizer, self._window, is_exact=is_exact)
+        return lengths + self._answer_tokens
 
     def _prepare(self, rows: list[Any]) -> list[Tokens]:
-        prompts = [self._tokens(row) for row in rows]
+        parts = [self._text(row).split(_BREAK) for row in rows]
+        options = {"is_split_into_words": True, "return_attention_mask": False, "verbose": False}
+        options["add_special_tokens"] = not self.tokenizer.chat_template
+        prompts: list[Tokens] = self.tokenizer(parts, **options)["input_ids"] if rows else []
         answer = 0 if self.module.config.is_encoder_decoder else self._answer_tokens
         for tokens in prompts:
             if not 0 < len(tokens) <= self._window - answer:
@@ -98,20 +103,16 @@ class LanguageTask(PretrainedTask):
                 )
         return prompts
 
-    def _tokens(self, row: Any) -> Tokens:
+    def _text(self, row: Any) -> str:
         if self._prompt is None and is_records(row):
             chat = [{**t, "content": self._as_text(*raw.texts_of(t["content"], 1))} for t in row]
         else:
             chat = [{"role": "user", "content": self._filled(row)}]
         if self._system is not None:
             chat.insert(0, {"role": "system", "content": self._system})
-        tokenizer = self.tokenizer
-        if tokenizer.chat_template:
-            text = tokenizer.apply_chat_template(chat, tokenize=False, **_ANSWER_AT_ONCE)
-        else:
-            text = "\n\n".join(turn["content"] for turn in chat)
-        options = {"is_split_into_words": True, "add_special_tokens": not tokenizer.chat_template}
-        return list(tokenizer.encode(text.split(_BREAK), verbose=False, **options))
+        if not self.tokenizer.chat_template:
+            return "\n\n".join(turn["content"] for turn in chat)
+        return str(self.tokenizer.apply_chat_template(chat, tokenize=False, **_ANSWER_AT_ONCE))
 
     def _filled(self, row: Any) -> str:
         if self._prompt is None:

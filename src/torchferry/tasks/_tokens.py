@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,14 @@ _counters: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 def _count(texts: list[str], tokenizer: Any, **options: Any) -> list[int]:
     if tokenizer not in _counters:
         _counters[tokenizer] = copy.deepcopy(tokenizer)
-    return [len(ids) for ids in _counters[tokenizer](texts, verbose=False, **options)["input_ids"]]
+    options |= {"return_attention_mask": False, "return_token_type_ids": False, "verbose": False}
+    return list(map(len, _counters[tokenizer](texts, **options)["input_ids"])) if texts else []
+
+
+def own_tokens(rows: Iterable[tuple[str, ...]], tokenizer: Any) -> dict[str, int]:
+    """Count each text of these rows, less special tokens. One call is several times quicker."""
+    texts = [text for row in rows for text in row]
+    return dict(zip(texts, _count(texts, tokenizer, add_special_tokens=False), strict=True))
 
 
 def count_tokens(texts: list[str], tokenizer: Any, most: int | None, *, is_exact: bool) -> Array:
@@ -60,15 +68,18 @@ def window_size(model: nn.Module, tokenizer: Any, max_length: int | None = None)
     return int(min(limit for limit in limits if limit and limit > 0))
 
 
-def split_into_windows(texts: tuple[str, ...], tokenizer: Any, room: int | None) -> list[Window]:
+def split_into_windows(
+    texts: tuple[str, ...], tokenizer: Any, room: int | None, known: dict[str, int] | None = None
+) -> list[Window]:
     """Return near-equal windows that cover a text or a pair. What fits is its own only window.
 
     `room` is the window's size, less the special tokens and whatever else is added to the texts.
-    With `None` there is one window, for the tokenizer to cut.
+    With `None` there is one window, for the tokenizer to cut. `known` is from `own_tokens`.
     """
     if room is None:
         return [(texts, 1)]
-    counts = _count(list(texts), tokenizer, add_special_tokens=False)
+    known = known or own_tokens([texts], tokenizer)
+    counts = [known[text] for text in texts]
     if sum(counts) <= room:
         return [(texts, sum(counts))]
     longer = counts.index(max(counts))
