@@ -28,13 +28,13 @@ _SHORT = 1024  # Up to this many labels, a list beats NumPy.
 
 def count_labels(target: Tensor, ignored: int, class_weights: Tensor | None) -> float | Tensor:
     """Return the denominator of a cross-entropy. It is a tensor if the target is on a device."""
+    if class_weights is None and target.dtype is torch.int64 and target.is_cpu:
+        # Both are quicker than torch, which shows in the step of a small model.
+        if len(shape := target.shape) == 1 and shape[0] <= _SHORT:
+            return shape[0] - target.tolist().count(ignored)
+        return int(np.count_nonzero(target.numpy() != ignored))
     if target.is_floating_point():  # Probabilities: the mean is over all but the class axis.
         return target.numel() / (target.shape[1] if target.ndim > 1 else 1)
-    if class_weights is None and target.is_cpu and target.dtype is torch.int64:
-        # Both are quicker than torch, which shows in the step of a small model.
-        if target.ndim == 1 and target.shape[0] <= _SHORT:
-            return target.shape[0] - target.tolist().count(ignored)
-        return int(np.count_nonzero(target.numpy() != ignored))
     used = target.long() != ignored
     if class_weights is not None:
         # A label that is out of range is for the loss itself to refuse.

@@ -114,13 +114,15 @@ class Loop:
             progress.label = self._label()
             may_have_thawed = True
             while batches := self._fetch():
-                self._emit("on_batch_start", self._callbacks)
+                if self._callbacks:
+                    self._emit("on_batch_start", self._callbacks)
                 if may_have_thawed:
                     run.parts.follow_thawing()
                     may_have_thawed = self._runs_user_code  # Ours thaw only between epochs.
                 is_quiet = self._may_run_ahead and self._plan_running_ahead()
                 self._run_step(batches)
-                self._end_step()
+                if self._callbacks:
+                    self._end_step()
                 progress.advance()
                 # After an epoch's last batch, the epoch is still closed.
                 if not is_quiet and self._is_done(self._may_run_ahead) and not run.epochs.is_at_end:
