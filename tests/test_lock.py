@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from torchferry._base.lock import exclusive_lock
+from torchferry._base.files import exclusive_lock
 
 FORK = multiprocessing.get_context("fork")
 
@@ -42,7 +42,7 @@ def test_it_excludes_threads_and_processes_under_any_name(tmp_path):
 def test_a_worker_that_outlives_a_killed_holder_does_not_keep_it(tmp_path):
     code = """
 import os, signal, sys
-from torchferry._base.lock import exclusive_lock
+from torchferry._base.files import exclusive_lock
 with exclusive_lock(sys.argv[1]):
     if os.fork():
         os.kill(os.getpid(), signal.SIGKILL)

@@ -15,9 +15,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from torchferry._base.extras import require
 from torchferry._base.files import PathLike, atomic_write
-from torchferry._base.options import check_integer
+from torchferry._base.options import check_integer, require
 from torchferry._convert.values import ArrayLike
 
 if TYPE_CHECKING:

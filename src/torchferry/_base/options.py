@@ -1,6 +1,8 @@
-"""Validation of options, so that a bad one fails when it is given."""
+"""Checks of options and of optional libraries, so that a call fails before its work begins."""
 
+import importlib
 import numbers
+from types import ModuleType
 
 
 def check_integer(name: str, value: object, *, least: int = 1) -> int:
@@ -22,3 +24,14 @@ def check_callable(**options: object) -> None:
     for name, value in options.items():
         if value is not None and not callable(value):
             raise TypeError(f"{name} must be callable, not {type(value).__name__}.")
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional library, or raise an ImportError that names the extra that holds it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"This needs {module}, which could not be imported. "
+            f"Install torchferry with its '{extra}' extra: torchferry[{extra}]."
+        ) from error

@@ -5,8 +5,8 @@ from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import nullcontext
 
-from torchferry._base.extras import require
 from torchferry._base.messages import spelling_options
+from torchferry._base.options import require
 from torchferry._cli import messages
 from torchferry._cli.arguments import parse
 

@@ -15,7 +15,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from torchferry import tasks
-from torchferry._base.extras import require
+from torchferry._base.options import require
 from torchferry._convert.devices import as_device
 from torchferry._predict.options import Options
 from torchferry._predict.predictor import Predictor

@@ -6,8 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from torchferry._base.files import PathLike, atomic_write, sync
-from torchferry._base.lock import exclusive_lock
+from torchferry._base.files import PathLike, atomic_write, exclusive_lock, sync
 from torchferry._base.messages import option
 from torchferry._model.identity import Identity, changes
 

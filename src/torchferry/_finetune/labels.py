@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import xxhash
 
 from torchferry import read
-from torchferry._base.extras import require
 from torchferry._base.files import file_digest
 from torchferry._base.messages import add_note, counted, option
+from torchferry._base.options import require
 from torchferry._convert.values import is_missing
 from torchferry._formats import plain
 from torchferry.read._files import Files

@@ -16,8 +16,8 @@ from xml.etree import ElementTree
 import numpy as np
 import pyarrow as pa
 
-from torchferry._base.extras import require
 from torchferry._base.messages import counted
+from torchferry._base.options import require
 from torchferry._formats import format_of
 from torchferry._formats.table_file import Options, Run, TableFile
 from torchferry._formats.text import without_mark

@@ -12,8 +12,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from torchferry._base.extras import require
 from torchferry._base.messages import option
+from torchferry._base.options import require
 from torchferry._formats.cells import EXACT, as_text, rows_of, widened
 from torchferry._formats.table_file import HEAD_ROWS, PIECE_ROWS, Run, TableFile
 

@@ -23,8 +23,7 @@ from torchferry._data.pipeline import InputPipeline
 from torchferry._data.plan import Batching
 from torchferry._data.source import BatchRef, IndexedSource
 from torchferry._model.caller import Caller
-from torchferry._model.compare import rounding_of
-from torchferry._model.probe import fork_rng, probe_context
+from torchferry._model.probe import fork_rng, probe_context, rounding_of
 from torchferry._model.row_check import Findings, RowCheck
 from torchferry._model.sizing import PROBE_ROWS, Cost, Sizer, bytes_in, measure, sizer_for
 from torchferry.tree import _spec

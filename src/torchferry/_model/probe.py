@@ -1,19 +1,27 @@
-"""Small extra calls, which measure a model or check its output and leave no trace."""
+"""Small extra calls that leave no trace, and whether their results agree but for rounding."""
 
 import threading
-import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from contextvars import ContextVar
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from torchferry import rng
-from torchferry._base.torch_private import all_modules, compiler_is_loaded
+from torchferry._base.torch_private import all_tensors, compiler_is_loaded
+from torchferry._batch.digest import digest
+from torchferry._convert.arrays import as_array, is_numeric
+from torchferry._convert.values import NUMBERS, is_text, is_values
+from torchferry._model.optimized import optimizations_in
+from torchferry.tree import _spec
+
+# As fractions of a leaf's largest value. A GPU's float32 products may keep only ten bits.
+_FULL_PRECISION = 5e-3
+_LOW_PRECISION = 5e-2
+_COMPARED_AS_ARRAYS = (Tensor, np.ndarray, list, tuple, *NUMBERS)
+_LEAST_SCALE = 1e-2  # A value near zero has the rounding errors of the larger ones behind it.
 
 
 class _Eager:
@@ -38,7 +46,6 @@ class _Eager:
 
 
 _eager = _Eager()
-_is_measuring = ContextVar("is_measuring", default=False)
 
 
 def fork_rng() -> AbstractContextManager[None]:
@@ -58,75 +65,60 @@ def runs_eagerly() -> bool:
     return not compiler_is_loaded() or _eager.users > 0
 
 
-def _tensors(values: Any) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors(value)
+def rounding_of(modules: Sequence[nn.Module], autocast: torch.dtype | None) -> float:
+    """How far another batch or another device may move the outputs of these modules."""
+    tensors = (tensor for module in modules for tensor in all_tensors(module))
+    is_low = (
+        autocast is not None
+        or any(tensor.is_floating_point() and tensor.itemsize < 4 for tensor in tensors)
+        or any(found.precision for found in optimizations_in(modules))
+    )
+    return _LOW_PRECISION if is_low else _FULL_PRECISION
 
 
-def _address(tensor: Tensor) -> int | None:
+def agree(first: Any, second: Any, tolerance: float) -> bool:
+    """Whether two trees are equal, but for rounding in their floats. `None` counts as absent."""
+    ours = _by_path(first)
+    theirs = _by_path(second)
+    return ours.keys() == theirs.keys() and all(
+        _leaves_agree(leaf, theirs[path], tolerance) for path, leaf in ours.items()
+    )
+
+
+def is_always_wrong(
+    compute: Callable[[], Any], is_right: Callable[[Any], bool], repeats: int = 1
+) -> bool | None:
+    """Whether a probe's result is wrong, and not by chance. `None` if the probe raises."""
+    with probe_context(), suppress(Exception):
+        result = compute()
+        if is_right(result):
+            return False
+        # A model samples if it draws from a global generator, or else if its results vary.
+        before = digest(rng.state())
+        is_steady = all(agree(result, compute(), 0) for _ in range(repeats))
+        return is_steady and digest(rng.state()) == before
+    return None
+
+
+def _by_path(tree: Any) -> dict[Any, Any]:
+    leaves, spec = _spec.split(tree, lambda part: is_values(part) and not is_text(part))
+    pairs = zip(_spec.paths(spec), leaves, strict=True)
+    return {tuple(path): leaf for path, leaf in pairs if leaf is not None}
+
+
+def _leaves_agree(first: Any, second: Any, tolerance: float) -> bool:
+    if not all(isinstance(leaf, _COMPARED_AS_ARRAYS) for leaf in (first, second)):
+        return bool(first == second)
     try:
-        return tensor.untyped_storage().data_ptr()
-    except (RuntimeError, NotImplementedError):  # Sparse and opaque tensors have no storage.
-        return None
-
-
-class Usage(NamedTuple):
-    """The bytes of each tensor that a call made, and how often it went over its weights."""
-
-    sizes: list[int]
-    passes: float = 1.0
-
-
-class _Meter(TorchFunctionMode):
-    """Notes the memory that operations allocate, but for what they make of weights alone."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.sizes: list[int] = []
-        self.reads: Counter[tuple[int | None, int]] = Counter()  # By a weight's address and bytes.
-        self._of_weights: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        outputs = list(_tensors([result]))
-        inputs = list(_tensors([*args, *(kwargs or {}).values()])) if outputs else []
-        weights = [t for t in inputs if isinstance(t, nn.Parameter) or id(t) in self._of_weights]
-        if inputs and len(weights) == len(inputs):
-            self._of_weights.update({id(tensor): tensor for tensor in outputs})
-        else:
-            old = {_address(tensor) for tensor in inputs} - {None}
-            new = [tensor for tensor in outputs if _address(tensor) not in old]
-            self.sizes += map(_bytes, new)
-            if func is not nn.functional.embedding:  # It reads a few rows only.
-                self.reads.update((_address(weight), _bytes(weight)) for weight in weights)
-        return result
-
-
-def _bytes(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
-
-
-def usage(fn: Callable[[], Any], modules: Sequence[nn.Module]) -> tuple[Any, Usage]:
-    """The result of `fn`, and the memory that it used, if that can be seen."""
-    inner = (module for root in modules for module in all_modules(root))
-    if any(isinstance(module, torch.jit.ScriptModule) for module in inner):
-        return fn(), Usage([])
-    meter = _Meter()
-    token = _is_measuring.set(True)
-    try:
-        with meter:
-            result = fn()
-    finally:
-        _is_measuring.reset(token)
-    read = sum(size * times for (_, size), times in meter.reads.items())
-    return result, Usage(meter.sizes, read / sum(size for _, size in meter.reads) if read else 1.0)
-
-
-def is_measuring() -> bool:
-    """Whether a model should now run in plain torch, where its memory can be seen."""
-    return _is_measuring.get()
+        ours = as_array(first)
+        theirs = as_array(second)
+    except ValueError:  # Lists of different lengths.
+        pairs = zip(first, second, strict=False)
+        return len(first) == len(second) and all(agree(a, b, tolerance) for a, b in pairs)
+    if ours.shape != theirs.shape:
+        return False
+    is_numbers = is_numeric(ours.dtype) and is_numeric(theirs.dtype)
+    if not is_numbers or not {ours.dtype.kind, theirs.dtype.kind} & {"f", "c"}:
+        return bool(ours.tolist() == theirs.tolist())
+    scale = np.abs(ours[np.isfinite(ours)]).max(initial=0)
+    return np.allclose(ours, theirs, 0, tolerance * max(scale, _LEAST_SCALE), equal_nan=True)

@@ -18,8 +18,7 @@ from torchferry._convert.arrays import Array
 from torchferry._convert.values import is_values
 from torchferry._data.pipeline import InputPipeline
 from torchferry._data.source import BatchRef, IndexedSource
-from torchferry._model.compare import agree, is_always_wrong
-from torchferry._model.probe import probe_context
+from torchferry._model.probe import agree, is_always_wrong, probe_context
 from torchferry.tree import _spec
 from torchferry.tree._nodes import node_of
 

@@ -1,20 +1,23 @@
 """Choose batch sizes from memory alone, so that the same call always gives the same bits."""
 
 import math
-from collections.abc import Callable, Sequence
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from torchferry._base.torch_private import all_tensors
+from torchferry._base.torch_private import all_modules, all_tensors
 from torchferry._batch.index import Index
 from torchferry._convert.devices import free_memory, is_accelerator
 from torchferry._data.source import IndexedSource
 from torchferry._model.optimized import optimizations_in
-from torchferry._model.probe import usage
 from torchferry.tree import _spec
 
 UNMEASURED_ROWS = 64
@@ -36,6 +39,7 @@ _CPU_CEILING = 1024 * _MIB
 _GPU_COPY = 32 * _MIB
 _GPU_ROWS = 65_535  # Attention and other kernels put rows on a grid axis that takes no more.
 _EXPENSIVE_ROW = _MIB
+_is_measuring = ContextVar("is_measuring", default=False)
 
 
 class Cost(NamedTuple):
@@ -95,7 +99,7 @@ def measure(
     def per_row(index: Index) -> Cost | None:
         inputs = load(index)
         sent = bytes_in(inputs)
-        output, (sizes, passes) = usage(lambda: run(inputs), modules)
+        output, (sizes, passes) = _usage(lambda: run(inputs), modules)
         if not any(sizes):
             return None
         touched, largest = sum(sizes) + sent, max(sent, *sizes)
@@ -126,6 +130,80 @@ def measure(
         shortest_length=least,
         shortest_sent=short.sent,
     )
+
+
+def _tensors(values: Any) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)
+
+
+def _address(tensor: Tensor) -> int | None:
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except (RuntimeError, NotImplementedError):  # Sparse and opaque tensors have no storage.
+        return None
+
+
+class _Usage(NamedTuple):
+    """The bytes of each tensor that a call made, and how often it went over its weights."""
+
+    sizes: list[int]
+    passes: float = 1.0
+
+
+class _Meter(TorchFunctionMode):
+    """Notes the memory that operations allocate, but for what they make of weights alone."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sizes: list[int] = []
+        self.reads: Counter[tuple[int | None, int]] = Counter()  # By a weight's address and bytes.
+        self._of_weights: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        outputs = list(_tensors([result]))
+        inputs = list(_tensors([*args, *(kwargs or {}).values()])) if outputs else []
+        weights = [t for t in inputs if isinstance(t, nn.Parameter) or id(t) in self._of_weights]
+        if inputs and len(weights) == len(inputs):
+            self._of_weights.update({id(tensor): tensor for tensor in outputs})
+        else:
+            old = {_address(tensor) for tensor in inputs} - {None}
+            new = [tensor for tensor in outputs if _address(tensor) not in old]
+            self.sizes += map(_bytes, new)
+            if func is not nn.functional.embedding:  # It reads a few rows only.
+                self.reads.update((_address(weight), _bytes(weight)) for weight in weights)
+        return result
+
+
+def _bytes(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def _usage(fn: Callable[[], Any], modules: Sequence[nn.Module]) -> tuple[Any, _Usage]:
+    """The result of `fn`, and the memory that it used, if that can be seen."""
+    inner = (module for root in modules for module in all_modules(root))
+    if any(isinstance(module, torch.jit.ScriptModule) for module in inner):
+        return fn(), _Usage([])
+    meter = _Meter()
+    token = _is_measuring.set(True)
+    try:
+        with meter:
+            result = fn()
+    finally:
+        _is_measuring.reset(token)
+    read = sum(size * times for (_, size), times in meter.reads.items())
+    return result, _Usage(meter.sizes, read / sum(size for _, size in meter.reads) if read else 1.0)
+
+
+def is_measuring() -> bool:
+    """Whether a model should now run in plain torch, where its memory can be seen."""
+    return _is_measuring.get()
 
 
 def bytes_in(inputs: Any) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchferry._base.extras import require
+from torchferry._base.options import require
 from torchferry._optimize.openvino_ops import add_domain_checks, check_program, in_domain, is_finite
 
 _HINTS = {None: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}

@@ -26,7 +26,7 @@ from torchferry._model.optimized import (
     Optimization,
     Steps,
 )
-from torchferry._model.probe import is_measuring
+from torchferry._model.sizing import is_measuring
 from torchferry._optimize import agreement
 from torchferry._optimize.compiled import Compiled
 from torchferry._optimize.converted import Converted, Exports, export_lock

@@ -13,9 +13,9 @@ from torchferry._convert.arrays import Array
 from torchferry._data.blocks import Block
 from torchferry._data.plan import own_rows
 from torchferry._data.source import BatchRef
-from torchferry._model.compare import agree, is_always_wrong
 from torchferry._model.identity import Identity, identity_of
 from torchferry._model.optimized import optimizations_in
+from torchferry._model.probe import agree, is_always_wrong
 from torchferry._predict.engine import Engine, Result
 from torchferry._predict.legacy import OldWork
 from torchferry._predict.spec import OutputSpec

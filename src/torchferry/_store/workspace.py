@@ -7,8 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torchferry._base.files import PathLike, file_digest, sync
-from torchferry._base.lock import exclusive_lock
+from torchferry._base.files import PathLike, exclusive_lock, file_digest, sync
 from torchferry._base.messages import option
 from torchferry._store import log
 from torchferry._store.log import Part

@@ -2,8 +2,8 @@
 
 from typing import Any, Literal
 
-from torchferry._base.extras import require
 from torchferry._base.files import PathLike
+from torchferry._base.options import require
 from torchferry._batch.fields import Prepare
 from torchferry._convert.devices import Device
 from torchferry._model.caller import Call

@@ -16,10 +16,9 @@ from torchferry._batch.digest import digest
 from torchferry._batch.placing import Placer, copied
 from torchferry._data.blocks import LoaderBatch
 from torchferry._data.source import StreamSource
-from torchferry._model.compare import agree, rounding_of
 from torchferry._model.discovery import find_modules
 from torchferry._model.modes import EvalMode
-from torchferry._model.probe import probe_context
+from torchferry._model.probe import agree, probe_context, rounding_of
 from torchferry._strategy import Strategy
 from torchferry._strategy.ddp import Losses, wrappers_in
 from torchferry._train.denominators import LossWatch, labels_of, options_of

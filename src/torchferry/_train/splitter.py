@@ -23,9 +23,8 @@ from torchferry._data.pipeline import InputPipeline
 from torchferry._data.source import BatchRef, Chunk, IndexedSource, Traits
 from torchferry._model.backoff import Backoff
 from torchferry._model.calibration import Calibration, Calibrator
-from torchferry._model.compare import agree, is_always_wrong, rounding_of
 from torchferry._model.modes import EvalMode
-from torchferry._model.probe import probe_context
+from torchferry._model.probe import agree, is_always_wrong, probe_context, rounding_of
 from torchferry._model.row_check import Findings, RowCheck, last_rows
 from torchferry._model.sizing import Cost, Sizer
 from torchferry._strategy.ddp import wrappers_in

@@ -15,8 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torchferry import rng, tree
-from torchferry._base.files import PathLike
-from torchferry._base.lock import exclusive_lock
+from torchferry._base.files import PathLike, exclusive_lock
 from torchferry._base.options import optional_integer
 from torchferry._convert.move import to_cpu
 from torchferry._data.resume import allowing_inexact

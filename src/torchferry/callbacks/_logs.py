@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from torchferry import rng
-from torchferry._base.extras import require
 from torchferry._base.files import PathLike, atomic_write, sync
-from torchferry._base.options import optional_integer
+from torchferry._base.options import optional_integer, require
 from torchferry._convert.arrays import Array, is_image
 from torchferry._strategy import is_main
 from torchferry._train.hooks import BuiltIn

@@ -9,9 +9,8 @@ import torch
 
 from torchferry import rng
 from torchferry._base.confusion import MAX_WITH_COUNTS, Confusion
-from torchferry._base.extras import require
 from torchferry._base.messages import counted
-from torchferry._base.options import check_integer
+from torchferry._base.options import check_integer, require
 from torchferry._batch.rows import Rows
 from torchferry._convert.arrays import Array
 from torchferry._convert.tensors import to_numpy

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from torchferry._base.extras import require
+from torchferry._base.options import require
 from torchferry.plot import _figures
 
 if TYPE_CHECKING:

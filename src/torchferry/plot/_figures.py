@@ -5,7 +5,7 @@ import re
 import textwrap
 from typing import TYPE_CHECKING, Any
 
-from torchferry._base.extras import require
+from torchferry._base.options import require
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

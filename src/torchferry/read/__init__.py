@@ -4,9 +4,8 @@ import codecs
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from torchferry._base.extras import require
 from torchferry._base.files import PathLike
-from torchferry._base.options import check_integer, optional_integer
+from torchferry._base.options import check_integer, optional_integer, require
 from torchferry._formats.search import Found, search
 from torchferry.read._files import Audio, Files, Images, Labels, Paths, listed
 

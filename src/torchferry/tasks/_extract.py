@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchferry._base.extras import require
 from torchferry._base.messages import option
+from torchferry._base.options import require
 from torchferry.tasks._generate import TRUNCATED, Decoding
 from torchferry.tasks._language import Tokens
 

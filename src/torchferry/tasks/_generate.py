@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from torchferry import tree
-from torchferry._base.extras import require
-from torchferry._base.options import check_integer
+from torchferry._base.options import check_integer, require
 from torchferry._convert.devices import free_memory, is_accelerator
 from torchferry.tasks._language import LanguageTask, Tokens
 from torchferry.tasks._pretrained import check_options

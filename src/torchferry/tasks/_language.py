@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from torchferry._base.extras import require
 from torchferry._base.messages import option
+from torchferry._base.options import require
 from torchferry._convert.arrays import Array, as_array
 from torchferry._convert.devices import is_accelerator
 from torchferry._convert.values import is_missing, is_records

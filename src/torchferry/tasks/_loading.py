@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn.utils import parametrize
 
-from torchferry._base.extras import require
+from torchferry._base.options import require
 from torchferry._base.torch_private import cpu_has
 
 # The tasks that have a head of their own. An architecture that serves several is for the first.

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torchferry._base.extras import require
+from torchferry._base.options import require
 from torchferry._base.pickling import public_call
 from torchferry._batch.fields import Marked
 from torchferry._batch.rows import Rows

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from torchferry import read
-from torchferry._base.extras import require
 from torchferry._base.messages import option
+from torchferry._base.options import require
 from torchferry._batch.collate import stack
 from torchferry._batch.placing import copied
 from torchferry._batch.rows import Rows, is_column, is_leaf, rows_in
