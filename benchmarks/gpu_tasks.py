@@ -19,10 +19,10 @@ PIPELINE_SIZES = (64, 256)
 
 def time_embed(name):
     texts = [f"{number}. {text}" for number in range(20) for text in embedding.paragraphs(1000)]
-    task, theirs = (
-        ferry.tasks.Embed(name, long="cut"),
-        SentenceTransformer(name, device=str(DEVICE)),
-    )
+    task, theirs = ferry.tasks.Embed(name), SentenceTransformer(name, device=str(DEVICE))
+    tokens = theirs.tokenizer(texts, verbose=False)["input_ids"]
+    # The peer cuts longer ones, where we read them whole.
+    texts = [t for t, ids in zip(texts, tokens, strict=True) if len(ids) <= theirs.max_seq_length]
     rivals = {OURS: partial(ferry.predict, task, texts, device=DEVICE, progress=False)}
     for size in (32, 256):
         rivals[f"encode, batches of {size}"] = partial(theirs.encode, texts, batch_size=size)
