@@ -90,6 +90,15 @@ def test_the_error_of_one_rank_is_the_only_line(start):
     assert said.count("\n") == 1
 
 
+def test_a_rank_that_is_stopped_while_it_exits_says_nothing(start):
+    Path("fail").touch()
+    stop = "import atexit, signal\natexit.register(signal.raise_signal, signal.SIGTERM)\n"
+    Path("ranks.py").write_text(MODEL + stop)
+    _, said = start(f"{JOB} --processes 2").communicate(timeout=200)
+    assert said.startswith("torchferry: error: ArithmeticError: Unlucky.")
+    assert said.count("\n") == 1
+
+
 @pytest.mark.parametrize(
     ("victim", "number", "status", "message"),
     [

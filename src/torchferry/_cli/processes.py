@@ -82,6 +82,7 @@ def _run_rank(
         if (parent := parent_process()) and parent.is_alive():
             command(args)
     except (Exception, KeyboardInterrupt) as error:
+        _ignore_signals()  # The launcher stops every rank, also one that is on its way out.
         if args.traceback:
             traceback.print_exc()
         with suppress(FileExistsError), report.open("x", encoding="utf-8") as file:
@@ -93,12 +94,16 @@ def _interrupt_once() -> None:
     """Ctrl-C reaches a rank twice, directly and through us. The second must not cut it short."""
 
     def interrupt(*_: object) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: None)
+        _ignore_signals()
         raise KeyboardInterrupt
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, interrupt)
+
+
+def _ignore_signals() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
 
 
 def _until_one_fails(ranks: list[BaseProcess]) -> list[int]:
