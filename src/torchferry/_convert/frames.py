@@ -66,6 +66,12 @@ def wrap(value: Any) -> Any:
     return wrapped
 
 
+def as_frame(value: object) -> "Frame | None":
+    """The wrapped frame, or `None` for a series and for anything else."""
+    table = wrap(value) if is_tabular(value) else None
+    return table if table is not None and is_frame(table) else None
+
+
 def series_of(table: Table) -> list[Series]:
     return list(table.iter_columns()) if is_frame(table) else [table]
 

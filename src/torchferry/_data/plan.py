@@ -42,19 +42,18 @@ def plan(
             yield from cut_into_batches(block, rows, batching(block))
 
 
-def deal(group_rows: list[int], strategy: Strategy) -> dict[int, int] | None:
-    """The number and first row of each group that this rank gets, or `None` if that is uneven.
+def deal(group_rows: list[int], strategy: Strategy) -> set[int] | None:
+    """The numbers of the groups that this rank gets, or `None` if that is uneven.
 
     Each group goes to the rank that has the fewest rows so far.
     """
-    loads, own, start = [0] * strategy.world_size, {}, 0
+    loads, own = [0] * strategy.world_size, set()
     for number, rows in enumerate(group_rows):
         owner = loads.index(min(loads))
         if owner == strategy.rank:
-            own[number] = start
+            own.add(number)
         loads[owner] += rows
-        start += rows
-    return own if 0 < max(loads) <= _LARGEST_SHARE * start / strategy.world_size else None
+    return own if 0 < max(loads) <= _LARGEST_SHARE * sum(loads) / strategy.world_size else None
 
 
 def own_rows(block: Block, strategy: Strategy, multiple: int | None = None) -> Iterator[Index]:

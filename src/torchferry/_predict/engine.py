@@ -356,7 +356,7 @@ class _Labels:
 
 def _by_column(leaf: Any) -> Any:
     """A frame that the model returns, as a mapping of its columns."""
-    if frames.is_tabular(leaf) and frames.is_frame(frame := frames.wrap(leaf)):
+    if (frame := frames.as_frame(leaf)) is not None:
         return {str(column.name): column.to_native() for column in frame.iter_columns()}
     return leaf
 

@@ -87,8 +87,7 @@ class OutputSpec:
         try:
             for leaf, spec in zip(leaves, self.leaf_specs, strict=True):
                 names = self._columns[len(values)]
-                if names and _column_names(leaf) not in (None, names):
-                    found = _column_names(leaf)
+                if names and (found := _column_names(leaf)) not in (None, names):
                     message = f"has the columns {found} in one batch and {names} in another."
                     raise LeafError(ValueError, f"{message} Give all the same, in one order.")
                 is_done = type(leaf) is list and spec.kind == "list"
@@ -108,8 +107,8 @@ class OutputSpec:
 
 
 def _column_names(leaf: Any) -> list[Any] | None:
-    is_frame = frames.is_tabular(leaf) and frames.is_frame(frames.wrap(leaf))
-    return list(frames.wrap(leaf).columns) if is_frame else None
+    frame = frames.as_frame(leaf)
+    return None if frame is None else list(frame.columns)
 
 
 def _normalized(leaf: Any) -> Any:

@@ -68,30 +68,28 @@ class TableInput:
         self.paths: list[str | None] | None = None
         self.kept_names: list[str] = []
         self._missing = Missing()
+        self.estimated_rows: int | None = None  # For when `rows` is not known.
         if isinstance(data, Table):
             self.inputs = data._default_inputs() if inputs is None else inputs
             used = names_in(self.inputs)
             self.files = data = data._with_text(list(filter(engine.task.takes_text, used)))
             self.kept_names = self._kept(keep, data._others([] if _is_all(keep) else used))
-            self.rows = self.expected = data._rows(used)
+            self.rows = data._rows(used)
             self.about_data: dict[str, object] = {"inputs": self.inputs}
         else:
             self._blocks = engine.open(self._model_data(data, keep))
-            self.rows, self.expected = self._blocks.total, self._blocks.expected
+            self.rows, self.estimated_rows = self._blocks.total, self._blocks.expected
             self.about_data = {"inputs": self.inputs} | self._blocks.about_data
         if self.beside is not None:
-            self._take_beside(self.beside)
+            self.kept_names = [str(name) for name in self.beside.columns]
+            self.check_rows(self.rows)
+            self.rows = len(self.beside) if self.kept_names else self.rows
         if limit is not None:
             self.beside = None if self.beside is None else self.beside.head(limit)
-            self.rows = self.expected = None if self.rows is None else min(self.rows, limit)
+            self.rows = None if self.rows is None else min(self.rows, limit)
+            self.estimated_rows = None
         if len({*self.kept_names}) < len(self.kept_names):
             raise ValueError(f"keep names a column twice: {self.kept_names}.")
-
-    def _take_beside(self, beside: "frames.Frame") -> None:
-        self.kept_names = [str(name) for name in beside.columns]
-        if self.kept_names:
-            self.check_rows(self.rows)
-            self.rows = self.expected = len(beside)
 
     def check_rows(self, rows: int | None) -> None:
         if self.beside is not None and self.kept_names and rows not in (None, len(self.beside)):
@@ -168,8 +166,8 @@ class TableInput:
         """What the engine reads. It sets the frame to keep."""
         if isinstance(data, getattr(sys.modules.get("datasets"), "Dataset", ())):
             return self._of_dataset(data, keep)
-        if frames.is_tabular(data) and frames.is_frame(frames.wrap(data)):
-            return self._of_frame(frames.wrap(data), keep)
+        if (frame := frames.as_frame(data)) is not None:
+            return self._of_frame(frame, keep)
         if self.inputs is not None:
             raise TypeError(
                 f"inputs names columns of a table, but data is a {type(data).__name__}. "

@@ -94,7 +94,7 @@ def _write(
         table, outputs = export.table(*chunk)
         if sidecar is not None and suffix != ".parquet":
             export.record(sidecar, chunk, outputs)
-        if path.exists():
+        if chunk != chunks[0] and path.exists():
             sync(path)  # What is written so far, so that the end need not wait for it all.
         return table
 

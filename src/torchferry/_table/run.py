@@ -96,7 +96,7 @@ def run_table(options: Options, data: Any, table_options: TableOptions) -> Outco
 
         keeper = _Keeper(job, failures, layout, file_format)
         with closing(blocks()) as opened:  # A traceback would keep an input file open.
-            entries = job.compute(opened, table.expected, keeper.keep)
+            entries = job.compute(opened, table.rows or table.estimated_rows, keeper.keep)
         table.check_rows(job.rows)
         kept.gather()
         export = Export(job, entries, kept, layout, keeper.form_of_no_rows())
