@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections import deque
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, Protocol, TypeGuard
 
 import numpy as np
@@ -91,12 +92,46 @@ def arrow_table_of(data: Any) -> "pyarrow.Table | None":
     """Return such a Dataset's table. It is copied only if it was shuffled, filtered or the like."""
     if not is_arrow_dataset(data):
         return None
-    tables = data.with_format("arrow")
-    if data._indices is None or not len(data):
-        return tables[:]
-    # Each row comes as a chunk of its own, so they are joined a few at a time.
-    parts = [part.combine_chunks() for part in tables.iter(_GATHERED_AT_ONCE)]
+    table = _Table(data, data.column_names)
+    if table.order is None or not len(data):
+        return table.take(slice(0, len(data)))
+    starts = range(0, len(data), _GATHERED_AT_ONCE)
+    parts = [table.take(slice(start, start + _GATHERED_AT_ONCE)) for start in starts]
     return sys.modules["pyarrow"].concat_tables(parts)
+
+
+class _Table:
+    """Some columns of a Dataset, in the order of its index mapping.
+
+    The Dataset's own indexing gathers shuffled rows one by one, which takes several times as long.
+    """
+
+    def __init__(self, dataset: Any, names: Collection[str]) -> None:
+        self._table = dataset.data.table.select(names)
+        self.order = None if dataset._indices is None else dataset._indices.column(0).to_numpy()
+
+    @functools.cached_property
+    def _chunks(self) -> tuple[list[Any], Array]:
+        batches = [batch for batch in self._table.to_batches() if len(batch)]
+        return batches, np.cumsum([0, *map(len, batches)])
+
+    def take(self, rows: Index) -> "pyarrow.Table":
+        if self.order is not None:
+            rows = self.order[rows].astype(np.int64)
+        if isinstance(rows, slice) or not len(rows):
+            return self._table[rows if isinstance(rows, slice) else slice(0, 0)]
+        # Arrow would join all its chunks to gather, and they may be larger than memory.
+        batches, starts = self._chunks
+        order = np.argsort(rows, kind="stable")
+        rising = rows[order]
+        numbers, firsts = np.unique(np.searchsorted(starts, rising, "right") - 1, return_index=True)
+        parts = [
+            batches[number].slice(run[0] - starts[number], 1)
+            if len(run) == 1
+            else batches[number].take(run - starts[number])
+            for number, run in zip(numbers, np.split(rising, firsts[1:]), strict=True)
+        ]
+        return self._table.from_batches(parts).take(np.argsort(order))
 
 
 class ArrowDatasetSource(DatasetSource):
@@ -119,14 +154,13 @@ class ArrowDatasetSource(DatasetSource):
         self.varies = bool(self._texts)
 
     @functools.cached_property
-    def _tables(self) -> Any:
-        """The Dataset in a format in which indexing gives an Arrow table."""
-        return self.dataset.with_format("arrow")
+    def _tables(self) -> tuple[_Table, _Table]:
+        return _Table(self.dataset, self._names), _Table(self.dataset, self._texts)
 
     def take(self, rows: Index, pin: bool = False) -> Any:
         if not count(rows):
             return None
-        table = self._tables[rows]
+        table = self._tables[0].take(rows)
         return {name: _collated(name, table[name]) for name in self._names}
 
     def peek(self, rows: Index) -> Any:
@@ -141,9 +175,13 @@ class ArrowDatasetSource(DatasetSource):
             return super().lengths(rows)
         import pyarrow.compute
 
-        columns = self._tables[rows].select(self._texts).columns
+        columns = self._tables[1].take(rows).columns
         lengths = [pyarrow.compute.utf8_length(text).fill_null(0).to_numpy() for text in columns]
         return np.asarray(np.sum(lengths, axis=0), np.int64)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A Dataset on disk is pickled as its paths, but a table would be as its values.
+        return {key: value for key, value in vars(self).items() if key != "_tables"}
 
 
 def _is_text(kind: Any) -> bool:
