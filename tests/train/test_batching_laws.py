@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
@@ -125,6 +125,7 @@ def test_so_it_does_where_the_model_computes_the_loss(name):
 @pytest.mark.parametrize("name", NOT_JOINABLE)
 @settings(max_examples=5)
 @given(seed=st.integers(0, 999), size=st.integers(1, 8))
+@example(seed=252, size=1)  # Its first two rows have nearly one loss.
 def test_a_loss_that_compares_rows_is_not_divided(name, seed, size):
     (model, x, y), loss = tagging(seed), NOT_JOINABLE[name]
     with pytest.raises(ValueError, match="Batches"):

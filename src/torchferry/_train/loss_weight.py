@@ -62,7 +62,7 @@ class LossWeight:
         self.is_divisible = True  # Until the loss of some rows is seen not to follow from parts.
         self._passes = 0
         self._first: tuple[list[float], int] | None = None  # The loss's denominators, and rows.
-        self._first_row: Any = None  # Of a first batch that has no other, to try beside the next.
+        self._first_row: Any = None
         self.modules = [*supervised.caller.modules, *find_modules(loss)]
 
     def __call__(self, batch: MicroBatch) -> float | Tensor:
@@ -105,8 +105,9 @@ class LossWeight:
         is_in_doubt = seen.get("loss") == [1] and not losses["loss"].item()
         if self._passes.bit_count() == 1 or is_in_doubt:
             with self._without_trace(), suppress(Exception):  # It may not run on fewer rows.
-                is_function = callable(self.supervised.loss)
-                self._try_on_parts((output, target) if is_function else batch.inputs)
+                tried = (output, target) if callable(self.supervised.loss) else batch.inputs
+                self._try_on_parts(tried)
+                self._try_beside_another(tried)
         weights = {name: self._weight(name, losses[name], seen[name], batch.rows) for name in seen}
         return Scored(output, target, losses, weights)
 
@@ -142,13 +143,19 @@ class LossWeight:
                 undo.callback(vars(layer).update, dict(vars(layer)))
             yield
 
+    def _try_beside_another(self, batch: Any) -> None:
+        """Copies of one row show little, so a batch of one is also tried with the first such."""
+        if len(LoaderBatch(batch, has_label=False)) != 1:
+            return
+        if self._first_row is None:
+            self._first_row = copied(batch)
+        else:
+            self._try_on_parts(concat([self._first_row, batch]))
+
     def _try_on_parts(self, batch: Any) -> None:
         """Rule out the joins by which two unequal parts of a few rows do not give their loss."""
         supervised = self.supervised
         is_function = callable(supervised.loss)
-        if len(LoaderBatch(batch, has_label=False)) == 1 and self._passes <= 2:
-            self._first_row = copied(batch) if self._passes == 1 else self._first_row
-            batch = concat([self._first_row, batch])
         source = LoaderBatch(batch, has_label=False)
         # A DDP wrapper needs the same calls on every rank.
         if not source.can_split() or (not is_function and wrappers_in(self.modules)):
