@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 from jobs import Augmented, columns, train
@@ -82,3 +84,19 @@ def test_a_gpu_prefetches_only_where_that_draws_nothing(data):
     draws = digest((ferry.rng.state(), place.state_dict())) != before
     # What is inside a prefetch is not looked at, so it is taken to draw.
     assert source.traits.is_prefetch_safe == (not draws and data != "prefetched")
+
+
+class RandomRows:
+    def __init__(self):
+        self.random = random.Random(0)
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return self.random.random()
+
+
+def test_the_generator_of_an_iterator_of_rows_is_not_among_those_that_checkpoints_list():
+    source = open_loader(ferry.Batches(ferry.Rows(RandomRows()), 4, seed=7))
+    assert ResumableIterator(source, Shard()).state_dict()["own"] == [{"seed": 7, "epoch": 0}]

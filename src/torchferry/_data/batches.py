@@ -216,10 +216,13 @@ class _WindowBatches(IterableSource):
             drops_last=loader.drop_last,
             is_iterator=windows.traits.is_iterator,
         )
-        self.epoch_owners = windows.epoch_owners
+        self._windows = windows
+
+    def _epoch_owners(self) -> list[object]:
+        return self._windows._epoch_owners()
 
     def fingerprint(self) -> str | None:
-        return self.loader._rows.fingerprint()
+        return self._windows.fingerprint()
 
     def _all_chunks(self) -> Iterator[Chunk]:
         return self.loader._next_epoch()

@@ -73,7 +73,9 @@ class DataLoaderSource(IterableSource):
             is_prefetch_safe=is_stock and is_settled and not draws_here,
             resumes="settled" if is_settled else "replay",
         )
-        self.epoch_owners = [loader, self._sampler, loader.dataset]
+
+    def _epoch_owners(self) -> list[object]:
+        return [self.loader, self._sampler, self.loader.dataset]
 
     def _shuffles(self, loader: DataLoader[Any]) -> bool:
         out_of_order = loader.num_workers and not loader.in_order

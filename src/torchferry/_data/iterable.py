@@ -24,7 +24,6 @@ class IterableSource(StreamSource):
 
     def __init__(self, loader: Iterable[Any], **traits: Any) -> None:
         self.loader = loader
-        self.epoch_owners = [loader, getattr(loader, "dataset", None)]  # May have a `set_epoch`.
         is_sequence = isinstance(loader, list | tuple)
         defaults: dict[str, Any] = {
             "length": length_of(loader),
@@ -45,9 +44,13 @@ class IterableSource(StreamSource):
         return self._own_chunks(shard)
 
     def _set_epoch(self, epoch: int | None) -> None:
-        for owner in self.epoch_owners:
+        for owner in self._epoch_owners():
             if epoch is not None and (set_epoch := getattr(owner, "set_epoch", None)):
                 set_epoch(epoch)
+
+    def _epoch_owners(self) -> list[object]:
+        """Return what may have a `set_epoch`. An attribute would be searched for generators."""
+        return [self.loader, getattr(self.loader, "dataset", None)]
 
     def _all_chunks(self) -> Iterator[Chunk]:
         return map(Chunk, self.loader)

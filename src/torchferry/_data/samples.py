@@ -150,7 +150,9 @@ class RowsStream(Windows):
 
     def __init__(self, rows: Rows, reading: Reading) -> None:
         super().__init__(rows, reading, is_iterator=isinstance(rows._items, Iterator))
-        self.epoch_owners = [rows._items]
+
+    def _epoch_owners(self) -> list[object]:
+        return [self.loader._items]
 
     @property
     def data(self) -> Rows:
