@@ -10,12 +10,16 @@ import pytest
 import sentence_transformers as st
 import soundfile
 import tiny_models as tiny
+import torch
 import transformers as hf
 from tiny_models import assert_same_rows
 
 import torchferry as ferry
 from torchferry import tasks
 from torchferry._cli import main
+from torchferry._cli.arguments import parse
+from torchferry._cli.models import load_model
+from torchferry.tasks import _loading
 
 TEXTS = ["a b", "c", "d a b"]
 MODEL = Path("model")
@@ -35,6 +39,15 @@ def test_a_classifier_gets_its_options(predict):
     assert said.startswith("Wrote") and said.count("\n") == 1
     assert list(result()) == ["id", "label", "score"]
     assert_same_rows(result()["score"], [row["score"] for row in expected])
+
+
+def test_an_earlier_releases_encoder_keeps_its_saved_dtype(tmp_path, monkeypatch):
+    """Its unfinished work is taken over only by the very same weights."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(_loading, "cpu_has", lambda dtype: False)
+    st.SentenceTransformer(tiny.bert("full", hf.BertModel)).to(torch.bfloat16).save("model")
+    encode = load_model(parse(["predict", *EMBED.split()]), is_plain=True).model
+    assert {weight.dtype for weight in encode.func.__self__.parameters()} == {torch.bfloat16}
 
 
 def test_two_columns_of_text_are_pairs(predict):
