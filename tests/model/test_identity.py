@@ -253,6 +253,16 @@ job(
     ('"b"', '"e"'),
 )
 job(
+    "a template that a partial holds",
+    """
+    def greet(template, args, x): return template.format(args=args), args.known
+    args = argparse.Namespace(user="a", output="b", known=True)
+    model = functools.partial(greet, "Hello {args.user}", args)
+    """,
+    ('"a"', '"c"', "model.user"),
+    ('"b"', '"c"'),
+)
+job(
     "subclasses",
     """
     import pydantic

@@ -270,7 +270,8 @@ class _Walk:
                 return self._class(cls), value.name, self.visit(value.value, place.below())
             case functools.partial():
                 keywords = self._attributes(value, _partial_keywords(value), place)
-                return self.visit(value.func, place), self.items(value.args, place), keywords
+                arguments = [self.visit(argument, place) for argument in value.args]
+                return self.visit(value.func, place), arguments, keywords
             case set() | frozenset() | MappingView() | MappingProxyType():
                 contents, state = self._contents(value, place), getattr(value, "__dict__", {})
             case _:
