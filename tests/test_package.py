@@ -62,6 +62,7 @@ def test_a_type_checker_sees_the_same_names():
         assert getattr(ferry, name) is getattr(sys.modules[module], name)
 
 
+@pytest.mark.slow
 def test_importing_loads_no_optional_library_and_changes_nothing():
     code = """
 import sys, torchferry

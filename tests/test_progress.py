@@ -31,6 +31,7 @@ def on_a_terminal(code):
     return output.decode()
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_nested_bars_once_work_is_slow():
     assert on_a_terminal(LOOP.format(count=0)) == ""
     output = on_a_terminal(LOOP.format(count=25))

@@ -11,6 +11,7 @@ import torchferry as ferry
 from torchferry.callbacks import Checkpoint
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_previous_checkpoint(tmp_path):
     assert jobs.finish(jobs.train_until_the_disk_is_full, tmp_path / "full") == 28
     assert sorted(path.name for path in (tmp_path / "full").iterdir()) == [

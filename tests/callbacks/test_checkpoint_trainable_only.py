@@ -66,6 +66,7 @@ def test_the_format_is_as_documented(tmp_path):
     assert "frozen" not in newest(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at", [{}, {3: thaw, 4: freeze}, {7: thaw}, {3: nudge}])
 @pytest.mark.parametrize("settings", ["111", "010", "101"])
 def test_either_setting_resumes_either_file_whatever_was_changed(tmp_path, at, settings):
@@ -181,6 +182,7 @@ def test_the_setting_is_a_bool(tmp_path):
         Checkpoint(tmp_path, trainable_only="no")
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes(tmp_path):
     for step in (6, 9):
         assert jobs.finish(adapting.be_killed, tmp_path, step) == -signal.SIGKILL

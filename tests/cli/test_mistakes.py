@@ -93,6 +93,7 @@ def test_too_many_errors_name_the_flag(predict):
     assert "the limit is --max-errors 1. This is the error of row 0, counting from 0." in said
 
 
+@pytest.mark.slow
 def test_a_missing_library_is_named(python):
     Image.new("RGB", (4, 4)).save("a.png")
     Path("without.py").write_text(

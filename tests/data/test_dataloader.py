@@ -7,6 +7,7 @@ import torchferry as ferry
 from torchferry import predict
 
 
+@pytest.mark.slow
 def test_a_tensor_loader_is_sliced(net, monkeypatch):
     monkeypatch.setattr(TensorDataset, "__getitem__", None)
     close(predict(net, DataLoader(TensorDataset(t), 2)), expected(net))

@@ -210,6 +210,7 @@ def test_pictures_share_a_figure_without_pyplot():
         plot.batch(UNIT, figure=left, figsize=(1, 1))
 
 
+@pytest.mark.slow
 def test_without_matplotlib_importing_works_and_drawing_names_the_extra():
     code = """
 import sys

@@ -126,6 +126,7 @@ def test_a_missing_extra_is_named(read, module, monkeypatch):
         read([])
 
 
+@pytest.mark.slow
 def test_importing_loads_no_decoder():
     code = "import sys, torchferry.read; assert not {'PIL', 'av', 'pyarrow'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

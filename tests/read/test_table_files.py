@@ -452,6 +452,7 @@ def test_a_bad_option_fails_when_it_is_given(option, write):
         table(write(CLEAN), **option)
 
 
+@pytest.mark.slow
 def test_the_extra_is_imported_late_and_named_if_missing():
     code = """
 import sys, torchferry.read

@@ -156,6 +156,7 @@ def fill_the_disk(out):
         run(Scaled(), numbers(1000), out, max_errors=1000)
 
 
+@pytest.mark.slow
 def test_a_full_disk_raises_and_the_run_can_be_finished(tmp_path):
     assert finish(fill_the_disk, tmp_path / "out.csv") == 0
     result = run(Scaled(), numbers(1000), tmp_path / "out.csv")

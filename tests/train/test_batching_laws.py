@@ -97,6 +97,7 @@ class OwnLoss(nn.Module):
         return self.loss[0](self.model(x), y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", JOINABLE)
 @settings(max_examples=8)
 @given(seed=st.integers(0, 999), size=st.integers(1, 8))

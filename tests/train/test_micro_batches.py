@@ -49,6 +49,7 @@ SOURCES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", ["auto", 3])
 @pytest.mark.parametrize("source", SOURCES)
 def test_pieces_make_the_same_update_with_less_padding(source, size, tmp_path):

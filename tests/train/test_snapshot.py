@@ -28,6 +28,7 @@ def test_a_run_stopped_after_every_step_equals_one_that_never_stopped(tmp_path, 
     assert (tmp_path / "parts/log.csv").read_text() == (tmp_path / "whole/log.csv").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("every_steps", [None, 1, 4])
 @pytest.mark.parametrize("step", [1, 6, 7, 11, 15])
 def test_a_crash_loses_only_time(tmp_path, every_steps, step):

@@ -278,6 +278,7 @@ def test_a_deep_copy_shares_nothing_and_has_the_gradient():
     )
 
 
+@pytest.mark.slow
 def test_a_new_process_loads_a_saved_file(tmp_path):
     torch.save({"mask": TensorMask([1], id=7)}, tmp_path / "mask.pt")
     code = "import torch, torchferry.typed; print(torch.load('mask.pt'))"
