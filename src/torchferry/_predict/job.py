@@ -35,7 +35,7 @@ class ResultKind(Codec, Protocol):
     """A table, or a tree of arrays."""
 
     def outputs_of(self, spec: OutputSpec, result: Result) -> list[Outputs]:
-        """The rows of a result in memory of their own, grouped by form."""
+        """The rows of a result, grouped by form. Until `held`, they may share its memory."""
 
     def rows_of(self, form: str, values: Any) -> list[Any]:
         """What `decode` or `outputs_of` gave, as one tree a row."""

@@ -13,7 +13,7 @@ import numpy as np
 from torchferry._batch.index import Index, count, positions
 from torchferry._convert.arrays import Array
 from torchferry._store import log
-from torchferry._store.keys import has_content, position_keys
+from torchferry._store.keys import position_keys
 from torchferry._store.log import Part
 
 PART_BYTES = 2**22
@@ -49,16 +49,16 @@ class Codec(Protocol):
 def append_rows(
     path: Path | None,
     places: Array,
-    keys: Array,
+    keys: Array | None,
     forms: Sequence[str],
     form_of_row: Array | None,
     about: dict[str, Any],
     payload: Sequence[Any],
 ) -> Part:
-    """Write a part. Consecutive places, keys by position and a single form take no room."""
+    """Write a part. Consecutive places and a single form take no room."""
     is_run = bool((np.diff(places) == 1).all())
     sections = [
-        keys if has_content(keys).any() or not keys[:, 0].all() else b"",
+        b"" if keys is None else keys,
         b"" if is_run else places.astype("<i8"),
         b"" if form_of_row is None or len(forms) == 1 else form_of_row.astype("<u4"),
     ]
@@ -129,9 +129,11 @@ class Store:
         waiting, self._waiting, self._waiting_bytes = self._waiting, {}, 0
         for form, batches in waiting.items():
             places = np.concatenate([positions(batch.places) for batch in batches])
-            keys = np.concatenate(
-                [position_keys(b.places) if b.keys is None else b.keys for b in batches]
-            )
+            keys = None
+            if any(batch.keys is not None for batch in batches):
+                keys = np.concatenate(
+                    [position_keys(b.places) if b.keys is None else b.keys for b in batches]
+                )
             about, payload = self.codec.encode(batches)
             about["nbytes"] = sum(batch.nbytes for batch in batches)
             self.written.append(append_rows(self._path, places, keys, [form], None, about, payload))

@@ -14,7 +14,7 @@ from torchferry._store.keys import has_content
 from torchferry._store.store import append_rows, rows_that_fit
 from torchferry._table.failures import Failures, message_of
 from torchferry._table.kept import KeptColumns
-from torchferry._table.outputs import ERROR, FAILED, NOTHING, conformed, serialized, widened
+from torchferry._table.outputs import ERROR, ERRORS, FAILED, NOTHING, conformed, serialized, widened
 
 _CHUNK_ROWS, _CHUNK_BYTES = 2**18, 2**25
 _PREFIX = "predicted_"
@@ -140,7 +140,7 @@ class Export:
         for number, error in self._misfits.items():
             places.append(failed[forms == number])
             tables.append(pa.table({ERROR: pa.repeat(message_of(error), len(places[-1]))}))
-        return _placed(tables, places, stop - start, pa.schema({ERROR: pa.string()}))[ERROR]
+        return _placed(tables, places, stop - start, ERRORS)[ERROR]
 
     def _keys(self, start: int, stop: int) -> Array:
         """Rows that failed, or that are known by position alone, get no key."""

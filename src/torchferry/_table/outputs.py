@@ -24,6 +24,7 @@ from torchferry.tree._paths import Path
 
 ERROR = "error"
 FAILED = "failed"  # The form of rows that have a message in place of an output.
+ERRORS = pa.schema({ERROR: pa.string()})
 NOTHING = pa.schema({"output": pa.null()})  # The columns of a row whose output is `None`.
 
 
@@ -64,10 +65,12 @@ class TableResult:
     def held(self, table: pa.Table) -> bytes:
         # Arrow's small objects would lie between the model's freed tensors, and keep glibc from
         # using that memory again. Each batch would then get fresh pages, which is slow.
-        return bytes(serialized(table))
+        return b"".join(batch.serialize() for batch in table.to_batches())
 
     def encode(self, batches: list[Outputs]) -> tuple[dict[str, Any], list[Any]]:
-        return {}, [serialized(pa.concat_tables(deserialized(batch.values) for batch in batches))]
+        form = batches[0].form
+        schema = ERRORS if form == FAILED else schema_of(form)
+        return {}, [b"".join([schema.serialize(), *(batch.values for batch in batches)])]  # IPC.
 
     def decode(self, part: Part, rows: Array) -> pa.Table:
         if "row_group" in part.about:
@@ -95,7 +98,9 @@ def outputs_at(places: Index, keys: Array | None, table: pa.Table) -> Outputs:
 
 
 def failure_at(places: Index, message: str) -> Outputs:
-    return Outputs(places, None, FAILED, pa.table({ERROR: pa.repeat(message, count(places))}))
+    return Outputs(
+        places, None, FAILED, pa.table([pa.repeat(message, count(places))], schema=ERRORS)
+    )
 
 
 def take_leaves(leaves: list[Any], rows: Array) -> list[Any]:
@@ -207,8 +212,8 @@ def _column(leaf: Any) -> pa.Array:
 
 
 def _fixed_size(rows: Array) -> pa.Array:
-    """Each further axis is a fixed-size list. The values are copied."""
-    column = pa.array(rows.astype(rows.dtype.newbyteorder("="), order="C").reshape(-1))
+    """Each further axis is a fixed-size list."""
+    column = pa.array(np.ascontiguousarray(rows, rows.dtype.newbyteorder("=")).reshape(-1))
     for axis in range(rows.ndim - 1, 0, -1):
         lists = int(np.prod(rows.shape[:axis]))
         if rows.shape[axis]:
