@@ -34,6 +34,7 @@ bench: .venv/bench.stamp
 
 bench-gpu: .venv/dev.stamp
 	$(BIN)/python benchmarks/gpu.py
+	$(BIN)/python benchmarks/gpu_tasks.py
 
 # What .ci/gpu needs on a machine with no network, besides torch, NumPy and pytest.
 # For another Python there: ARGS="--python-version 3.12".
